@@ -1,0 +1,79 @@
+"""`SAFELOADER_LOG`: findings as JSON lines."""
+
+from __future__ import annotations
+
+import collections
+import datetime
+import json
+import os
+import socket
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ._findings import Finding, to_record
+from ._messages import brief
+
+FORMAT = "safeloader-log"
+VERSION = 1
+CUT_OFF = " [cut off]"
+
+
+def rank() -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    text = os.environ.get("RANK", "")
+    return int(text) if text.isdecimal() else 0
+
+
+def _open(path: str) -> int:
+    try:
+        return os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666)
+    except OSError as error:
+        raise OSError(error.errno, f"SAFELOADER_LOG cannot be written: {error.strerror}", path) from None
+
+
+def start(path: str | None) -> None:
+    """Fail now if the log cannot be written, and close a line that a killed run left unfinished."""
+    if path is None:
+        return
+    with open(_open(path), "r+b", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size and file.seekable():
+            file.seek(size - 1)
+            if file.read(1) == b"\n":
+                return
+            time.sleep(0.1)  # another rank may be in mid-write
+            if os.fstat(file.fileno()).st_size == size:
+                file.write(b"\n" if _ends_in_a_record(path) else CUT_OFF.encode() + b"\n")
+
+
+def _ends_in_a_record(path: str) -> bool:
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        try:
+            return bool(json.loads(collections.deque(file, maxlen=1)[0]))
+        except ValueError:
+            return False
+
+
+def _encode(record: dict[str, Any]) -> bytes:
+    try:
+        text = json.dumps(record, ensure_ascii=False, default=brief)
+    except TypeError:  # an index with keys that JSON does not allow
+        text = json.dumps({**record, "index": brief(record["index"])}, ensure_ascii=False)
+    # A file name that is not valid Unicode holds lone surrogates; their backslash form is a JSON escape.
+    return text.encode("utf-8", "backslashreplace") + b"\n"
+
+
+def append(path: str, findings: Iterable[Finding], dataset: dict[str, Any] | None = None) -> None:
+    """Each line is one unbuffered write in append mode, so the lines of several ranks do not mix."""
+    now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
+    head = {"format": FORMAT, "version": VERSION, "time": now, "host": socket.gethostname(), "rank": rank()}
+    descriptor = _open(path)
+    try:
+        for finding in findings:
+            os.write(descriptor, _encode({**head, "dataset": dataset, **to_record(finding)}))
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,109 @@
+"""Options and environment variables, read once into a frozen value."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from ._findings import CHECKS, Action, Fault
+from ._messages import brief
+
+MODES = ("strict", "warn", "off")
+POLICIES = ("raise", "replace", "drop")
+NAMES = ("schema", "mode", "on_error", "max_errors", "source", "ignore")
+
+_ACTIONS: dict[str, Action] = {"raise": "raised", "replace": "replaced", "drop": "dropped"}
+_FREE_ERRORS = 10
+
+
+def suggestion(word: Any, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word[:100], list(known), n=1) if isinstance(word, str) else []
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def _choice(name: str, value: Any, known: Sequence[str]) -> str:
+    if isinstance(value, str) and (word := value.strip().lower()) in known:
+        return word
+    raise ValueError(f"{name} is {brief(value)}, but must be one of {', '.join(map(repr, known))}")
+
+
+def read_mode(mode: str | None) -> str:
+    if mode is not None:
+        return _choice("mode", mode, MODES)
+    return _choice("SAFELOADER_MODE", os.environ.get("SAFELOADER_MODE", "").strip() or "strict", MODES)
+
+
+def read_log_path() -> str | None:
+    path = os.environ.get("SAFELOADER_LOG")
+    return os.path.abspath(os.path.expanduser(path)) if path else None
+
+
+def read_ignore(ignore: str | Iterable[str] | None) -> frozenset[str]:
+    if ignore is None:
+        return frozenset()
+    checks = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
+    for check in checks:
+        if check not in CHECKS:
+            hint = suggestion(check, CHECKS) or "."
+            raise ValueError(f"ignore: there is no check {brief(check)}{hint} The checks are {', '.join(CHECKS)}")
+    return frozenset(checks)
+
+
+def read_source(source: Any) -> Callable[[Any], Any] | None:
+    if source is None or callable(source):
+        return source  # type: ignore[no-any-return]
+    raise TypeError(f"source must be a function from index to path, such as lambda i: paths[i]; got {brief(source)}")
+
+
+def _read_max_errors(bound: Any) -> int | float:
+    if bound is None:
+        return 0.05
+    if isinstance(bound, numbers.Real) and not isinstance(bound, bool):
+        if isinstance(bound, numbers.Integral) and int(bound) >= 0:
+            return int(bound)
+        if 0 <= float(bound) <= 1 or bound == math.inf:
+            return float(bound)
+    raise ValueError(
+        f"max_errors is {brief(bound)}, but must be a count (an int such as 100), "
+        "a share (a float from 0 to 1 such as 0.05) or math.inf"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    mode: str
+    on_error: str | None
+    max_errors: int | float
+    ignore: frozenset[str]
+    log: str | None
+
+    @classmethod
+    def read(cls, mode: str | None, on_error: str | None, max_errors: Any, ignore: Any) -> Options:
+        policy = None if on_error is None else _choice("on_error", on_error, POLICIES)
+        return cls(read_mode(mode), policy, _read_max_errors(max_errors), read_ignore(ignore), read_log_path())
+
+    @property
+    def rescue(self) -> Action:
+        """What happens to a sample that would have crashed the stock loader."""
+        return _ACTIONS[self.on_error or ("replace" if self.mode == "warn" else "raise")]
+
+    def action(self, fault: Fault) -> Action:
+        """The one place that decides what a fault leads to."""
+        if fault.fatal:
+            return "raised"
+        if fault.finding.level == "warning" or (fault.deliverable and self.mode == "warn" and not self.on_error):
+            return "delivered"
+        # Nothing may be left out unless it is both known and reported.
+        if fault.entry is None or fault.finding.check in self.ignore:
+            return "raised"
+        return self.rescue
+
+    def allowed_errors(self, seen: int) -> float:
+        if isinstance(self.max_errors, int) or self.max_errors == math.inf:
+            return self.max_errors
+        return _FREE_ERRORS + self.max_errors * seen
