@@ -1,0 +1,73 @@
+"""`Schema`, the public face of this room."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from .._datasets import spread
+from .._fields import layout_of
+from .._findings import Finding, amend
+from .._messages import error_text
+from .._randomness import random_state_kept
+from .infer import Census
+from .match import Match
+from .parse import parse
+from .specs import Spec, source_of
+
+_INFERRED_FROM = 256
+
+
+class Schema:
+    """What one sample should look like, without the batch axis. docs/schemas.md describes the language."""
+
+    __module__ = "safeloader"
+
+    def __init__(self, spec: Any) -> None:
+        self._spec = parse(spec)
+
+    @classmethod
+    def _of(cls, spec: Spec) -> Schema:
+        schema = cls(None)
+        schema._spec = spec
+        return schema
+
+    @classmethod
+    def infer(cls, dataset: Any) -> Schema:
+        """The schema that most of 256 samples, spread over the dataset or leading a stream, agree on.
+
+        They are loaded in this process, and any that fail to load are passed over. `scan` reads every sample.
+        """
+        census, failure = Census(), None
+        with random_state_kept():
+            if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+                for sample in itertools.islice(dataset, _INFERRED_FROM):
+                    census.add(layout_of(sample))
+            else:
+                for index in spread(len(dataset), _INFERRED_FROM):
+                    try:
+                        census.add(layout_of(dataset[index]))
+                    except Exception as error:
+                        failure = failure or error
+        if not census.fields:
+            why = f"no sample loads; the first raised {error_text(failure)}" if failure else "the dataset is empty"
+            raise ValueError(f"cannot infer a schema: {why}") from failure
+        return cls._of(census.spec())
+
+    def check(self, sample: Any) -> list[Finding]:
+        """One finding for each field of `sample` that does not fit."""
+        return [
+            amend(fault.finding, problem=f"the sample {fault.finding.problem}")
+            for fault in Match(self._spec, sample).faults
+        ]
+
+    def __repr__(self) -> str:
+        return f"Schema({source_of(self._spec)})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schema) and self._spec == other._spec
+
+    def __hash__(self) -> int:
+        return hash(self._spec)
