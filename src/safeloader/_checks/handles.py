@@ -1,0 +1,50 @@
+"""`shared-handle`: a file opened before a fork has one position for all the workers."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import re
+import stat
+from typing import Any, NamedTuple
+
+from .._datasets import holdings
+from .._findings import Finding
+
+ADVICE = "open the file inside __getitem__, or once in each worker (in worker_init_fn, or on first use)"
+
+
+class Handle(NamedTuple):
+    name: str
+    file: Any
+    descriptor: int
+
+    def position(self) -> int | None:
+        try:
+            return None if self.file.closed else os.lseek(self.descriptor, 0, os.SEEK_CUR)
+        except OSError:
+            return None
+
+
+def open_handles(dataset: Any) -> list[Handle]:
+    """The regular files that a dataset holds open for reading, also inside a zip, tar or gzip object."""
+    found = {}
+    for name, _, value in holdings(dataset):
+        if issubclass(type(value), io.IOBase):
+            with contextlib.suppress(Exception):
+                file: Any = getattr(value, "myfileobj", None) or value
+                if file.readable() and stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                    plain = re.sub(r"(\.(fp|fileobj|myfileobj|_fp|zip|fid|file))+$", "", name)
+                    found.setdefault(file.fileno(), Handle(plain if "." in plain else name, file, file.fileno()))
+    return list(found.values())
+
+
+def moved(handle: Handle) -> Finding:
+    path = getattr(handle.file, "name", None)
+    file = os.fsdecode(path) if isinstance(path, (str, bytes, os.PathLike)) else None
+    problem = (
+        f"the workers share one position in the open file {handle.name}{f' ({file})' if file else ''}, "
+        "so each may read another's bytes"
+    )
+    return Finding("shared-handle", problem, "warning", file=file, files=(file,) if file else (), help=(ADVICE,))
