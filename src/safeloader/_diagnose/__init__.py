@@ -1,0 +1,1 @@
+"""After a failure, and only then: which file, which transform, and what to try."""

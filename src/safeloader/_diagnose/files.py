@@ -1,0 +1,135 @@
+"""From evidence to a file. An unknown file is better than a wrong one."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+from .._datasets import inherits, innermost
+from .._findings import Fault
+from .._messages import cut
+from . import sources
+from .looks import is_odd
+from .sources import Source
+from .trace import Read, Trace
+
+
+def name_files(fault: Fault, candidates: Sequence[Source], chosen: Source | None, evidence: str) -> None:
+    """Record the files of a sample, and the one at fault if that is known."""
+    paths = list(dict.fromkeys(cut(source.path, 4096) for source in ([chosen] if chosen else []) + list(candidates)))
+    if chosen is None and len(paths) == 1:
+        chosen = candidates[0] if len(candidates) == 1 else Source(paths[0])
+        if len(candidates) > 1:
+            fault.amend(
+                details=(*fault.finding.details, "it reads " + ", ".join(s.member or "" for s in candidates[:4]))
+            )
+    if chosen is not None:
+        fault.amend(file=paths[0], member=chosen.member and cut(chosen.member), evidence=evidence)
+    fault.amend(files=tuple(paths[:3]))
+
+
+def from_exception(error: BaseException | None) -> Source | None:
+    for link in (error, error.__cause__) if error else ():
+        if isinstance(link, OSError) and (path := sources.as_path(link.filename)):
+            return None if os.path.isdir(path) and not isinstance(link, IsADirectoryError) else Source(path)
+        if type(link).__module__.startswith("webdataset") and isinstance(url := getattr(link, "url", None), str):
+            return Source(url, key if isinstance(key := getattr(link, "key", None), str) else None)
+    return None
+
+
+def from_folder(dataset: Any, key: Any) -> Source | None:
+    """The file of a dataset whose class is known to read just that one."""
+    inner, place = innermost(dataset, key)
+    folder = sys.modules.get("torchvision.datasets.folder")
+    try:
+        if folder is not None and inherits(inner, folder.DatasetFolder):
+            return Source(os.fsdecode(inner.samples[place][0]))
+        locate = getattr(type(inner), "_safeloader_source", None)
+        return Source(*locate(inner, place)) if locate else None
+    except (IndexError, TypeError):
+        return None
+
+
+def _is_generator(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
+
+
+def from_frames(error: BaseException, stream: bool) -> tuple[list[Source], Source | None]:
+    """The files that the failing frames hold, and the one that the failing call was given."""
+    found: list[Source] = []
+    given = None
+    for frame in sources.frames_of(error):
+        if sources.is_listing(frame):
+            continue
+        if stream and _is_generator(frame):
+            if keyed := [source for value in frame.f_locals.values() if (source := sources.keyed_source(value))]:
+                return keyed, keyed[0] if len(set(keyed)) == 1 else None
+            if sources.buffers(frame.f_locals):
+                break
+        elif not found and frame.f_code.co_name not in ("__getitem__", "__getitems__"):
+            passed = sources.sources_in(sources.arguments(frame))
+            given = passed[0] if len(passed) == 1 else None
+        found += sources.sources_in(frame.f_locals.values())
+    found = sources.narrowest(found)
+    inside = [source for source in found if given and sources.same_file(source.path, given.path)]
+    return found, inside[0] if len(inside) == 1 else None
+
+
+def reads_of(trace: Trace) -> list[Read]:
+    """Each source once, without the names that were tried in vain before the right one was found."""
+    stems = {os.path.splitext(read.source.path)[0] for read in trace.reads if read.exists}
+    reads = [read for read in trace.reads if read.exists or os.path.splitext(read.source.path)[0] not in stems]
+    kept = sources.narrowest(read.source for read in reads)
+    return [max((r for r in reads if r.source == source), key=lambda r: r.look is not None) for source in kept]
+
+
+def particular(bad: Trace, goods: Sequence[Trace]) -> tuple[list[Source], bool]:
+    """The sources of this sample that the good ones do not all share, and whether they are firm enough to name."""
+    ours = [read.source for read in reads_of(bad)]
+    theirs = [{read.source for read in reads_of(good)} for good in goods]
+    common = set.intersection(*theirs) if theirs else set()
+    if own := [source for source in ours if source not in common]:
+        return own, True
+    reads_show = any(sources != common for sources in theirs)
+    if not reads_show and not bad.listed:
+        seen_by_all = set.intersection(*(set(good.seen) for good in goods)) if goods else set()
+        read_paths = {source.path for source in ours}
+        if own := [s for s in sources.narrowest(bad.seen) if s not in seen_by_all and s.path not in read_paths]:
+            return own, True
+    one_file = len({source.path for source in ours}) == 1
+    # Where good samples go on to read files of their own, this one may have failed after the label table, not in it.
+    return (ours, not reads_show) if one_file else ([], False)
+
+
+def single_out(fault: Fault, candidates: Sequence[Source], bad: Trace, goods: Sequence[Trace]) -> Source | None:
+    if len(candidates) == 1:
+        return candidates[0]
+    reads = reads_of(bad)
+    if bad.error is not None:
+        _, given = from_frames(bad.error, stream=False)
+        handed = [source for source in candidates if given and sources.same_file(source.path, given.path)]
+        last = bad.reads[-1].source if bad.reads else None
+        if last in handed:
+            return last
+        if len(handed) == 1 and _fails_in_image(bad.error):
+            return handed[0]
+    missing = [read.source for read in reads if not read.exists and read.source in candidates]
+    if len(missing) == 1 and all(read.exists for good in goods for read in good.reads):
+        return missing[0]
+    peers = [reads_of(good) for good in goods]
+    odd = [
+        read.source
+        for place, read in enumerate(reads)
+        if read.source in candidates
+        and is_odd(read.look, [peer[place].look for peer in peers if place < len(peer)], fault.aspect)
+    ]
+    return odd[0] if len(odd) == 1 and len(goods) > 1 else None
+
+
+def _fails_in_image(error: BaseException) -> bool:
+    """PIL decodes long after it opens, so the file at fault need not be the last one opened."""
+    return any(frame.f_globals.get("__name__", "").startswith("PIL.") for frame in sources.frames_of(error)[:1])

@@ -1,0 +1,122 @@
+"""Loading a bad sample again, beside a few good ones, to see where it goes wrong."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._datasets import innermost, load_one, loads_in_bulk
+from .._fields import trait_of, value_at
+from .._findings import Fault, Finding
+from .._randomness import RandomState
+from . import files, origin, patterns, sources
+from .trace import Trace, Tracer
+
+GOODS = 3
+_MOST_TRIES = 30
+_RETRY_SECONDS = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Rewind:
+    """How to bring the global generators to where they stood: restore `state`, then load the `earlier` keys."""
+
+    state: RandomState
+    earlier: Sequence[Any]
+
+
+def shows(fault: Fault, trace: Trace) -> bool:
+    """True if this load went wrong in the way that `fault` did."""
+    if fault.aspect == "raised" or trace.error is not None:
+        return fault.aspect == "raised" and type(trace.error).__name__ == fault.finding.cause
+    if fault.got is None:
+        return True
+    try:
+        value = value_at(trace.sample, fault.path)
+        alike = trait_of(value)
+        same = alike == fault.got or (fault.got.kind == "numbers" and alike.kind == "sequence")
+        return same and (fault.violates is None or fault.violates(value))
+    except Exception:
+        return False
+
+
+def good_traces(dataset: Any, key: Any, known: Sequence[Any], fault: Fault) -> list[Trace]:
+    """Traces of samples that do not share the fault, from the same part of a `ConcatDataset` if there are any."""
+    part, bulk = innermost(dataset, key)[0], loads_in_bulk(dataset)
+    candidates = [*known, *patterns.keys_across(dataset, key, 8)]
+    candidates = [other for place, other in enumerate(candidates) if other != key and other not in candidates[:place]]
+    candidates.sort(key=lambda other: innermost(dataset, other)[0] is not part)
+    traces: list[Trace] = []
+    for other in candidates[: 3 * GOODS]:
+        if len(traces) == GOODS or (traces and innermost(dataset, other)[0] is not part):
+            break
+        trace = Tracer(fault.violates).run(functools.partial(load_one, dataset, other, bulk))
+        if trace.error is None and (fault.got is None or not shows(fault, trace)):
+            traces.append(trace)
+    return traces
+
+
+def _reproduce(fault: Fault, load: Callable[[Any], Any], key: Any, rewind: Rewind | None, retry: bool) -> Trace:
+    if rewind is not None:
+        rewind.state.restore()
+        for earlier in rewind.earlier:
+            with contextlib.suppress(Exception):
+                load(earlier)
+    deadline = time.monotonic() + _RETRY_SECONDS
+    for _ in range(_MOST_TRIES if retry else 1):
+        trace = Tracer(fault.violates).run(lambda: load(key))
+        if shows(fault, trace) or time.monotonic() > deadline:
+            break
+    return trace
+
+
+def replay(
+    dataset: Any, key: Any, fault: Fault, goods: Callable[[], list[Trace]], rewind: Rewind | None, retry: bool
+) -> Finding:
+    """The finding with its file and origin."""
+    fault = dataclasses.replace(fault)
+    bad = _reproduce(fault, functools.partial(load_one, dataset, bulk=loads_in_bulk(dataset)), key, rewind, retry)
+    others = goods()
+    candidates, firm = files.particular(bad, others)
+    if not shows(fault, bad):
+        fault.amend(origin=fault.finding.origin or "not reproduced when loaded again, so it may be random or transient")
+        # The file is still known if the frames that did fail hold the one that this sample reads.
+        held = {source.path for source in files.from_frames(fault.error, stream=False)[0]} if fault.error else set()
+        if fault.finding.file is None and firm and (both := [s for s in candidates if s.path in held]):
+            files.name_files(fault, candidates, both[0] if len(candidates) == 1 else None, "frames")
+        return fault.finding
+    source = _settle_file(fault, candidates, firm, bad, others)
+    if fault.aspect == "raised":
+        origin.explain_exception(fault, source, bad, others)
+    elif fault.aspect != "other":
+        origin.explain_oddity(fault, source, bad, others)
+    has_own_file = source is not None and not any(read.source.path == source.path for t in others for read in t.reads)
+    if not has_own_file:
+        _look_at_the_tail(fault, *innermost(dataset, key))
+    return fault.finding
+
+
+def _settle_file(
+    fault: Fault, candidates: list[sources.Source], firm: bool, bad: Trace, goods: list[Trace]
+) -> sources.Source | None:
+    known = fault.finding.file
+    if known is not None:
+        inside = [source for source in candidates if sources.same_file(source.path, known)]
+        return inside[0] if len(inside) == 1 else sources.Source(known)
+    if candidates and not firm:
+        fault.amend(files=(candidates[0].path,))
+    elif candidates:
+        files.name_files(fault, candidates, files.single_out(fault, candidates, bad, goods), "replay")
+    return sources.Source(fault.finding.file, fault.finding.member) if fault.finding.file else None
+
+
+def _look_at_the_tail(fault: Fault, dataset: Any, key: Any) -> None:
+    past_the_end = fault.finding.cause == "IndexError"
+    if type(key) is int and (past_the_end or fault.aspect == "shape"):
+        with contextlib.suppress(Exception):
+            if tail := patterns.bad_tail(dataset, key, None if past_the_end else fault.path):
+                fault.amend(help=(tail.advice(dataset),))
