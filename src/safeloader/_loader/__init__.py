@@ -1,0 +1,1 @@
+"""The loader. A sample flows one way: fetch, check, collate, transport, delivery."""

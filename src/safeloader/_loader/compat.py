@@ -1,0 +1,94 @@
+"""Every private name of torch's data loading that this package uses, apart from the iterator methods it extends."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing.context
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch._utils import ExceptionWrapper
+from torch.utils.data import _utils, dataloader
+
+__all__ = ["ExceptionWrapper"]
+
+BaseIterator = dataloader._BaseDataLoaderIter
+
+_collate = _utils.collate
+_STOCK_TYPES = (torch.Tensor, np.ndarray, (np.bool_, np.number, np.object_), float, int, str, bytes)
+
+
+@functools.cache
+def route_fetchers(marker: type, make: Callable[[bool, Any, bool, Any, bool], Any]) -> None:
+    """Have `make` build the fetcher of every loader whose `collate_fn` is a `marker`. Others are untouched."""
+    kinds: Any = dataloader._DatasetKind
+    stock = kinds.create_fetcher
+
+    def create_fetcher(kind: int, dataset: Any, auto_collation: bool, collate_fn: Any, drop_last: bool) -> Any:
+        if isinstance(collate_fn, marker):
+            return make(kind == kinds.Iterable, dataset, auto_collation, collate_fn, drop_last)
+        return stock(kind, dataset, auto_collation, collate_fn, drop_last)
+
+    kinds.create_fetcher = staticmethod(create_fetcher)
+
+
+def registered_types() -> tuple[Any, ...]:
+    """The types for which someone has changed what `default_collate` does."""
+    handlers = _collate.default_collate_fn_map
+    return tuple(
+        types
+        for types, handler in handlers.items()
+        if types not in _STOCK_TYPES or getattr(handler, "__module__", None) != _collate.__name__
+    )
+
+
+def pin(batch: Any, device: str | None) -> Any:
+    return _utils.pin_memory.pin_memory(batch, device)
+
+
+def shared_bytes(size: int) -> torch.UntypedStorage:
+    """Zeroed memory that can be sent to another process, and that leaves no file behind."""
+    storage: torch.UntypedStorage = torch.UntypedStorage._new_shared(size)
+    return storage
+
+
+def is_spawning() -> bool:
+    """True while arguments are being pickled for a new process."""
+    return multiprocessing.context.get_spawning_popen() is not None
+
+
+def starting_iterator() -> Any:
+    """The iterator that is being set up further up the stack. A forked worker still has that stack beneath it."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "__init__" and isinstance(owner := frame.f_locals.get("self"), BaseIterator):
+            return owner
+        frame = frame.f_back
+    return None
+
+
+def pose_as_worker(dataset: Any, number: int, workers: int, seed: int) -> None:
+    """Make `get_worker_info()` answer in a process that torch did not start."""
+    _utils.worker._worker_info = _utils.worker.WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset)
+
+
+def install_death_handler() -> None:
+    _utils.signal_handling._set_SIGCHLD_handler()
+
+
+def stop_signalling(iterator: Any) -> None:
+    """Keep torch's handler from reporting workers that we are about to end."""
+    if iterator._worker_pids_set:
+        iterator._worker_pids_set = False
+        _utils.signal_handling._remove_worker_pids(id(iterator))
+
+
+def share_on_rebuild(loader: Any) -> None:
+    """Lightning rebuilds some loaders from the arguments it saw. Passing on the collate shares their findings."""
+    arguments = vars(loader).get("__pl_saved_kwargs")
+    if arguments is not None and "collate_fn" not in vars(loader).get("__pl_saved_arg_names", ()):
+        arguments["collate_fn"] = loader.collate_fn

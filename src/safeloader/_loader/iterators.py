@@ -1,0 +1,73 @@
+"""Thin subclasses of whichever iterator a loader makes, for the work that needs the main process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+
+from .. import _batches
+from .._datasets import identity
+from .collate import Checked
+from .delivery import Delivery
+from .link import Link
+from .parcel import Parcel
+
+
+class Delivering:
+    """Opens the parcels that the stock iterator hands on."""
+
+    _num_workers: int
+    _auto_collation: bool
+
+    def _adopt(self, loader: Any, checked: Checked, link: Link) -> None:
+        self._checked, self._shuffles = checked, _shuffles(loader)
+        self._identity = identity(loader.dataset) if checked.settings.options.log else None
+        self._delivery: Delivery | None = None
+        self._begin()
+
+    def _begin(self) -> None:
+        self._delivery = Delivery(self._checked)
+        self._delivery.epoch.dataset = self._identity
+        _batches.started(self._checked.ledger.yielded)
+
+    def _end(self, finished: bool) -> None:
+        delivery, self._delivery = self._delivery, None
+        if delivery is not None:
+            _batches.stopped(self._checked.ledger.yielded)
+            delivery.finish() if finished else delivery.abandon()
+
+    def _reset(self, *arguments: Any, **options: Any) -> None:
+        self._end(finished=False)
+        super()._reset(*arguments, **options)  # type: ignore[misc]
+        self._begin()
+
+    def _next_parcel(self) -> Parcel | None:
+        try:
+            return super().__next__()  # type: ignore[misc, no-any-return]
+        except StopIteration:
+            return None
+
+    def __next__(self) -> Any:
+        while (parcel := self._next_parcel()) is not None and self._delivery is not None:
+            batch = self._delivery.open(parcel)
+            if parcel.size:
+                yielded = self._checked.ledger.yielded
+                yielded.indices.append(parcel.keys)
+                yielded.add(batch, parcel.size if self._auto_collation else None, parcel.stacked, self._shuffles)
+                return batch
+        self._end(finished=True)
+        raise StopIteration
+
+    def __del__(self) -> None:
+        if _batches is not None:  # it is None when the interpreter is shutting down
+            self._end(finished=False)
+        getattr(super(), "__del__", lambda: None)()
+
+
+def _shuffles(loader: Any) -> bool:
+    sampler = loader.batch_sampler
+    for name in ("batch_sampler", "sampler"):
+        sampler = getattr(sampler, name, sampler)
+    random = isinstance(sampler, (RandomSampler, SubsetRandomSampler, WeightedRandomSampler))
+    return random or getattr(sampler, "shuffle", False) is True or type(sampler).__name__ == "RandomSampler"

@@ -1,0 +1,197 @@
+"""The passing path under the default collate: check and stack one field of all samples at a time.
+
+A plan is made from one sample and kept while batches match it. It returns exactly what `default_collate` would, or
+raises, and then the careful path looks at each sample.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import operator
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from .._fields import Path, family, is_numbers, layout_of
+from .._schema.match import Match
+from .._schema.specs import Array, Spec
+from .._schema.values import FINITE, offenders, surely_fits
+from .buffers import LARGE, Pool
+
+Column = Sequence[Any]
+Stack = Callable[[Column], Any]
+
+_dtype = operator.attrgetter("dtype")
+_form = operator.attrgetter("shape", "strides", "dtype")
+_NUMPY_DTYPES = {
+    np.dtype(name): getattr(torch, name)
+    for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex64")
+}
+
+
+class Unplanned(Exception):
+    """The batch is not what the plan expects. It need not be wrong."""
+
+
+class Suspect(Exception):
+    """The batch stacks, but its values need a closer look."""
+
+
+def _require(values: list[Any], expected: Any) -> None:
+    if values.count(expected) != len(values):
+        raise Unplanned
+
+
+def standard_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class Plan:
+    """`pool` is None in a worker whose batches travel as torch sends them, straight from `default_collate`."""
+
+    def __init__(self, sample: Any, spec: Spec, finite: bool, pool: Pool | None) -> None:
+        self.layout = layout_of(sample)
+        self.key = tuple(self.layout.items())
+        match = Match(spec, sample, values=False)
+        if match.faults:
+            raise Unplanned
+        self.declared = match.arrays
+        self._finite, self._pool = finite, pool
+        self.stack = self._node(sample, ())
+
+    def _node(self, value: Any, path: Path) -> Stack:
+        cls, kind = type(value), family(value)
+        if kind == "tensor":
+            stack = self._tensors(value, path)
+        elif kind == "ndarray":
+            stack = self._arrays(value, path)
+        elif kind == "number" or is_numbers(value):
+            stack = self._numbers(value, path)
+        elif cls in (str, bytes):
+            stack = default_collate
+        elif isinstance(value, MutableMapping):
+            stack = self._mapping(value, path)
+        elif cls in (tuple, list) or kind == "namedtuple":
+            stack = self._sequence(value, path)
+        else:
+            raise Unplanned
+
+        def typed(column: Column) -> Any:
+            _require(list(map(type, column)), cls)
+            return stack(column)
+
+        return typed
+
+    def _mapping(self, value: MutableMapping[Any, Any], path: Path) -> Stack:
+        fields = [(key, operator.itemgetter(key), self._node(value[key], (*path, key))) for key in value]
+        keys, plain = list(value), type(value) is dict
+
+        def stack(column: Column) -> Any:
+            _require(list(map(len, column)), len(keys))
+            # Looking a key up in a defaultdict would add it.
+            if list(column[0]) != keys or not (plain or all(key in row for row in column for key in keys)):
+                raise Unplanned
+            stacked = {key: field(list(map(get, column))) for key, get, field in fields}
+            if plain:
+                return stacked
+            clone = copy.copy(column[0])
+            clone.update(stacked)
+            return clone
+
+        return stack
+
+    def _sequence(self, value: Sequence[Any], path: Path) -> Stack:
+        names = [where[-1] for where in self.layout if where and where[:-1] == path]
+        fields = [self._node(item, (*path, name)) for name, item in zip(names, value)]
+        named = type(value) if hasattr(value, "_fields") else None
+
+        def stack(column: Column) -> Any:
+            _require(list(map(len, column)), len(fields))
+            stacked = [field(items) for field, items in zip(fields, zip(*column))]
+            return named(*stacked) if named else stacked
+
+        return stack
+
+    def value_check(self, path: Path) -> Callable[[torch.Tensor], torch.Tensor]:
+        above = (self.declared[path[:depth]] for depth in range(len(path) + 1) if path[:depth] in self.declared)
+        declared = next(above, None)
+        rules: list[Array] = [declared] if declared is not None and declared.limits_values else []
+        bounded = rules and (rules[0].finite or (rules[0].ranges and np.isfinite(rules[0].ranges).all()))
+        floats = (self.layout[path].dtype or "").startswith(("float", "bfloat", "complex"))
+        if self._finite and floats and not bounded:
+            rules.append(FINITE)
+
+        def check(batch: torch.Tensor) -> torch.Tensor:
+            for rule in rules:
+                if (
+                    (batch.is_cpu or rule is not FINITE)
+                    and not surely_fits(batch, rule)
+                    and offenders(batch, rule) is not None
+                ):
+                    raise Suspect
+            return batch
+
+        return check
+
+    def _numbers(self, value: Any, path: Path) -> Stack:
+        check, listed = self.value_check(path), is_numbers(value)
+        dtype = getattr(torch, self.layout[path].dtype or "", None)
+        size = len(value) if listed else None
+
+        def stack(column: Column) -> Any:
+            if listed:
+                _require(list(map(len, column)), size)
+            batch = default_collate(column)  # type: ignore[arg-type]
+            for tensor in batch if listed else [batch]:
+                if check(tensor).dtype is not dtype:
+                    raise Unplanned
+            return batch
+
+        return stack
+
+    def _tensors(self, value: torch.Tensor, path: Path) -> Stack:
+        shape, dtype, check, pool = value.shape, value.dtype, self.value_check(path), self._pool
+        size, strides = value.nbytes, standard_strides(shape)
+        ordinary = type(value) is torch.Tensor and value.is_cpu and not value.is_quantized and size > 0
+
+        def stack(column: Column) -> torch.Tensor:
+            first = column[0]
+            if first.shape != shape:  # torch.stack compares the others before it allocates
+                raise Unplanned
+            _require(list(map(_dtype, column)), dtype)
+            # With other strides the batch may be channels-last, or not, depending on the process.
+            if pool is None or not ordinary or not first.is_cpu or (len(shape) > 2 and first.stride() != strides):
+                batch = default_collate(column)  # type: ignore[arg-type]
+            elif size * len(column) < LARGE:
+                batch = torch.stack(column)  # type: ignore[arg-type]
+            else:
+                out = pool.empty((len(column), *shape), dtype, size * len(column))
+                batch = torch.stack(column, out=out)  # type: ignore[arg-type]
+            if batch.requires_grad:
+                raise Unplanned
+            return check(batch)
+
+        return stack
+
+    def _arrays(self, value: np.ndarray[Any, Any], path: Path) -> Stack:
+        form, check, pool = _form(value), self.value_check(path), self._pool
+        shape, size, dtype = value.shape, value.nbytes, _NUMPY_DTYPES.get(value.dtype)
+        steps = [stride / value.itemsize for stride in value.strides] if dtype else []
+        wrappable = all(step >= 0 and step.is_integer() for step in steps)  # torch refuses other strides
+        ordinary = type(value) is np.ndarray and size > 0 and bool(shape) and wrappable
+        ordinary = ordinary and (len(shape) <= 2 or tuple(steps) == standard_strides(shape))
+
+        def stack(column: Column) -> torch.Tensor:
+            forms = list(map(_form, column))
+            if pool is None or dtype is None or not ordinary or forms.count(form) != len(forms):
+                _require([(each[0], each[2]) for each in forms], (shape, form[2]))
+                return check(default_collate(column))  # type: ignore[arg-type]
+            batch = pool.empty((len(column), *shape), dtype, size * len(column))
+            np.concatenate(column, out=batch.numpy().reshape(-1, *shape[1:]))
+            return check(batch)
+
+        return stack

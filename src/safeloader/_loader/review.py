@@ -1,0 +1,299 @@
+"""The careful path: look at each sample, leave out what the policy says, and explain it."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from .._checks import aliasing
+from .._checks.mismatch import Dispute, odd_samples, variable_field
+from .._checks.samples import non_finite_fields
+from .._datasets import plain_key
+from .._diagnose import streams
+from .._diagnose.culprit import conclude
+from .._errors import Cause, warn
+from .._fields import Layout, TooDeep, copy_containers, family, leaves
+from .._findings import Fault, Finding
+from .._messages import brief
+from .._schema.match import Match
+from .._schema.values import non_finite
+from .blame import Inquiry, collate_name, layouts_of
+from .parcel import MISSING, Draft, Parcel
+from .slots import COLLATING, DIAGNOSING
+from .transport import pickling_error
+
+if TYPE_CHECKING:
+    from .assemble import Assembler
+
+_LEFT_OUT = ("replaced", "dropped")
+
+
+def surely_finite(batch: Any) -> bool:
+    try:
+        return all(family(value) != "other" and non_finite(value) is None for _, value in leaves(batch))
+    except TooDeep:
+        return False
+
+
+class Review:
+    """One batch under a custom collate, or one that the passing path did not take."""
+
+    def __init__(self, assembler: Assembler, draft: Draft) -> None:
+        self._assembler, self._draft = assembler, draft
+        self._options = assembler.options
+        self._faults = draft.faults
+        self._declared: dict[Any, Any] = {}
+
+    def run(self) -> Parcel:
+        draft = self._draft
+        parcel = Parcel(None, None, 0, len(draft.samples), self._assembler.default and draft.whole is None)
+        if not any(fault.finding.check == "load" for fault in self._with_action("raised")):
+            self.check_schema()
+        self._announce_if_huge()
+        while not self._with_action("raised") and not self._collate(parcel):
+            pass
+        if self._faults:
+            self._assembler.on_stage(DIAGNOSING)
+            parcel.cause = self._cause(parcel.stuck)
+            parcel.findings = self.findings(parcel.stuck)
+        self._assembler.context.delivered(parcel.keys)
+        return parcel
+
+    def _cause(self, stuck: bool) -> Cause | None:
+        """The user's exception behind the error that this batch raises. torch's own would add nothing."""
+        fault = next(iter(self._faults if stuck else self._with_action("raised")), None)
+        if fault is None or fault.error is None:
+            return None
+        if fault.finding.cause is None and fault.finding.check not in self._options.ignore:
+            return None
+        return Cause.of(fault.error, keep_class=fault.finding.check != "transfer")
+
+    def _with_action(self, *actions: str) -> list[Fault]:
+        return [fault for fault in self._faults if self._options.action(fault) in actions]
+
+    def kept(self) -> dict[int, Any]:
+        out = {fault.entry for fault in self._with_action(*_LEFT_OUT, "raised")}
+        return {entry: sample for entry, sample in enumerate(self._draft.samples) if entry not in out}
+
+    def check_schema(self) -> None:
+        spec = self._assembler.spec
+        for entry, sample in self.kept().items() if spec is not None else ():
+            if sample is MISSING:
+                self._not_checked(
+                    "the schema is not checked: __getitems__ returns a batch whose samples cannot be told apart"
+                )
+                return
+            match = Match(spec, sample)
+            self._declared = match.arrays
+            for fault in match.faults:
+                fault.entry = entry
+            self._faults += match.faults
+
+    def _not_checked(self, problem: str) -> None:
+        fault = Fault(Finding("not-checked", problem, "warning"))
+        if self._assembler.is_news(fault):
+            self._faults.append(fault)
+
+    def _announce_if_huge(self) -> None:
+        """A wrong batch that is to be delivered may exhaust memory before its warning does."""
+        errors = [fault for fault in self._with_action("delivered") if fault.finding.level == "error"]
+        if errors and not self._with_action("raised") and (kept := self.kept()):
+            size = aliasing.bytes_in(next(iter(kept.values()))) * len(kept)
+            if size > aliasing.HUGE:
+                first = errors[0].finding
+                problem = f"about to stack {size / aliasing.HUGE:.1f} GiB that fail the check: {first.problem}"
+                warn(Finding(first.check, problem, "warning", field=first.field, help=first.help))
+
+    def _collate(self, parcel: Parcel) -> bool:
+        """Try to make the batch. False means that more samples were found to be bad."""
+        assembler, draft, kept = self._assembler, self._draft, self.kept()
+        samples, keys = self._fill(kept)
+        if not samples:
+            parcel.stuck = bool(draft.samples) and (self._options.rescue == "replaced" or assembler.refills)
+            if draft.samples:
+                return True
+        assembler.on_stage(COLLATING)
+        try:
+            stacked = assembler.stack(samples) if parcel.stacked and self._faults else None
+            if stacked is not None:
+                batch = stacked[0]
+            elif draft.whole is not None:
+                batch = assembler.collate_fn(draft.whole(keys or []))
+            else:
+                batch = assembler.collate(samples)
+            parcel.batch = assembler.seal(batch)
+        except Exception as error:
+            assembler.on_stage(DIAGNOSING)
+            self._blame(kept, error)
+            return False
+        parcel.keys, parcel.size = keys, max(len(samples), 1)
+        if stacked is not None:
+            assembler.context.referee.saw(stacked[1].key, len(kept))
+            self._faults += assembler.remarks(parcel, stacked[1].layout, stacked[1].declared) if kept else []
+        else:
+            self._look_for_warnings(parcel, kept, batch)
+        return True
+
+    def _look_for_warnings(self, parcel: Parcel, kept: dict[int, Any], batch: Any) -> None:
+        assembler = self._assembler
+        if parcel.stacked and kept:
+            layouts = layouts_of(kept)
+            disputes = [] if "mismatch" in self._options.ignore else list(self._disputes(layouts))
+            misfits = {fault.entry for fault in self._faults}
+            for dispute in disputes:
+                if dispute.variable:
+                    self._faults.append(variable_field(dispute.path, dispute.traits.values()))
+                else:
+                    self._faults += [fault for fault in odd_samples(dispute) if fault.entry not in misfits]
+            if not disputes and not misfits & set(kept):
+                layout = next(iter(layouts.values()))
+                assembler.context.referee.saw(tuple(layout.items()), len(kept))
+                self._faults += assembler.remarks(parcel, layout, self._declared)
+        if assembler.finite and not surely_finite(batch):
+            reported = {(fault.entry, fault.path) for fault in self._faults if fault.aspect == "values"}
+            try:
+                for entry, sample in kept.items():
+                    for fault in non_finite_fields(sample):
+                        fault.entry = entry
+                        self._faults += [fault] if (entry, fault.path) not in reported else []
+            except TooDeep as error:
+                self._not_checked(f"values are not checked: a sample {error}")
+
+    def _disputes(self, layouts: Mapping[int, Layout]) -> Iterable[Dispute]:
+        context = self._assembler.context
+        misfits = {
+            f.entry
+            for f in self._faults
+            if f.entry is not None and f.finding.check == "schema" and f.aspect != "values"
+        }
+        self._assembler.on_stage(DIAGNOSING)
+        return context.referee.disputes(layouts, misfits, lambda *dispute: context.ask_others(self._draft, *dispute))
+
+    def _blame(self, kept: dict[int, Any], error: Exception) -> None:
+        assembler = self._assembler
+        name = None if assembler.default else collate_name(assembler.collate_fn)
+        inquiry = Inquiry(kept, error, assembler.collate, name, self._disputes, self._options.rescue != "raised")
+        try:
+            found = inquiry.culprits() if kept and self._draft.whole is None else [inquiry.of_the_batch()]
+        except Exception:
+            found = [inquiry.of_the_batch()]
+        misfits = {fault.entry: fault for fault in reversed(self._faults) if fault.finding.check == "schema"}
+        for fault in found:
+            if fault.entry in misfits:
+                misfits[fault.entry].deliverable = False
+            else:
+                self._faults.append(fault)
+
+    def _fill(self, kept: dict[int, Any]) -> tuple[list[Any], list[Any] | None]:
+        """The samples to collate, substitutes included, and their keys."""
+        draft = self._draft
+        if len(kept) == len(draft.samples):
+            return draft.samples, draft.keys
+        chosen = {entry: (draft, entry) for entry in kept}
+        if self._options.rescue == "replaced" or (not kept and self._assembler.refills):
+            wary = {fault.entry for fault in self._faults}
+            donors = (
+                [place for entry, place in chosen.items() if entry not in wary]
+                or list(chosen.values())
+                or self._spares()
+            )
+            empty = [entry for entry in range(len(draft.samples)) if entry not in kept]
+            chosen |= dict(zip(empty, itertools.cycle(donors)))
+        for fault in self._with_action(*_LEFT_OUT):
+            donor = chosen.get(fault.entry) if fault.entry is not None else None
+            fault.amend(substitute=donor[0].name(donor[1]) if donor else None)
+        places = sorted(chosen.items(), key=lambda item: item[0])
+        samples = [
+            source.samples[at] if entry in kept else copy_containers(source.samples[at])
+            for entry, (source, at) in places
+        ]
+        return samples, None if draft.keys is None else [source.keys[at] for _, (source, at) in places if source.keys]
+
+    def _spares(self) -> list[tuple[Draft, int]]:
+        """Good samples of a neighbouring batch. Their own faults are reported when their own turn comes."""
+        assembler = self._assembler
+        for spare in assembler.spares(len(self._draft.samples)):
+            Review(assembler, spare).check_schema()
+            faulty = {
+                fault.entry
+                for fault in spare.faults
+                if fault.finding.check != "schema" or self._options.action(fault) != "delivered"
+            }
+            good = {entry: sample for entry, sample in enumerate(spare.samples) if entry not in faulty}
+            spare.faults.clear()
+            if assembler.default and good:
+                layouts = {entry: tuple(layout.items()) for entry, layout in layouts_of(good).items()}
+                commonest = collections.Counter(layouts.values()).most_common(1)[0][0]
+                good = {entry: sample for entry, sample in good.items() if layouts[entry] == commonest}
+            if spare.whole is None:
+                good = {entry: sample for entry, sample in good.items() if self._collates(sample)}
+            if good:
+                return [(spare, entry) for entry in good]
+        return []
+
+    def _collates(self, sample: Any) -> bool:
+        try:
+            batch = self._assembler.collate([copy_containers(sample) for _ in self._draft.samples[:2]])
+            return self._assembler.worker is None or pickling_error(batch) is None
+        except Exception:
+            return False
+
+    def findings(self, stuck: bool = False) -> list[Finding]:
+        """Diagnose the faults that are to be reported."""
+        draft, diagnoser = self._draft, self._assembler.diagnoser
+        faults = self._reportable()
+        for fault in faults:
+            entry, action = fault.entry, self._options.action(fault)
+            if action in _LEFT_OUT:
+                action = "raised" if stuck else "replaced" if fault.finding.substitute else "dropped"
+            fault.amend(action=action, worker=self._assembler.worker)
+            if action != "replaced":
+                fault.amend(substitute=None)
+            if entry is None:
+                diagnoser.note(fault)
+                if (
+                    draft.keys
+                    and fault.finding.check in ("collate", "transfer", "load")
+                    and fault.finding.level == "error"
+                ):
+                    fault.amend(
+                        details=(*fault.finding.details, f"the batch holds samples {brief(plain_key(draft.keys))}")
+                    )
+                continue
+            key = draft.keys[entry] if draft.keys is not None else None
+            if key is None:
+                fault.amend(**({"entry": entry} if draft.start is None else {"position": draft.start + entry}))
+            diagnoser.note(fault, key, draft.samples[entry], len(draft.samples))
+            if key is not None:
+                known = self._assembler.context.known_keys
+                diagnoser.investigate(fault, key, lambda: known(draft), draft.rewind(entry), action == "delivered")
+            elif entry < len(draft.variables):
+                diagnoser.note_sources(fault, streams.sources_of(draft.variables[entry]))
+            conclude(fault)
+        findings = [fault.finding for fault in faults]
+        for fault in self._faults:
+            fault.error = None  # its traceback leads back here, and would keep the samples until a collection
+        self._faults.clear()
+        return findings
+
+    def _reportable(self) -> list[Fault]:
+        raised = self._with_action("raised")
+        if raised:
+            first = next((fault for fault in raised if fault.finding.check != "same-object"), raised[0])
+            for alias in (f.finding for f in self._faults if f.finding.check == "same-object" and f is not first):
+                first.amend(details=(alias.problem,), help=alias.help[:1])
+                first.aspect = "other"
+            alike = {f.entry for f in raised if (f.finding.problem, f.path) == (first.finding.problem, first.path)}
+            if len(alike) == len(self._draft.samples) > 1 and not first.finding.details:
+                first.amend(
+                    details=(f"all {len(alike)} samples of this batch fail alike, so no one file is the cause",)
+                )
+            return [first]
+        left_out = {fault.entry: fault for fault in reversed(self._with_action(*_LEFT_OUT))}
+        return [
+            fault
+            for fault in self._faults
+            if left_out.get(fault.entry, fault) is fault and fault.finding.check not in self._options.ignore
+        ]

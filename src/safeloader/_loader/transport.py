@@ -1,0 +1,199 @@
+"""Sending a parcel from a worker to the main process.
+
+torch makes one shared-memory file for each tensor and pickles in a thread that swallows errors. Here the worker pickles
+at once. Small tensors travel inside the pickle, large ones in reused buffers. A long pickle goes in a buffer too, so
+that what goes down the pipe is short enough to be written whole or not at all, even by a worker that is being killed.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import operator
+import pickle
+import threading
+import weakref
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+
+from .._errors import Cause
+from .._findings import Finding
+from .._messages import error_text
+from .buffers import FREE, LARGE, LEASED, Buffer, Pool
+from .parcel import Parcel
+
+_ATOMIC = 3500  # below PIPE_BUF
+_SMALLEST_MAILBOX = 64 * 1024
+_contents = operator.attrgetter(*Parcel.__slots__)
+_receivers: weakref.WeakValueDictionary[str, Receiver] = weakref.WeakValueDictionary()
+_opening = threading.local()
+
+
+class Unsendable(Exception):
+    """A batch cannot leave its worker, for the reason in `__cause__`."""
+
+
+class _Call:
+    """Pickles as a call."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+class _Rehearsal(ForkingPickler):
+    def reducer_override(self, value: Any) -> Any:
+        sendable = isinstance(value, torch.Tensor) and (value.is_leaf or not value.requires_grad)
+        return (int, ()) if sendable else NotImplemented
+
+
+def pickling_error(value: Any) -> Exception | None:
+    """Why `value` cannot be sent, found without moving any tensor to shared memory."""
+    try:
+        _Rehearsal(io.BytesIO()).dump(value)
+    except Exception as error:
+        return error
+    return None
+
+
+class _Packer(ForkingPickler):
+    def __init__(self, file: io.BytesIO, pool: Pool) -> None:
+        super().__init__(file, 5)
+        self._pool = pool
+        self._storages: dict[tuple[int, int], _Call] = {}
+        self.used: list[Buffer] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not torch.Tensor or not value.is_cpu or value.layout is not torch.strided:
+            return NotImplemented
+        if value.requires_grad or value.is_nested or value.is_quantized or value.is_conj() or value.is_neg():
+            return NotImplemented
+        storage = value.untyped_storage()
+        size, address = storage.nbytes(), storage.data_ptr()
+        if not size or (size >= LARGE and (storage.is_shared() or 2 * value.nbytes < size)):
+            return NotImplemented  # torch shares the storage once, where we would copy it for every batch
+        key = address, size
+        if key not in self._storages:  # tensors that share memory still do when they arrive
+            self._storages[key] = self._pack(address, size)
+        return _tensor_on, (
+            self._storages[key],
+            value.dtype,
+            value.storage_offset(),
+            tuple(value.shape),
+            value.stride(),
+        )
+
+    def _pack(self, address: int, size: int) -> _Call:
+        pool = self._pool
+        if address not in pool.taken:
+            spare = pool.take(size, evict=pool.must_share(size)) if size >= LARGE else None
+            if spare is None:
+                return _Call(_storage_from, ctypes.string_at(address, size))
+            ctypes.memmove(spare.address, address, size)
+            address = spare.address
+        place, buffer = pool.taken[address]
+        self.used.append(buffer)
+        return _Call(_leased_storage, place, None if buffer.announced else buffer.storage, size)
+
+
+def _storage_from(data: bytes) -> torch.UntypedStorage:
+    storage = torch.UntypedStorage(len(data))
+    ctypes.memmove(storage.data_ptr(), data, len(data))
+    return storage
+
+
+def _leased_storage(place: Any, new: torch.UntypedStorage | None, size: int) -> torch.UntypedStorage:
+    buffer: Buffer = _opening.buffer(place, new)
+    storage = buffer.tensor(size, torch.uint8).untyped_storage()
+    buffer.lease_to(storage)
+    return storage
+
+
+def _tensor_on(storage: Any, dtype: torch.dtype, offset: int, shape: Any, strides: Any) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides)
+
+
+class Sender:
+    """A worker's end. Without a `pool`, tensors travel as torch sends them."""
+
+    def __init__(self, token: str, worker: int, pool: Pool | None) -> None:
+        self._token, self._worker, self._pool = token, worker, pool
+
+    def seal(self, batch: Any) -> bytes:
+        try:
+            if self._pool is None:
+                return bytes(ForkingPickler.dumps(batch))
+            file = io.BytesIO()
+            packer = _Packer(file, self._pool)
+            packer.dump(batch)
+        except Exception as error:
+            raise Unsendable from error
+        finally:
+            if self._pool is not None:
+                self._pool.begin()
+        for buffer in packer.used:
+            buffer.state, buffer.announced = LEASED, True
+        return file.getvalue()
+
+    def send(self, parcel: Parcel) -> Any:
+        """What the fetcher returns. It turns back into the parcel when the main process takes it off the queue."""
+        data = pickle.dumps(_contents(parcel), 5)
+        if len(data) <= _ATOMIC or self._pool is None:
+            return _Call(_receive, self._token, self._worker, data)
+        try:
+            mailbox = self._pool.take(max(_SMALLEST_MAILBOX, 1 << len(data).bit_length()), shelf="mail")
+            assert mailbox is not None
+            new = None if mailbox.announced else bytes(ForkingPickler.dumps(mailbox.storage))
+        except (RuntimeError, OSError):  # this may be the very report that shared memory is full
+            return _Call(_receive, self._token, self._worker, data)
+        mailbox.data(len(data))[:] = data
+        mailbox.state, mailbox.announced = LEASED, True
+        return _Call(_receive, self._token, self._worker, (self._pool.taken[mailbox.address][0], new, len(data)))
+
+
+class Receiver:
+    """The main process's end. It owns the buffers that workers have announced, which go when it goes."""
+
+    def __init__(self, token: str, arrived: Callable[[Parcel], Any]) -> None:
+        self._arrived = arrived
+        self._buffers: dict[Any, Buffer] = {}
+        _receivers[token] = self
+
+    def close(self) -> None:
+        self._buffers.clear()
+
+    def open(self, worker: int, data: Any) -> Any:
+        def buffer(place: Any, new: torch.UntypedStorage | None) -> Buffer:
+            if new is not None:
+                self._buffers[worker, place] = Buffer(new)
+            return self._buffers[worker, place]
+
+        if isinstance(data, bytes):
+            parcel = Parcel(*pickle.loads(data))
+        else:
+            place, new, size = data
+            mailbox = buffer(place, new and pickle.loads(new))
+            parcel = Parcel(*pickle.loads(mailbox.data(size)))
+            mailbox.state = FREE
+        _opening.buffer = buffer
+        try:
+            parcel.batch = pickle.loads(parcel.batch) if parcel.size else None
+        except (OSError, EOFError):
+            raise  # the worker has died, or descriptors have run out, and torch's iterator looks for both
+        except Exception as error:
+            problem = f"a batch from worker {worker} cannot be unpickled in the main process: {error_text(error)}"
+            finding = Finding("transfer", problem, cause=type(error).__name__, worker=worker, action="raised")
+            parcel.batch, parcel.size, parcel.findings = None, 0, [finding]
+            parcel.cause = Cause.of(error, keep_class=False)
+        finally:
+            _opening.buffer = None
+        return self._arrived(parcel)
+
+
+def _receive(token: str, worker: int, data: Any) -> Any:
+    return _receivers[token].open(worker, data)
