@@ -1,0 +1,162 @@
+"""The object through which each module of a guarded model is called.
+
+It is not a hook, because a hook cannot clean up after Ctrl-C, turns off the fused path of transformer layers, and has to
+be hidden from TorchScript and pickle. It takes the slot that `Module.compile` uses, which torch leaves out of copies.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import sys
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from .. import _batches
+from . import compat, compiled, evidence
+from .call import Call
+from .reporter import Reporter
+from .rules import CONVOLUTIONS
+
+# Each kind of call has 16 credits. A tracked call takes 8, and one with no batch to follow takes 1.
+_CREDITS, _TRACKED = 16, 8
+_MOST_KINDS = 32
+_UNTRACKED: Any = object()
+_numbers = itertools.count()
+
+
+class _Thread(threading.local):
+    call: Call | None = None
+
+
+_thread = _Thread()
+
+
+class Entry:
+    def __init__(self, module: nn.Module, reporter: Reporter) -> None:
+        self.module, self.reporter = weakref.ref(module), reporter
+        self.compiled = vars(module).get(compat.CALL_SLOT)
+        if isinstance(self.compiled, Entry):
+            self.compiled = self.compiled.compiled
+        self.is_compiled = self.compiled is not None or compat.compiled_original(module) is not None
+        stock = isinstance(module, CONVOLUTIONS) and type(module).forward.__module__.startswith("torch.nn.")
+        self.unbatched_rank = len(module.kernel_size) + 1 if stock else None  # type: ignore[arg-type]
+        self.number = next(_numbers)
+        self._spent: dict[tuple[Any, ...], int] = {}
+        compiled.entries[self.number] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # for the classes whose own `__getstate__` or `__deepcopy__` keeps this slot
+
+    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._traced(arguments, options)
+        # Not `self.module`: DataParallel's replicas are shallow copies that share this object.
+        module = sys._getframe(1).f_locals["self"]
+        function = self.compiled or module._call_impl
+        call = _thread.call
+        if call is _UNTRACKED:
+            return function(*arguments, **options)
+        compiler = compat.set_compiler(None)
+        try:
+            if compiler or self.is_compiled:
+                compiled.say_not_checked(self.reporter)
+            elif call is not None:
+                return call.layer(self.reporter, module, lambda: function(*arguments, **options), arguments, options)
+            else:
+                kind = _kind_of(module, arguments, options)
+                if self._spent.get(kind, 0) < _CREDITS and (found := self._evidence(module, kind, arguments, options)):
+                    return self._track(module, found, kind, arguments, options)
+            if call is not None and not compiler:
+                with call.suspended():
+                    return _untracked(function, arguments, options)
+        finally:
+            if compiler is not None:
+                compat.set_compiler(compiler)
+        _thread.call = _UNTRACKED
+        try:
+            return function(*arguments, **options)
+        finally:
+            _thread.call = call
+
+    def _traced(self, arguments: Any, options: Any) -> Any:
+        """The compiler runs this once, symbolically."""
+        compiled.while_tracing(self.number)
+        if (
+            self.unbatched_rank
+            and arguments
+            and arguments[0].dim() == self.unbatched_rank
+            and not compat.is_exporting()
+        ):
+            checked = torch.ops.safeloader.unbatched(arguments[0], self.number, torch.is_grad_enabled())
+            arguments = (checked, *arguments[1:])
+        return self.module()._call_impl(*arguments, **options)  # type: ignore[union-attr]
+
+    def _evidence(self, module: nn.Module, kind: Any, arguments: Any, options: Any) -> evidence.Evidence | None:
+        # Checkpointing calls layers again in the backward pass, cut off from the batch that they came with.
+        if module is not self.module() or compat.is_transformed() or compat.in_backward():
+            return None
+        if kind not in self._spent and len(self._spent) == _MOST_KINDS:
+            return None
+        self._spent[kind] = self._spent.get(kind, 0) + 1
+        with contextlib.suppress(Exception):
+            tensors = _batches.tensors_in([*arguments, *options.values()])
+            return evidence.gather(tensors, self.reporter.batch_size, self.reporter.has_taken_batches)
+        return None
+
+    def _track(self, module: nn.Module, found: evidence.Evidence, kind: Any, arguments: Any, options: Any) -> Any:
+        attach(module, self.reporter, replace=False)  # layers may have been added since
+        call = _thread.call = Call(module, found)
+        self._spent[kind] -= 1  # a call that fails is checked again
+        try:
+            result = call.run(
+                self.reporter, module, functools.partial(module._call_impl, *arguments, **options), arguments, options
+            )
+        finally:
+            _thread.call = None
+        self._spent[kind] += _TRACKED if found.size > 1 else 1
+        return result
+
+
+compat.never_compile(Entry.__call__.__code__)
+
+
+def _untracked(function: Any, arguments: Any, options: Any) -> Any:
+    call, _thread.call = _thread.call, _UNTRACKED
+    try:
+        return function(*arguments, **options)
+    finally:
+        _thread.call = call
+
+
+def _kind_of(module: nn.Module, arguments: Any, options: Any) -> tuple[Any, ...]:
+    values = (*arguments, *options.values()) if options else arguments
+    ranks = [value.dim() for value in values if isinstance(value, torch.Tensor)]
+    ranks = ranks or [tensor.dim() for tensor in _batches.tensors_in(values)[:4]]
+    return module.training, torch.is_grad_enabled(), bool(_batches.live), _batches.generation, *ranks
+
+
+def attach(root: nn.Module, reporter: Reporter, *, replace: bool) -> None:
+    near = {id(root), *map(id, root.children())}
+    for module in root.modules():
+        if replace or not isinstance(vars(module).get(compat.CALL_SLOT), Entry):
+            entry = vars(module)[compat.CALL_SLOT] = Entry(module, reporter)
+            compat.show_to_compiler(module, entry.unbatched_rank is not None or (replace and id(module) in near))
+
+
+def detach(reporter: Reporter) -> None:
+    for entry in list(compiled.entries.values()):
+        module = entry.module()
+        if entry.reporter is reporter and module is not None:
+            del compiled.entries[entry.number]
+            if vars(module).get(compat.CALL_SLOT) is entry:
+                del vars(module)[compat.CALL_SLOT]
+                compat.show_to_compiler(module, False)
+                if entry.compiled is not None:
+                    vars(module)[compat.CALL_SLOT] = entry.compiled
