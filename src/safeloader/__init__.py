@@ -4,4 +4,26 @@ from ._errors import BatchAxisError, SafeLoaderError, SafeLoaderWarning, SampleE
 from ._findings import Finding
 from ._guard.api import guard
 from ._loader.api import SafeDataLoader, safe_collate, wrap
+from ._scan.api import scan
+from ._scan.exclude import exclude
+from ._scan.report import Report
 from ._schema.api import Schema
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BatchAxisError",
+    "Finding",
+    "Report",
+    "SafeDataLoader",
+    "SafeLoaderError",
+    "SafeLoaderWarning",
+    "SampleError",
+    "Schema",
+    "SchemaError",
+    "exclude",
+    "guard",
+    "safe_collate",
+    "scan",
+    "wrap",
+]

@@ -82,7 +82,8 @@ def spread(size: int, most: int) -> list[int]:
     if size <= most:
         return list(range(size))
     edges = [size * step // most for step in range(most + 1)]
-    return [0, *(lo + step * 7919 % (hi - lo) for step, (lo, hi) in enumerate(zip(edges[1:-2], edges[2:-1]))), size - 1]
+    between = enumerate(itertools.pairwise(edges[1:-1]))
+    return [0, *(lo + step * 7919 % (hi - lo) for step, (lo, hi) in between), size - 1]
 
 
 def identity(dataset: Any) -> dict[str, Any]:

@@ -188,7 +188,7 @@ def _blank_error(cause: Cause | None) -> SampleError:
         # As a StopIteration, the error would end the user's loop in silence.
         if isinstance(base, type) and issubclass(base, Exception) and not issubclass(base, StopIteration):
             with contextlib.suppress(Exception):
-                combined = _combined(base)
+                combined = _combined(base)  # type: ignore[arg-type]
                 # The original's constructor may need arguments that we do not have, so it is never run.
                 error = (OSError if issubclass(base, OSError) else combined).__new__(combined)
                 assert isinstance(error, SampleError)

@@ -105,7 +105,7 @@ def _family(cls: type) -> str:
 
 
 def family(value: Any) -> str:
-    return _family(value.__class__ if isinstance(value, Mapping) else type(value))  # type: ignore[arg-type]
+    return _family(value.__class__ if isinstance(value, Mapping) else type(value))
 
 
 def named_fields(value: Any) -> dict[Any, Any] | None:

@@ -45,7 +45,7 @@ def line_text(filename: str, number: int, function: str) -> str:
         relative = os.path.relpath(filename)
     except (OSError, ValueError):
         relative = os.pardir
-    shown = filename if relative.startswith(os.pardir) else relative
+    shown = os.path.normpath(filename) if relative.startswith(os.pardir) else relative
     return f"{shown}:{number}, in {function}" + (f": {cut(code, 120)}" if code else "")
 
 

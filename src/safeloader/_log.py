@@ -58,13 +58,11 @@ def _ends_in_a_record(path: str) -> bool:
             return False
 
 
-def _encode(record: dict[str, Any]) -> bytes:
-    try:
-        text = json.dumps(record, ensure_ascii=False, default=brief)
-    except TypeError:  # an index with keys that JSON does not allow
-        text = json.dumps({**record, "index": brief(record["index"])}, ensure_ascii=False)
-    # A file name that is not valid Unicode holds lone surrogates; their backslash form is a JSON escape.
-    return text.encode("utf-8", "backslashreplace") + b"\n"
+def dumps(value: Any) -> str:
+    """One line of JSON that cannot drive a terminal. An index may be anything, and what JSON lacks becomes text."""
+    text = json.dumps(value, ensure_ascii=False, skipkeys=True, default=brief)
+    # This also escapes the lone surrogates in a file name that is not valid Unicode.
+    return text if text.isprintable() else "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text)
 
 
 def append(path: str, findings: Iterable[Finding], dataset: dict[str, Any] | None = None) -> None:
@@ -74,6 +72,6 @@ def append(path: str, findings: Iterable[Finding], dataset: dict[str, Any] | Non
     descriptor = _open(path)
     try:
         for finding in findings:
-            os.write(descriptor, _encode({**head, "dataset": dataset, **to_record(finding)}))
+            os.write(descriptor, dumps({**head, "dataset": dataset, **to_record(finding)}).encode() + b"\n")
     finally:
         os.close(descriptor)

@@ -30,6 +30,12 @@ def clean(text: str, limit: int = 600) -> str:
     return cut("".join(spelled), limit)
 
 
+def printable(text: str, stream: Any) -> str:
+    """`text` with escapes for what the stream's encoding lacks."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def brief(value: Any) -> str:
     """A short repr of something that a user made."""
     return clean(_KEYS.repr(value), 200)

@@ -16,6 +16,7 @@ from ._messages import brief
 MODES = ("strict", "warn", "off")
 POLICIES = ("raise", "replace", "drop")
 NAMES = ("schema", "mode", "on_error", "max_errors", "source", "ignore")
+LEFT_OUT = ("replaced", "dropped")
 
 _ACTIONS: dict[str, Action] = {"raise": "raised", "replace": "replaced", "drop": "dropped"}
 _FREE_ERRORS = 10

@@ -13,7 +13,7 @@ from ._batches import Yielded
 from ._errors import Cause, sample_error, warn
 from ._findings import Finding, amend
 from ._messages import count, headline
-from ._options import Options
+from ._options import LEFT_OUT, Options
 
 SHOWN = 5
 KEPT = 1000
@@ -47,6 +47,7 @@ class Ledger:
         self.findings: list[Finding] = []
         self.epochs = 0
         self.dataset: int | None = None  # the id of the one that it is about
+        self.counted = False  # by `safeloader run`
         self.said: set[tuple[str, str | None]] = set()
         self.yielded = Yielded()
 
@@ -89,7 +90,7 @@ class Epoch:
         """Warn of or raise the findings of one batch. `stuck` means that it is empty and no replacement loads."""
         news = self.record(findings, batch)
         for finding in news:
-            if finding.action in ("replaced", "dropped") or (stuck and finding.action == "raised"):
+            if finding.action in LEFT_OUT or (stuck and finding.action == "raised"):
                 self._left_out[finding.action] += 1
                 kind = (finding.check, finding.field, finding.cause)
                 self._causes[kind] += 1

@@ -29,7 +29,7 @@ class Handle(NamedTuple):
 
 def open_handles(dataset: Any) -> list[Handle]:
     """The regular files that a dataset holds open for reading, also inside a zip, tar or gzip object."""
-    found = {}
+    found: dict[int, Handle] = {}
     for name, _, value in holdings(dataset):
         if issubclass(type(value), io.IOBase):
             with contextlib.suppress(Exception):

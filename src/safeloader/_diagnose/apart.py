@@ -37,7 +37,7 @@ def in_child(job: Callable[[Send], None], dataset: Any, seconds: float) -> tuple
     positions = [(handle, handle.position()) for handle in open_handles(dataset)]
     state = random.getstate()  # `random` reseeds itself after a fork
     ours, theirs = multiprocessing.Pipe(duplex=False)
-    messages = []
+    messages: list[Any] = []
     with ours, theirs:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads; the time limit covers it

@@ -17,13 +17,14 @@ from .._fields import value_at
 from .._findings import Fault, Finding
 from .._frames import users_line
 from .._messages import brief, error_text
-from . import apart, chains, files, origin, replay, sources
+from . import apart, chains, files, replay, sources
 from .hints import Case, hint_for
 from .replay import Rewind
 from .sources import Source
 
 _FIRST_FEW = 5
 _SHARE_OF_TIME = 0.02
+SCAN_ADVICE = "safeloader.scan(dataset) lists every bad sample and groups them by cause"
 
 
 def load_fault(error: BaseException, stream: bool = False) -> Fault:
@@ -58,13 +59,14 @@ def identify(fault: Fault, dataset: Any, key: Any) -> None:
 class Diagnoser:
     """Diagnoses the faults of one dataset in one process. Nothing that goes wrong in here hides the fault itself.
 
-    In a `disposable` process, whose dataset nobody trains on, every fault is replayed, and in place.
+    In a `disposable` process, whose dataset nobody trains on, replays run in place, and for as long as they find files.
     """
 
     def __init__(self, dataset: Any, *, stream: bool = False, disposable: bool = False) -> None:
         self._dataset, self._stream, self._disposable = dataset, stream, disposable
         self._replays: collections.Counter[Any] = collections.Counter()
         self._frames_agree: dict[Any, bool] = {}
+        self._fruitful: set[Any] = set()
         self._goods: dict[Any, list[Any]] = {}
         self._began, self._spent = time.monotonic(), 0.0
 
@@ -101,10 +103,11 @@ class Diagnoser:
         began = time.monotonic()
         affordable = self._replays[cause] < _FIRST_FEW or self._spent < _SHARE_OF_TIME * (began - self._began)
         with contextlib.suppress(Exception):
-            if self._disposable or affordable:
+            if affordable or (self._disposable and fault.finding.file is None and cause in self._fruitful):
                 self._replays[cause] += 1
                 fault.finding = self._replay(fault, key, cause, known_good(), rewind, delivered) or fault.finding
                 self._spent += time.monotonic() - began
+                self._fruitful |= {cause} if fault.finding.files else set()
                 self._learn(fault, cause)
             elif fault.error is not None and fault.finding.file is None and self._frames_agree.get(cause):
                 files.name_files(fault, *files.from_frames(fault.error, stream=False), "frames")
@@ -139,8 +142,7 @@ def conclude(fault: Fault) -> None:
         return
     in_the_file = "when read from the file" in (finding.origin or "") or finding.check in ("load", "worker-died")
     if finding.file is not None and in_the_file and finding.transform is None:
-        fault.advise(origin.REPAIR)
-    else:
-        fault.advise("safeloader.scan(dataset) lists every bad sample and groups them by cause")
+        fault.advise(f"repair or remove {'this part of the file' if finding.member else 'the file'}")
+    fault.advise(SCAN_ADVICE)
     if finding.action == "raised" and not fault.fatal and finding.check != "worker-died":
         fault.advise('to train on past bad samples, pass on_error="replace"')

@@ -151,12 +151,12 @@ def _filtered_table(case: Case) -> str | None:
     if not any(frame.f_globals.get("__name__", "").startswith("pandas.") for frame in frames_of(error)):
         return None
     for name, _, table in holdings(case.dataset):
-        if isinstance(table, (pandas.DataFrame, pandas.Series)) and 0 <= error.args[0] < len(table):
-            if error.args[0] not in table.index:
-                return (
-                    f"{name} has no row labelled {error.args[0]}, as happens after filtering or splitting: "
-                    "call .reset_index(drop=True) on it, or look rows up with .iloc[i]"
-                )
+        is_table = isinstance(table, (pandas.DataFrame, pandas.Series))
+        if is_table and 0 <= error.args[0] < len(table) and error.args[0] not in table.index:
+            return (
+                f"{name} has no row labelled {error.args[0]}, as happens after filtering or splitting: "
+                "call .reset_index(drop=True) on it, or look rows up with .iloc[i]"
+            )
     return None
 
 

@@ -12,8 +12,6 @@ from .looks import Look, facts, is_odd
 from .sources import Source
 from .trace import Step, Trace
 
-REPAIR = "repair or remove the file; safeloader.scan(dataset) lists every bad sample"
-
 
 def _usual(looks: Sequence[Look | None]) -> str:
     texts = {str(look._replace(span=None)) for look in looks if look is not None}
@@ -34,7 +32,7 @@ def _same_step(step: Step, goods: Sequence[Trace]) -> list[Step]:
 
 def explain_exception(fault: Fault, source: Source | None, bad: Trace, goods: Sequence[Trace]) -> None:
     running = [step for step in bad.steps if not step.finished]
-    step = (running or bad.steps or [None])[-1]
+    step = next(reversed(running or bad.steps), None)
     look, theirs = _as_read(source, bad, goods)
     if step is not None and fault.finding.transform == chains.step_name(step.places[-1].step):
         others = _usual([other.before for other in _same_step(step, goods)])
@@ -94,6 +92,8 @@ def explain_oddity(fault: Fault, source: Source | None, bad: Trace, goods: Seque
     others = "" if fault.aspect == "values" else _usual(theirs)
     if is_odd(look, theirs, fault.aspect):
         fault.amend(origin=f"already {look} when read from the file{others}")
+    elif not goods:
+        return  # every sample is like this one, so its file is no more the cause than any other
     elif steps and steps[0].before is not None:
         was = f"; the file was read as {look}" if look is not None and look != steps[0].before else ""
         where = "when read from the file" if look == steps[0].before else "before the first transform"

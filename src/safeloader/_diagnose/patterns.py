@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import collections
 import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -111,7 +112,7 @@ def bad_tail(dataset: Any, key: int, path: Path | None) -> Tail | None:
         return None
     axis = axes.pop()
     widths = [full[axis], *(each[axis] for each in short)]
-    shrinking = all(later < earlier or later == 0 for earlier, later in zip(widths, widths[1:]))
+    shrinking = all(later < earlier or later == 0 for earlier, later in itertools.pairwise(widths))
     return Tail(right, size, full[axis]) if shrinking else None
 
 

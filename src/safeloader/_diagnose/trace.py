@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import mmap
 import os
 import sys
 import threading
@@ -245,9 +246,8 @@ def _container_read(frame: FrameType) -> Source | None:
     if path := sources.archive_path(container):
         return Source(path, sources.member_name(key))
     if isinstance(container, np.memmap) and (path := sources.existing(container.filename)):
-        return Source(
-            path, f"row {key}" if isinstance(key, (int, np.integer)) and container.base is container._mmap else None
-        )  # type: ignore[attr-defined]
+        is_row = isinstance(key, (int, np.integer)) and isinstance(container.base, mmap.mmap)
+        return Source(path, f"row {key}" if is_row else None)
     source = sources.hdf5_source(container, key) if frame.f_code.co_name == "__getitem__" else None
     # Opening a group on the way to a dataset reads nothing yet.
     return source if source and (hasattr(container, "dtype") or key not in container) else None

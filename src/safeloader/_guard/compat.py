@@ -105,8 +105,8 @@ def mutates(op: Any) -> bool:
 def named_arguments(op: Any, arguments: Any, options: Any) -> dict[str, Any]:
     parameters = op._schema.arguments
     defaults = {parameter.name: parameter.default_value for parameter in parameters}
-    return defaults | dict(zip(defaults, arguments)) | options
+    return {**defaults, **dict(zip(defaults, arguments)), **options}
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)

@@ -1,6 +1,6 @@
 """The object through which each module of a guarded model is called.
 
-It is not a hook, because a hook cannot clean up after Ctrl-C, turns off the fused path of transformer layers, and has to
+It is not a hook, because a hook cannot clean up after Ctrl-C, turns off the fused path of transformer layers, and must
 be hidden from TorchScript and pickle. It takes the slot that `Module.compile` uses, which torch leaves out of copies.
 """
 

@@ -126,13 +126,12 @@ def _along_axes(op: Op, result: torch.Size, number: int) -> Label:
     return op.move_first(result, lambda axis: None if axis in axes else axis)
 
 
-def _keeps_leading(op: Op, result: torch.Size, number: int) -> Label:
+def _spatial(op: Op, result: torch.Size, number: int) -> Label:
+    """The leading axes stay. Any result but the first is a statistic or an index."""
+    if number:
+        return LOST
     before = op.shapes[0]
     return op.move_first(result, lambda axis: axis if before[: axis + 1] == result[: axis + 1] else -1)
-
-
-def _first_result_only(rule: Rule) -> Rule:
-    return lambda op, result, number: LOST if number else rule(op, result, number)
 
 
 def _reduce(op: Op, result: torch.Size, number: int) -> Label:
@@ -211,8 +210,8 @@ def _constant(op: Op, result: torch.Size, number: int) -> Label:
 _FAMILIES: dict[Rule, str] = {
     _reshape: "view _unsafe_view reshape _reshape_alias squeeze unsqueeze alias detach clone _to_copy lift_fresh",
     _permute: "permute transpose t",
-    _pointwise: "expand native_dropout _prelu_kernel log_sigmoid_forward rrelu_with_noise hardswish hardsigmoid hardtanh "
-    "elu celu mish softplus softshrink hardshrink leaky_relu threshold masked_fill where floor_divide tril triu "
+    _pointwise: "expand native_dropout _prelu_kernel log_sigmoid_forward rrelu_with_noise hardswish hardsigmoid "
+    "hardtanh elu celu mish softplus softshrink hardshrink leaky_relu threshold masked_fill where floor_divide tril triu "
     "mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits",
     _copy: "copy",
     _keeps_axes: "slice split split_with_sizes unsafe_split constant_pad_nd glu scatter scatter_add index_put",
@@ -226,9 +225,7 @@ _FAMILIES: dict[Rule, str] = {
     _embedding: "embedding",
     _index: "index _unsafe_index",
     _product: "mm addmm _addmm_activation bmm baddbmm mv addmv dot",
-    _first_result_only(
-        _keeps_leading
-    ): "convolution im2col col2im unfold pixel_shuffle pixel_unshuffle channel_shuffle "
+    _spatial: "convolution im2col col2im unfold pixel_shuffle pixel_unshuffle channel_shuffle "
     "grid_sampler_2d grid_sampler_3d _transformer_encoder_layer_fwd",
     _constant: "zeros_like ones_like full_like empty_like rand_like randn_like new_zeros new_ones new_full",
 }
@@ -245,4 +242,4 @@ def rule_for(function: Any) -> Rule | None:
         return _RULES[name]
     if torch.Tag.pointwise in function.tags:
         return _pointwise
-    return _RULES["convolution"] if any(word in name for word in _BY_WORD) and "packed" not in name else None
+    return _spatial if any(word in name for word in _BY_WORD) and "packed" not in name else None

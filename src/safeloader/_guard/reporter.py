@@ -18,6 +18,10 @@ from .tracker import current_function, current_line
 _SPEAK_FOR_THEMSELVES = (*CONVOLUTIONS, *SEQUENCE_LAYERS, nn.Linear)
 
 
+def _spoken(name: str) -> str:
+    return f"layer {name}" if name[0].isdigit() else name
+
+
 class Reporter:
     def __init__(self, root: nn.Module, batch_size: int | None, mode: str, ignore: frozenset[str]) -> None:
         self.root = weakref.ref(root)
@@ -58,7 +62,7 @@ class Reporter:
         root = self.root()
         names = {id(each): name for name, each in root.named_modules()} if root is not None else {}
         name, kind = names.get(id(module)), type(module).__name__
-        subject = f"{name} ({kind})" if name else kind
+        subject = f"{_spoken(name)} ({kind})" if name else kind
         function = current_function() or verdict.function
         if function and not isinstance(module, _SPEAK_FOR_THEMSELVES):
             subject = f"{function} in {subject}"
@@ -68,7 +72,8 @@ class Reporter:
                 last_name, last = [(n, each) for n, each in root.named_modules() if isinstance(each, CONVOLUTIONS)][-1]
                 if last.out_channels == size and getattr(module, "in_channels", None) == size:
                     advice.insert(
-                        1, f"{last_name or kind} has out_channels={size}, the batch size too; it likely needs 1"
+                        1,
+                        f"{_spoken(last_name or kind)} has out_channels={size}, the batch size too; it likely needs 1",
                     )
         advice.append(f'if this is meant, pass ignore="{verdict.check}" to guard')
         return Finding(

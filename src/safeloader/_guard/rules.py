@@ -113,7 +113,7 @@ def _product(op: Op, scene: Scene) -> Verdict | None:
         return Verdict("batch-as-features", problem, got, (keep,), "warning", label.origin, "matmul")
     if width == op.size:
         problem = f"reads the batch of {op.size} samples as {width} features of one sample"
-        keep = "keep the batch on axis 0 and the features last: for one number per sample, x.unsqueeze(1) and in_features=1"
+        keep = "keep the batch first and the features last: for one number a sample, x.unsqueeze(1) and in_features=1"
     else:
         problem = f"gets rows of {width} features that mix the values of several samples"
     return Verdict("batch-as-features", problem, got, (keep,), origin=label.origin, function="matmul")

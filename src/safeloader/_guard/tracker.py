@@ -165,8 +165,8 @@ class Tracker:
             label, size = label._replace(learned=True), self.scene.size
             output, *states = tensors_in(result)
             self._labels[output] = moved(label, size, like.shape, output.shape, lambda axis: axis)
+            rows = 0 if getattr(module, "batch_first", False) else 1
             for state in states if isinstance(module, nn.RNNBase) and like.dim() == 3 else ():
-                rows = 0 if module.batch_first else 1
                 self._labels[state] = moved(
                     label, size, like.shape, state.shape, lambda axis: 1 if axis == rows else -1
                 )
@@ -192,7 +192,7 @@ def _mode_class(hide_from_compiler: bool) -> type:
         supports_higher_order_operators = True
 
         def __init__(self, tracker: Tracker) -> None:
-            super().__init__()
+            super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
             self.tracker = tracker
 
         @classmethod

@@ -165,19 +165,25 @@ def _rewrapped(stock: type, settings: Settings) -> Any:
     return object.__new__(_wrapped_class(stock, settings, Ledger()))
 
 
+def innermost_loader(loader: Any) -> Any:
+    """The `DataLoader` that does the work, or None if this is no loader."""
+    inner: Any = vars(loader).get("base_dataloader", loader) if hasattr(loader, "__dict__") else loader  # Accelerate's
+    inner = getattr(inner, "__dict__", {}).get("_dataloader", inner)  # Fabric's
+    stages = getattr(inner, "__dict__", {}).get("pipeline")  # webdataset's
+    inner = stages[0] if isinstance(stages, list) and stages and not isinstance(inner, DataLoader) else inner
+    return inner if isinstance(inner, DataLoader) else None
+
+
 def wrap(loader: _Loader, **options: Any) -> _Loader:
     """Put the checks on a loader that someone else built, and return it. The options are `SafeDataLoader`'s."""
-    inner: Any = vars(loader).get("base_dataloader", loader) if hasattr(loader, "__dict__") else loader  # Accelerate's
-    inner = getattr(inner, "_dataloader", inner)  # Fabric's
-    stages = getattr(inner, "pipeline", None) if not isinstance(inner, DataLoader) else None  # webdataset's
-    inner = stages[0] if isinstance(stages, list) and stages else inner
-    if not isinstance(inner, DataLoader):
+    inner = innermost_loader(loader)
+    if inner is None:
         raise TypeError(f"wrap takes a DataLoader, not a {type(loader).__name__}; for a dataset, use SafeDataLoader")
     _extend(inner, options)
     if "base_dataloader" in vars(loader):
         vars(inner)["_ahead_of"] = weakref.ref(loader)  # Accelerate fetches one batch ahead of the one it yields
     elif inner is not loader:
-        vars(loader)["findings"] = inner.findings  # type: ignore[attr-defined]
+        vars(loader)["findings"] = inner.findings
     return loader
 
 
@@ -197,11 +203,11 @@ def _extend(loader: Any, options: dict[str, Any]) -> None:
 
 
 def safe_collate(collate_fn: Callable[[Any], Any] | None = None, **options: Any) -> Callable[[Any], Any]:
-    """The sample checks as a collate function, for code that builds its own loader. The options are `SafeDataLoader`'s."""
+    """The sample checks as a collate function, for code that builds its own loader. It takes the same options."""
     if collate_fn is not None and not callable(collate_fn):
         raise TypeError("safe_collate takes a collate function: write safe_collate() or safe_collate(pad, schema=...)")
     collate, earlier = _unwrapped(collate_fn)
     settings = Settings.read(options, earlier.settings if earlier else None)
     if settings.options.mode == "off":
-        return collate if collate is not None else default_collate  # type: ignore[no-any-return]
+        return collate if collate is not None else default_collate
     return Checked(collate, settings, earlier.ledger if earlier else None)

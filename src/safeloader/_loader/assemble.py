@@ -14,6 +14,7 @@ from .._findings import Fault
 from . import compat
 from .buffers import Pool
 from .context import Context
+from .explain import explain
 from .parcel import Draft, Parcel
 from .plan import Plan, Suspect
 from .review import Review
@@ -47,7 +48,7 @@ class Assembler:
         self._examined: Layout | None = None
 
     def assemble(self, draft: Draft) -> Parcel:
-        if "same-object" not in self.options.ignore and (alias := self.context.same_object(draft)):
+        if "same-object" not in self.options.ignore and (alias := self.context.same_object(draft, len(draft.samples))):
             draft.faults.append(alias)
         if self._registered and any(map(self.holds_registered, draft.samples[:1])):
             self.default, self._registered = False, ()  # its handler may pad, so samples may differ
@@ -83,7 +84,7 @@ class Assembler:
         self.context.referee.saw(plan.key, size)
         if remarks := self.remarks(parcel, plan.layout, plan.declared):
             draft.faults += remarks
-            parcel.findings = Review(self, draft).findings()
+            parcel.findings = explain(self, draft)
         self.context.delivered(draft.keys)
         return parcel
 

@@ -1,4 +1,4 @@
-"""The collate function that carries the checks. It is the one thing that every trainer keeps when it rebuilds a loader."""
+"""The collate function that carries the checks: the one thing that every trainer keeps when it rebuilds a loader."""
 
 from __future__ import annotations
 

@@ -84,7 +84,7 @@ def stop_signalling(iterator: Any) -> None:
     """Keep torch's handler from reporting workers that we are about to end."""
     if iterator._worker_pids_set:
         iterator._worker_pids_set = False
-        _utils.signal_handling._remove_worker_pids(id(iterator))
+        torch._C._remove_worker_pids(id(iterator))
 
 
 def share_on_rebuild(loader: Any) -> None:

@@ -51,7 +51,7 @@ class Context:
         batch = [(plain_key(draft.keys[entry]), trait) for entry, trait in traits.items()]
         return patterns.opinion(self._dataset, self._survey, path, batch)
 
-    def same_object(self, draft: Draft) -> Fault | None:
+    def same_object(self, draft: Draft, batch_size: int) -> Fault | None:
         samples, keys = draft.samples, draft.keys
         if len(samples) == 1 and keys is not None:
             # The previous sample is kept alive, so that a new one cannot be at its address by chance.
@@ -66,7 +66,7 @@ class Context:
         inner = places[0][0] if places else self._dataset
         if id(inner) in self._settled or (places and all(key == places[0][1] for _, key in places)):
             return None
-        fault = aliasing.same_object(samples[0], len(draft.samples), stream=draft.start is not None)
+        fault = aliasing.same_object(samples[0], batch_size, stream=draft.start is not None)
         if fault.finding.level == "warning":
             self._settled.add(id(inner))
         if places and apart.apart(lambda: patterns.ignores_index(inner), inner, or_here=False) is False:

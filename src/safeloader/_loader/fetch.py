@@ -193,7 +193,7 @@ def is_a_workers_death(error: Exception) -> bool:
 
 
 class StreamFetcher(Fetcher):
-    """`dataset_iter` and `ended` are named as in torch's fetcher, because `StatefulDataLoader` saves and restores them."""
+    """`dataset_iter` and `ended` are named as in torch's fetcher, because `StatefulDataLoader` saves them."""
 
     def __init__(self, dataset: Any, batched: bool, checked: Checked, drop_last: bool) -> None:
         super().__init__(dataset, batched, checked, stream=True)

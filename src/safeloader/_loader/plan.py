@@ -72,7 +72,7 @@ class Plan:
         elif kind == "number" or is_numbers(value):
             stack = self._numbers(value, path)
         elif cls in (str, bytes):
-            stack = default_collate
+            stack = default_collate  # type: ignore[assignment]
         elif isinstance(value, MutableMapping):
             stack = self._mapping(value, path)
         elif cls in (tuple, list) or kind == "namedtuple":

@@ -1,4 +1,4 @@
-"""The careful path: look at each sample, leave out what the policy says, and explain it."""
+"""The careful path: look at each sample, and leave out what the policy says."""
 
 from __future__ import annotations
 
@@ -10,24 +10,20 @@ from typing import TYPE_CHECKING, Any
 from .._checks import aliasing
 from .._checks.mismatch import Dispute, odd_samples, variable_field
 from .._checks.samples import non_finite_fields
-from .._datasets import plain_key
-from .._diagnose import streams
-from .._diagnose.culprit import conclude
 from .._errors import Cause, warn
 from .._fields import Layout, TooDeep, copy_containers, family, leaves
 from .._findings import Fault, Finding
-from .._messages import brief
+from .._options import LEFT_OUT
 from .._schema.match import Match
 from .._schema.values import non_finite
 from .blame import Inquiry, collate_name, layouts_of
+from .explain import explain
 from .parcel import MISSING, Draft, Parcel
 from .slots import COLLATING, DIAGNOSING
 from .transport import pickling_error
 
 if TYPE_CHECKING:
     from .assemble import Assembler
-
-_LEFT_OUT = ("replaced", "dropped")
 
 
 def surely_finite(batch: Any) -> bool:
@@ -57,7 +53,7 @@ class Review:
         if self._faults:
             self._assembler.on_stage(DIAGNOSING)
             parcel.cause = self._cause(parcel.stuck)
-            parcel.findings = self.findings(parcel.stuck)
+            parcel.findings = explain(self._assembler, draft, parcel.stuck)
         self._assembler.context.delivered(parcel.keys)
         return parcel
 
@@ -74,7 +70,7 @@ class Review:
         return [fault for fault in self._faults if self._options.action(fault) in actions]
 
     def kept(self) -> dict[int, Any]:
-        out = {fault.entry for fault in self._with_action(*_LEFT_OUT, "raised")}
+        out = {fault.entry for fault in self._with_action(*LEFT_OUT, "raised")}
         return {entry: sample for entry, sample in enumerate(self._draft.samples) if entry not in out}
 
     def check_schema(self) -> None:
@@ -201,7 +197,7 @@ class Review:
             )
             empty = [entry for entry in range(len(draft.samples)) if entry not in kept]
             chosen |= dict(zip(empty, itertools.cycle(donors)))
-        for fault in self._with_action(*_LEFT_OUT):
+        for fault in self._with_action(*LEFT_OUT):
             donor = chosen.get(fault.entry) if fault.entry is not None else None
             fault.amend(substitute=donor[0].name(donor[1]) if donor else None)
         places = sorted(chosen.items(), key=lambda item: item[0])
@@ -239,61 +235,3 @@ class Review:
             return self._assembler.worker is None or pickling_error(batch) is None
         except Exception:
             return False
-
-    def findings(self, stuck: bool = False) -> list[Finding]:
-        """Diagnose the faults that are to be reported."""
-        draft, diagnoser = self._draft, self._assembler.diagnoser
-        faults = self._reportable()
-        for fault in faults:
-            entry, action = fault.entry, self._options.action(fault)
-            if action in _LEFT_OUT:
-                action = "raised" if stuck else "replaced" if fault.finding.substitute else "dropped"
-            fault.amend(action=action, worker=self._assembler.worker)
-            if action != "replaced":
-                fault.amend(substitute=None)
-            if entry is None:
-                diagnoser.note(fault)
-                if (
-                    draft.keys
-                    and fault.finding.check in ("collate", "transfer", "load")
-                    and fault.finding.level == "error"
-                ):
-                    fault.amend(
-                        details=(*fault.finding.details, f"the batch holds samples {brief(plain_key(draft.keys))}")
-                    )
-                continue
-            key = draft.keys[entry] if draft.keys is not None else None
-            if key is None:
-                fault.amend(**({"entry": entry} if draft.start is None else {"position": draft.start + entry}))
-            diagnoser.note(fault, key, draft.samples[entry], len(draft.samples))
-            if key is not None:
-                known = self._assembler.context.known_keys
-                diagnoser.investigate(fault, key, lambda: known(draft), draft.rewind(entry), action == "delivered")
-            elif entry < len(draft.variables):
-                diagnoser.note_sources(fault, streams.sources_of(draft.variables[entry]))
-            conclude(fault)
-        findings = [fault.finding for fault in faults]
-        for fault in self._faults:
-            fault.error = None  # its traceback leads back here, and would keep the samples until a collection
-        self._faults.clear()
-        return findings
-
-    def _reportable(self) -> list[Fault]:
-        raised = self._with_action("raised")
-        if raised:
-            first = next((fault for fault in raised if fault.finding.check != "same-object"), raised[0])
-            for alias in (f.finding for f in self._faults if f.finding.check == "same-object" and f is not first):
-                first.amend(details=(alias.problem,), help=alias.help[:1])
-                first.aspect = "other"
-            alike = {f.entry for f in raised if (f.finding.problem, f.path) == (first.finding.problem, first.path)}
-            if len(alike) == len(self._draft.samples) > 1 and not first.finding.details:
-                first.amend(
-                    details=(f"all {len(alike)} samples of this batch fail alike, so no one file is the cause",)
-                )
-            return [first]
-        left_out = {fault.entry: fault for fault in reversed(self._with_action(*_LEFT_OUT))}
-        return [
-            fault
-            for fault in self._faults
-            if left_out.get(fault.entry, fault) is fault and fault.finding.check not in self._options.ignore
-        ]

@@ -21,7 +21,7 @@ STARTING, IDLE, LOADING, LOADING_BULK, COLLATING, DIAGNOSING = range(6)
 STAGE, ENTRY, SERIAL, KEYS_SIZE = range(4)
 
 _WORDS = 4 * 8
-_SLOT = 128 * 1024
+SLOT_SIZE = 128 * 1024
 _STACK_SIGNAL = getattr(signal, "SIGVTALRM", None)  # trainers and schedulers have their own uses for SIGUSR1 and 2
 _STACK_LINE = re.compile(r'File "(.*)", line (\d+),? in (.*)')
 
@@ -65,7 +65,7 @@ class Board:
     """A slot for each worker of one iterator, and a pipe that takes its last stack."""
 
     def __init__(self, workers: int) -> None:
-        self._storage = compat.shared_bytes(workers * _SLOT + 64)
+        self._storage = compat.shared_bytes(workers * SLOT_SIZE + 64)
         pipes = [multiprocessing.Pipe(duplex=False) for _ in range(workers if _STACK_SIGNAL else 0)]
         self._readers = [reader for reader, _ in pipes]
         self._writers = [writer for _, writer in pipes]
@@ -74,7 +74,7 @@ class Board:
         return {**vars(self), "_readers": []}
 
     def slot(self, worker: int) -> Slot:
-        return Slot(Buffer(self._storage).data((worker + 1) * _SLOT)[worker * _SLOT :])
+        return Slot(Buffer(self._storage).data((worker + 1) * SLOT_SIZE)[worker * SLOT_SIZE :])
 
     def take_up(self, worker: int) -> Slot:
         """In the worker."""

@@ -1,4 +1,4 @@
-"""Keys from which to refill a batch that has no good sample. They come from the loader's own sampler, never at random."""
+"""Keys from which to refill a batch that has no good sample. They come from the loader's own sampler."""
 
 from __future__ import annotations
 

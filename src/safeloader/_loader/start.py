@@ -21,7 +21,7 @@ from .transport import Receiver
 
 
 @functools.cache
-def _extended(mixin: type, stock: type) -> type:
+def _extended(mixin: type, stock: Any) -> type:
     return type(stock.__name__, (mixin, stock), {})
 
 
@@ -31,7 +31,7 @@ def start(loader: Any, checked: Checked, make_stock: Callable[[], Any]) -> Any:
     link = Link(uuid.uuid4().hex, skips_empty=not distributed)
     if not loader.num_workers:
         iterator = _make(loader, checked.linked(link), make_stock)
-        iterator.__class__ = _extended(Delivering, type(iterator))
+        iterator.__class__ = _extended(Delivering, iterator.__class__)
         iterator._adopt(loader, checked, link)
         return iterator
     link.board, link.prefetch = Board(loader.num_workers), loader.prefetch_factor
@@ -40,7 +40,7 @@ def start(loader: Any, checked: Checked, make_stock: Callable[[], Any]) -> Any:
     receiver = Receiver(link.token, functools.partial(_address, device=loader.pin_memory_device or None))
     with signals.starting_workers():
         iterator = _make(loader, checked.linked(link), make_stock)
-        iterator.__class__ = _extended(Supervising, type(iterator))
+        iterator.__class__ = _extended(Supervising, iterator.__class__)
         iterator._receiver = receiver
         iterator._adopt(loader, checked, link)
     return iterator

@@ -21,18 +21,14 @@ def majority(votes: collections.Counter[_T], voters: int) -> _T | None:
     return next((value for value, number in votes.most_common(1) if 2 * number > voters), None)
 
 
-def _counter() -> Any:
-    return dataclasses.field(default_factory=collections.Counter)
-
-
 @dataclasses.dataclass
 class FieldCensus:
     """How one field varies. Axes are counted one by one, so its size does not grow with their combinations."""
 
-    kinds: collections.Counter[str] = _counter()
-    dtypes: collections.Counter[str] = _counter()
-    keys: collections.Counter[frozenset[Any]] = _counter()
-    ranks: collections.Counter[int] = _counter()
+    kinds: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    dtypes: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    keys: collections.Counter[frozenset[Any]] = dataclasses.field(default_factory=collections.Counter)
+    ranks: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     sizes: dict[tuple[int, int], collections.Counter[int]] = dataclasses.field(default_factory=dict)
 
     def add(self, trait: Trait, number: int) -> None:

@@ -1,0 +1,210 @@
+"""`scan`."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+import numbers
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .._checks.workers import Comparison
+from .._datasets import length, load_one, loads_in_bulk, spread
+from .._diagnose import files
+from .._diagnose.culprit import Diagnoser
+from .._findings import Fault
+from .._messages import brief, printable
+from .._randomness import random_state_kept
+from . import probes, ranks
+from .causes import cause_of
+from .compose import compose
+from .crew import Alone, CannotStart, Crew
+from .progress import Progress
+from .report import Report
+from .tally import INTERRUPTED, NOWHERE, Tally
+from .target import Target, distinct, read_target
+from .verdict import Verdict
+from .work import Explaining, Reading, Streaming
+
+PILOT = 100
+_MOST_WORKERS = 8
+
+
+def scan(
+    dataset_or_loader: Any,
+    *,
+    schema: Any = None,
+    num_workers: int | None = None,
+    limit: int | None = None,
+    timeout: float | None = 60,
+    source: Callable[[Any], Any] | None = None,
+    ignore: str | Iterable[str] = (),
+    progress: bool | None = None,
+) -> Report:
+    """Load every sample of a dataset, a loader or a folder, and report all that are bad.
+
+    Under `torch.distributed` every rank must call it. They share the work, and each gets the whole report.
+
+    Args:
+        schema: What one sample should look like. By default the loader's, if it has one.
+        num_workers: By default the loader's, else one for each core, up to 8. With 0, a crash or hang ends the scan.
+        limit: Scan only the first so many samples.
+        timeout: The seconds that one sample may take.
+        source: A function from index to file path, where the file is not found without it.
+        ignore: The id of a check to switch off, or several.
+        progress: False prints nothing, neither progress nor the summary at the end.
+    """
+    with ranks.joined() as peers:
+        target = read_target(dataset_or_loader, schema, source, ignore, shared_by_ranks=peers.size > 1)
+        report = run_scan(target, peers, num_workers, limit, timeout, progress)
+    if progress is not False and peers.rank == 0:
+        print(printable(str(report), sys.stdout))
+    return report
+
+
+def run_scan(
+    target: Target, peers: ranks.Ranks, workers: int | None, limit: int | None, timeout: float | None, progress: Any
+) -> Report:
+    for name, value, least in (("num_workers", workers, 0), ("limit", limit, 1)):
+        if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least):
+            raise ValueError(f"{name} must be an int of at least {least}, or None; got {brief(value)}")
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
+        raise ValueError(f"timeout must be a number of seconds, or None for no limit; got {brief(timeout)}")
+    if workers is None:
+        workers = target.job.loader_workers or (1 if target.job.stream else _cores())
+    with random_state_kept():
+        return _Scan(target, peers, limit, progress).run(workers, timeout or math.inf)
+
+
+def _cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, min(cores // max(1, int(neighbours) if neighbours.isdecimal() else 1), _MOST_WORKERS))
+
+
+class _Scan:
+    def __init__(self, target: Target, peers: ranks.Ranks, limit: int | None, progress: bool | None) -> None:
+        self._target, self._job, self._peers, self._limit = target, target.job, peers, limit
+        everyones = peers.gather(target.keys)
+        if peers.size > 1 and any(keys != target.keys for keys in everyones):  # each rank's sampler has its own
+            target.keys = distinct([key for keys in everyones for key in keys])
+        self._total = length(self._job.dataset) if self._job.stream else len(target.keys)
+        self._share = peers.share(min(len(target.keys), limit or len(target.keys)))
+        expected = min(filter(None, (self._total, limit)), default=None) if self._job.stream else len(self._share)
+        self._progress = Progress(expected, progress, "scan" if peers.size == 1 else f"scan, rank {peers.rank}")
+        self._tally = Tally()
+        self._began = time.monotonic()
+
+    def run(self, workers: int, timeout: float) -> Report:
+        first = self._peers.rank * max(1, *self._peers.gather(workers))
+        with contextlib.ExitStack() as stack:
+            crew = (
+                Crew(self._job, workers, first, self._target.context, timeout) if workers else Alone(self._job, first)
+            )
+            stack.callback(crew.close)
+            if not self._job.stream and self._share and self._peers.rank == 0 and not workers:
+                self._probe(self._share[0])  # before the pass has changed the data in this process
+            try:
+                self._read(crew, first)
+            except CannotStart as error:
+                crew.close()
+                self._tally = Tally(
+                    notes=[f"The dataset cannot reach a worker ({error}), so it was scanned in-process."]
+                )
+                self._read(crew := Alone(self._job, first), first)
+            verdict = self._conclude(crew)
+        report = compose(self._target, self._tally, verdict, self._total, time.monotonic() - self._began)
+        self._progress.close(len({position for position, _ in self._tally.findings} - {NOWHERE}))
+        return report
+
+    def _read(self, crew: Crew | Alone, first: int) -> None:
+        try:
+            if self._job.stream:
+                self._read_stream(crew, first)
+            else:
+                self._read_keys(crew)
+        except KeyboardInterrupt:
+            self._tally.stopped = INTERRUPTED
+
+    def _read_stream(self, crew: Crew | Alone, first: int) -> None:
+        work = Streaming(self._target, self._tally, self._progress, first, self._limit or math.inf)
+        crew.run(work)
+        if len(work.ended) < crew.size:
+            self._tally.stopped = self._tally.stopped or f"the limit is {self._limit:,} samples"
+
+    def _read_keys(self, crew: Crew | Alone) -> None:
+        share, tally = self._share, self._tally
+        pilot = [share[place] for place in spread(len(share), PILOT)]
+        work = Reading(self._target, tally, self._progress)
+        work.add([pilot])
+        crew.run(work)
+        if not tally.stopped and self._all_fail_alike(pilot):
+            if isinstance(crew, Crew) and self._loads_here(pilot[0]):
+                raise CannotStart(f"there, each sample {tally.findings[0][1].problem}")
+            if len(share) > PILOT:
+                tally.stopped = f"the first {PILOT} samples, spread over the dataset, all fail alike"
+        work.add(range(start + 1, stop) for start, stop in zip(pilot, [*pilot[1:], share.stop]))
+        crew.run(work)
+        if self._limit is not None and self._limit < len(self._target.keys):
+            tally.stopped = tally.stopped or f"the limit is {self._limit:,} samples"
+        if isinstance(crew, Crew) and tally.good and self._peers.rank == 0 and tally.stopped != INTERRUPTED:
+            self._probe(tally.good[0])
+
+    def _probe(self, position: int) -> None:
+        if "in-place" not in self._job.ignore:
+            with contextlib.suppress(Exception):
+                if finding := probes.in_place(self._job.dataset, self._target.keys[position]):
+                    self._tally.findings.append((NOWHERE, finding))
+
+    def _all_fail_alike(self, pilot: list[int]) -> bool:
+        odd = [(position, fault.finding) for position, fault in Verdict(self._target, self._tally).odd.items()]
+        failing = collections.defaultdict(set)
+        for position, finding in (*self._tally.findings, *odd):
+            if finding.level == "error":
+                failing[cause_of(finding)[:3]].add(position)
+        return bool(pilot) and any(positions >= set(pilot) for positions in failing.values())
+
+    def _loads_here(self, position: int) -> bool:
+        """Some things, such as a CUDA context or a database connection, do not survive a fork."""
+        if self._job.loader_workers or any(finding.check != "load" for _, finding in self._tally.findings):
+            return False
+        with contextlib.suppress(Exception):
+            load_one(self._job.dataset, self._target.keys[position], loads_in_bulk(self._job.dataset))
+            return True
+        return False
+
+    def _conclude(self, crew: Crew | Alone) -> Verdict:
+        comparison = Comparison()
+        found = [finding for worker, signs in self._tally.signs for finding in comparison.add(worker, signs)]
+        self._tally.findings += [(NOWHERE, finding) for finding in (*found, *comparison.at_end())]
+        self._tally, *others = self._peers.gather(self._tally)
+        for other in others:
+            self._tally.merge(other)
+        verdict = Verdict(self._target, self._tally)
+        explained = self._explain(crew, verdict)
+        whole = not (self._job.stream or self._tally.stopped) and self._peers.rank == 0
+        if whole and (finding := probes.windows_off_the_end(self._job.dataset, verdict.variable)):
+            explained.findings.append((NOWHERE, finding))
+        self._tally.findings += [pair for part in self._peers.gather(explained.findings) for pair in part]
+        return verdict
+
+    def _explain(self, crew: Crew | Alone, verdict: Verdict) -> Tally:
+        keys, stream, explained = self._target.keys, self._job.stream, Tally()
+        positions = sorted(verdict.odd)[self._peers.rank :: self._peers.size]
+        faults: dict[int, Fault] = {position: verdict.odd[position] for position in positions}
+        diagnoser = Diagnoser(self._job.dataset, stream=stream)
+        for position, fault in faults.items():
+            diagnoser.note(fault, None if stream else keys[position], None, self._job.batch_size)
+            if position in self._tally.sources:
+                files.name_files(fault, [], self._tally.sources[position], "frames")
+        good = [] if stream else [keys[position] for position in self._tally.good if position not in verdict.odd]
+        work = Explaining(self._target, explained, self._progress, faults, good)
+        if not stream and self._tally.stopped != INTERRUPTED:
+            with contextlib.suppress(KeyboardInterrupt, CannotStart):
+                crew.run(work)
+        work.keep_the_rest()
+        return explained

@@ -1,0 +1,218 @@
+"""A scan's worker processes. Unlike a DataLoader's, one that dies or hangs is replaced, and the work goes on."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import multiprocessing
+import multiprocessing.connection
+import os
+import random
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from .._checks.handles import open_handles
+from .._checks.workers import Witness
+from .._diagnose.culprit import load_fault
+from .._errors import Cause, sample_error
+from .._findings import Finding, amend
+from .._loader import compat
+from .._loader.slots import DIAGNOSING, IDLE, SLOT_SIZE, STARTING, Activity, Board, Slot
+from .._loader.watch import Watch, ending
+from .._messages import error_text
+from .isolation import own_positions, protect_files
+from .reader import Reader
+from .tally import Tally
+from .target import Job
+
+Task = Callable[[Reader], Tally]
+
+_LONGEST_START = 300.0
+_LOADS_IN_A_DIAGNOSIS = 4
+
+
+class CannotStart(Exception):
+    """The dataset cannot reach a worker."""
+
+
+class Work(Protocol):
+    def next_task(self, worker: int) -> Task | None: ...
+
+    def done(self, worker: int, tally: Tally) -> None: ...
+
+    def lost(self, worker: int, activity: Activity, describe: Callable[[list[Any]], Finding]) -> None:
+        """The worker died or hung. `describe` takes keys that are known to load, and may take seconds."""
+
+    def waiting(self) -> None: ...
+
+
+class Alone:
+    """No workers: the caller's process does each task."""
+
+    size = 1
+
+    def __init__(self, job: Job, first: int) -> None:
+        self._reader = Reader(job, Slot(memoryview(bytearray(SLOT_SIZE))), first, None, in_process=True)
+
+    def run(self, work: Work) -> None:
+        while (task := work.next_task(0)) is not None:
+            work.done(0, task(self._reader))
+
+    def close(self) -> None:
+        pass
+
+
+def _work(job: Job, pipe: Any, board: Board, handles: Any, number: int, size: int, first: int, seed: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the main process decides what Ctrl-C means
+    for name in ("SIGTERM", "SIGCHLD"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_DFL)
+    parent = os.getppid()
+    torch.set_num_threads(1)
+    for seed_with in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+        seed_with(seed)
+    compat.pose_as_worker(job.dataset, number, size, seed)
+    own_positions(handles)
+    try:
+        if job.init is not None:
+            job.init(number)
+    except Exception as error:
+        finding = load_fault(error).finding
+        finding = amend(finding, problem=f"worker_init_fn raised {error_text(error)}", action="raised")
+        pipe.send(sample_error(finding, Cause.of(error, keep_class=True)))
+        return
+    protect_files(job.dataset)
+    compares = size > 1 and (job.loader_workers > 1 or (job.stream and not job.has_loader))
+    witness = Witness(job.dataset, job.stream, [handle for handle, _ in handles], job.ignore) if compares else None
+    slot = board.take_up(number)
+    reader = Reader(job, slot, first + number, witness, in_process=False)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while os.getppid() == parent:
+            if not pipe.poll(1.0):
+                continue
+            try:
+                tally = pipe.recv()(reader)
+            except SystemExit as error:
+                board.note_exit(number, error)
+                raise
+            slot.set_stage(IDLE)
+            for output in (sys.stdout, sys.stderr):
+                with contextlib.suppress(Exception):
+                    output.flush()
+            pipe.send(tally)
+
+
+@dataclasses.dataclass
+class _Worker:
+    process: Any
+    pipe: Any
+    activity: Activity | None = None
+    since: float = 0.0
+    busy: bool = False
+
+
+class Crew:
+    def __init__(self, job: Job, size: int, first: int, context: Any, timeout: float) -> None:
+        self._job, self.size, self._first, self._timeout = job, size, first, timeout
+        # Asking for the default context would fix it, and the user may yet call `set_start_method`.
+        method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+        self._context: Any = context or multiprocessing.get_context(method)
+        self._board = Board(size)
+        self._watch = Watch(self._board, job.dataset, job.stream, size, job.init)
+        self._workers: dict[int, _Worker] = {}
+        self._started = 0
+
+    def _start(self, number: int) -> _Worker:
+        forks = self._context.get_start_method() == "fork"
+        handles = [(handle, handle.position()) for handle in open_handles(self._job.dataset)] if forks else []
+        ours, theirs = self._context.Pipe()
+        self._board.slot(number).set_stage(STARTING)
+        self._started += 1
+        seed = (torch.initial_seed() + self._first * 1000 + self._started) % (1 << 32)
+        arguments = (self._job, theirs, self._board, handles, number, self.size, self._first, seed)
+        process = self._context.Process(target=_work, args=arguments, daemon=True)
+        try:
+            process.start()
+        except Exception as error:
+            ours.close()
+            if "bootstrapping phase" in str(error):  # this is itself a worker, running a script with no main guard
+                raise
+            raise CannotStart(error_text(error)) from error
+        finally:
+            theirs.close()
+        return _Worker(process, ours)
+
+    def run(self, work: Work) -> None:
+        while True:
+            for number in range(self.size):
+                worker = self._workers.get(number)
+                if not (worker and worker.busy) and (task := work.next_task(number)) is not None:
+                    worker = self._workers[number] = worker or self._start(number)
+                    worker.busy, worker.activity = True, None
+                    with contextlib.suppress(OSError):  # it has died, which is noticed below
+                        worker.pipe.send(task)
+            busy = {number: worker for number, worker in self._workers.items() if worker.busy}
+            if not busy:
+                return
+            ends = [end for worker in busy.values() for end in (worker.pipe, worker.process.sentinel)]
+            multiprocessing.connection.wait(ends, min(0.25, self._timeout / 4))
+            for number, worker in busy.items():
+                self._attend(number, worker, work)
+            work.waiting()
+
+    def _attend(self, number: int, worker: _Worker, work: Work) -> None:
+        alive = worker.process.is_alive()
+        try:
+            result = worker.pipe.recv() if worker.pipe.poll() else None
+        except (EOFError, OSError):
+            worker.process.join(5.0)
+            result, alive = None, False
+        if isinstance(result, Exception):
+            raise result
+        if result is not None:
+            worker.busy = False
+            work.done(number, result)
+            return
+        activity, now = self._board.slot(number).activity(), time.monotonic()
+        if activity != worker.activity:
+            worker.activity, worker.since = activity, now
+        patience = {
+            STARTING: _LONGEST_START,
+            IDLE: _LONGEST_START,
+            DIAGNOSING: _LOADS_IN_A_DIAGNOSIS * self._timeout + 2,
+        }
+        if alive and now - worker.since < patience.get(activity.stage, self._timeout):
+            return
+        code, pid = worker.process.exitcode or 0, worker.process.pid
+        if activity.stage == STARTING:
+            raise CannotStart(f"a worker {'hung' if alive else ending(code)} as it started")
+
+        def describe(known_good: list[Any]) -> Finding:
+            if alive:
+                return self._watch.stall(number, pid, self._timeout, False, known_good)
+            return self._watch.death(number, code, known_good)
+
+        work.lost(number, activity, describe)
+        self._dismiss(number)
+        self._board.last_line(number)  # or its successor would be given this one's stack
+
+    def _dismiss(self, number: int) -> None:
+        worker = self._workers.pop(number)
+        worker.process.kill()
+        worker.process.join(5.0)
+        worker.pipe.close()
+        with contextlib.suppress(ValueError):  # it is stuck in the kernel, as on a dead mount
+            worker.process.close()
+
+    def close(self) -> None:
+        for worker in self._workers.values():
+            worker.process.kill()
+        for number in list(self._workers):
+            self._dismiss(number)
+        self._board.close()

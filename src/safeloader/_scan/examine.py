@@ -1,0 +1,121 @@
+"""The loader's checks on samples that a scan has loaded, less the comparison of shapes, which waits for the end."""
+
+from __future__ import annotations
+
+import collections
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._checks.samples import non_finite_fields, uncollatable
+from .._fields import Attribute, Path, TooDeep, value_at
+from .._findings import Fault, Finding
+from .._loader.parcel import MISSING
+from .._schema.infer import MOST_FIELDS
+from .._schema.match import Match
+from .forms import Form, signature
+from .places import Places
+from .tally import Tally
+from .target import Job
+from .values import Numbers, Spread, lows_and_highs, suspects
+
+_MOST_FORMS = 4096
+
+
+def _column(samples: Sequence[Any], path: Path) -> list[Any]:
+    if any(isinstance(key, Attribute) for key in path):
+        return [value_at(sample, path) for sample in samples]
+    for key in path:
+        samples = list(map(operator.itemgetter(key), samples))
+    return list(samples)
+
+
+class Examiner:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._spec = None if "schema" in job.ignore else job.spec
+        self._forms: dict[Hashable, Form] = {}
+        self._outlines: set[Hashable] = set()
+        self._positions: dict[Form, list[int]] = collections.defaultdict(list)
+        self._ends: dict[Path, list[tuple[Numbers, Numbers]]] = collections.defaultdict(list)
+
+    def form(self, sample: Any) -> Form | None:
+        """None for a sample that is nested too deeply, or that cannot be told apart from its batch."""
+        try:
+            form = self._forms.get(key := signature(sample))
+            if form is None and sample is not MISSING:
+                if len(self._forms) == _MOST_FORMS:
+                    self._forms.clear()
+                form = self._forms[key] = Form(sample, self._spec)
+        except (RecursionError, TooDeep):
+            return None
+        return form
+
+    def check(
+        self, samples: list[Any], forms: list[Form | None], positions: Sequence[int], tally: Tally, values: bool
+    ) -> list[Fault]:
+        groups: dict[Form | None, list[int]] = collections.defaultdict(list)
+        for entry, form in enumerate(forms):
+            groups[form].append(entry)
+        faults = [
+            Fault(Finding("collate", f"{TooDeep()}, so it cannot be checked"), entry=entry)
+            for entry in groups.pop(None, ())
+            if samples[entry] is not MISSING
+        ]
+        doubtful: set[int] = set()
+        known = {form: entries for form, entries in groups.items() if form is not None}
+        for form, entries in known.items():
+            self._positions[form] += [positions[entry] for entry in entries]
+            doubtful.update(() if form.fits else entries)
+            if self._job.stacks and form.outline not in self._outlines and len(self._outlines) < _MOST_FORMS:
+                self._outlines.add(form.outline)
+                if (fault := uncollatable(samples[entries[0]])) and fault.got:
+                    tally.refused[fault.path, fault.got._replace(shape=None)] = fault
+        if values:
+            doubtful |= self._read_values(samples, known)
+        for entry in sorted(doubtful):
+            for fault in self._look_closely(samples[entry], values):
+                fault.entry = entry
+                faults.append(fault)
+        return faults
+
+    def _read_values(self, samples: list[Any], groups: dict[Form, list[int]]) -> set[int]:
+        columns: dict[Any, list[tuple[list[int], list[Any], int]]] = collections.defaultdict(list)
+        for form, entries in groups.items():
+            members = samples if len(entries) == len(samples) else [samples[entry] for entry in entries]
+            for path, trait, size in form.arrays:
+                columns[path, trait.kind, trait.dtype, form.rule(path)].append((entries, _column(members, path), size))
+        doubtful: set[int] = set()
+        for (path, kind, _, rule), parts in columns.items():
+            entries, values, sizes = [], [], []
+            for part_entries, part_values, size in parts:
+                entries += part_entries
+                values += part_values
+                sizes += [size] * len(part_entries)
+            lows, highs = lows_and_highs(values, sizes, kind, alike=len(parts) == 1)
+            doubtful.update(entries[place] for place in suspects(lows, highs, rule))
+            if path in self._ends or len(self._ends) < MOST_FIELDS:
+                self._ends[path].append((lows, highs))
+        return doubtful
+
+    def _look_closely(self, sample: Any, values: bool) -> list[Fault]:
+        faults = Match(self._spec, sample, values=values).faults
+        if values and "non-finite" not in self._job.ignore:
+            reported = {fault.path for fault in faults if fault.aspect == "values"}
+            faults += [fault for fault in non_finite_fields(sample) if fault.path not in reported]
+        return faults
+
+    def hand_over(self, tally: Tally) -> None:
+        """Move what has been counted since the last call into `tally`."""
+        for form, positions in self._positions.items():
+            tally.census.add(form.layout, len(positions))
+            tally.declared.update(form.declared)
+            runs = Places.runs_of(positions)
+            for path, trait in form.layout.items() if self._job.stacks else ():
+                tally.places.add(path, trait, runs)
+        for path, ends in self._ends.items():
+            tally.spreads[path] = Spread.of(*map(np.concatenate, zip(*ends)))
+        self._positions.clear()
+        self._ends.clear()

@@ -1,0 +1,168 @@
+"""`exclude`: a dataset without the samples that a report or a log names."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+
+from .._datasets import identity, load_one, loads_in_bulk, plain_key
+from .._diagnose import apart, files
+from .._diagnose.trace import Tracer
+from .._errors import warn
+from .._findings import Finding
+from .._messages import brief, clean
+from . import stored
+from .isolation import protect_files
+from .report import Report
+from .summary import indices_in
+
+_T = TypeVar("_T")
+_REPLAYED = 200
+_RESCAN = "Scan the dataset again"
+
+
+def exclude(dataset: Dataset[_T], report_or_path: Report | str | os.PathLike[str]) -> Subset[_T]:
+    """A `Subset` without the bad samples of a report, a saved report or a `SAFELOADER_LOG`.
+
+    `dataset` may be a split of the one that was scanned. Raises `ValueError` if the report no longer fits it.
+    """
+    if isinstance(dataset, (IterableDataset, DataLoader)) or not hasattr(dataset, "__len__"):
+        advice = "pass loader.dataset" if isinstance(dataset, DataLoader) else 'for a stream, use on_error="drop"'
+        raise TypeError(f"exclude takes a dataset with indices, not a {type(dataset).__name__}: {advice}")
+    groups, stopped = _groups(report_or_path)
+    if stopped:
+        warn(Finding("not-checked", f"the report is partial, so bad samples may remain: {stopped}", "warning"))
+    kept = list(range(len(dataset)))
+    remaining = [group for group in groups if not group[0].get("folder")]
+    for about, findings in groups:
+        if about.get("folder"):
+            kept = _without_files(dataset, kept, findings)
+    # A later run's part of a log is about the dataset that an earlier `exclude` returned.
+    while match := _first_match(remaining, Subset(dataset, kept)):
+        group, level, keys = match
+        remaining.remove(group)
+        _verify_files(level, group[1])
+        bad = set(_indices(group[1], keys))
+        kept = [place for place, key in zip(kept, keys) if key not in bad]
+    if remaining and len(remaining) == len(groups):
+        raise ValueError(_misfit(remaining[0][0], identity(dataset)))
+    return Subset(dataset, kept)
+
+
+Group = tuple[dict[str, Any], list[Finding]]
+
+
+def _groups(given: Any) -> tuple[list[Group], str | None]:
+    if isinstance(given, Report) and (given.scanned or given.path is None):
+        return [(given.dataset, given.findings)], given.stopped
+    path = given.path if isinstance(given, Report) else given
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"exclude takes a Report, or the path of a JSON report or a log; got {brief(given)}")
+    contents, datasets = stored.read(path)
+    groups: dict[str, Group] = {}
+    if contents["scanned"]:
+        groups[repr(contents["dataset"])] = contents["dataset"], []
+    for finding, about in zip(contents["findings"], datasets):
+        recovered = finding.check == "worker-stalled" and finding.level == "warning"
+        if about and finding.index is not None and not recovered:
+            groups.setdefault(repr(about), (about, []))[1].append(finding)
+    return list(groups.values()), contents["stopped"]
+
+
+def _levels(dataset: Any) -> Iterator[tuple[Any, Sequence[Any]]]:
+    """The dataset and each one inside it, with the keys there of the outermost one's samples."""
+    keys: Sequence[Any] = range(len(dataset))
+    while True:
+        yield dataset, keys
+        if not isinstance(dataset, Subset):
+            return
+        inner = plain_key(dataset.indices)
+        keys, dataset = [plain_key(inner[key]) for key in keys], dataset.dataset
+
+
+def _first_match(groups: list[Group], dataset: Any) -> tuple[Group, Any, Sequence[Any]] | None:
+    for level, keys in _levels(dataset) if groups else ():
+        ours = identity(level)
+        fitting = [g for g in groups if (g[0].get("length"), g[0].get("split")) == (ours["length"], ours["split"])]
+        if fitting:
+            group = next((group for group in fitting if group[0].get("name") == ours["name"]), fitting[0])
+            groups[:] = [other for other in groups if other is group or other not in fitting]
+            return group, level, keys
+    return None
+
+
+def _indices(findings: list[Finding], keys: Sequence[Any]) -> list[Any]:
+    indices = indices_in(findings)
+    if keys and (others := [index for index in indices if type(index) is not type(keys[0])]):
+        raise ValueError(f"the report names the key {brief(others[0])}, which is no position in this dataset")
+    return indices
+
+
+def _misfit(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
+    if theirs.get("length") != ours["length"]:
+        why = f"it is about {theirs.get('length')} samples, and this dataset's length is {ours['length']}"
+    else:
+        why = "it is about another split with the same length"
+    advice = f"{_RESCAN}; a report on a whole dataset serves for any split of it"
+    return f"the report does not fit this dataset: {why}. {advice}"
+
+
+def _without_files(dataset: Any, kept: list[int], findings: list[Finding]) -> list[int]:
+    """A folder's report has indices of its own, but its files are those of an `ImageFolder` on that folder."""
+    bad = {os.path.realpath(finding.file) for finding in findings if finding.file}
+    names = {os.path.basename(finding.file) for finding in findings if finding.file}
+    sources = [files.from_folder(dataset, place) for place in kept]
+    if None in sources:
+        raise ValueError("the report is about a folder, and this dataset does not show its files: scan the dataset")
+    paths = [source.path for source in sources if source]
+    out = {path for path in paths if os.path.basename(path) in names and os.path.realpath(path) in bad}
+    if moved := next((path for path in paths if not out and any(_same(file, path) for file in bad)), None):
+        raise ValueError(f"the report is about a folder in another place than {clean(moved)}. {_RESCAN}")
+    return [place for place, path in zip(kept, paths) if path not in out]
+
+
+def _same(old: str, new: str) -> bool:
+    """True also if the data has moved as a whole."""
+    if os.path.realpath(old) == os.path.realpath(new):
+        return True
+    (old_folder, old_name), (new_folder, new_name) = os.path.split(old), os.path.split(new)
+    alike = os.path.basename(old_folder) == os.path.basename(new_folder)
+    return old_name == new_name and (alike or not os.path.exists(old_folder or os.curdir))
+
+
+def _verify_files(dataset: Any, findings: list[Finding]) -> None:
+    named = {finding.index: finding for finding in findings if finding.file and type(finding.index) is int}
+    now = {index: [source.path] for index in named if (source := files.from_folder(dataset, index))}
+    unknown = [index for index in named if index not in now]
+    unknown.sort(key=lambda index: named[index].check.startswith("worker-"))  # these may end the child
+    now |= _files_read(dataset, unknown[:_REPLAYED])
+    for index, paths in now.items():
+        old = named[index].file or ""
+        comparable = named[index].evidence != "source" or os.path.exists(old)
+        rivals = (
+            paths if index not in unknown else [p for p in paths if os.path.splitext(p)[1] == os.path.splitext(old)[1]]
+        )
+        if comparable and rivals and not any(_same(old, path) for path in paths):
+            raise ValueError(
+                f"the report does not fit this dataset: sample {index} was {clean(old)}, "
+                f"and is now {clean(rivals[0])}. {_RESCAN}"
+            )
+
+
+def _files_read(dataset: Any, indices: list[int]) -> dict[int, list[str]]:
+    """What each sample reads now, as far as a child gets in a few seconds."""
+
+    def job(send: apart.Send) -> None:
+        protect_files(dataset)
+        for index in indices:
+            trace = Tracer().run(lambda index=index: load_one(dataset, index, loads_in_bulk(dataset)))  # type: ignore[misc]
+            sources = [*(read.source for read in trace.reads), *trace.seen, files.from_exception(trace.error)]
+            send((index, [source.path for source in sources if source]))
+
+    with contextlib.suppress(OSError):
+        return dict(apart.in_child(job, dataset, 3.0)[0]) if indices and apart.can_fork() else {}
+    return {}

@@ -1,0 +1,60 @@
+"""What has been learned from some samples. Tallies merge: those of tasks into a rank's, and those of ranks into one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .._checks.workers import Signs
+from .._diagnose.sources import Source
+from .._fields import Path, Trait
+from .._findings import Fault, Finding
+from .._schema.infer import Census
+from .places import Places
+from .values import Spread
+
+NOWHERE = -1  # the position of a finding that names no sample
+STREAM = 1 << 40  # a stream's position is `reader * STREAM + place`
+
+INTERRUPTED = "it was interrupted"
+MACHINE_FAULT = "the machine or the installation is at fault"
+
+_GOOD_KEPT = 32
+
+
+@dataclass
+class Tally:
+    scanned: int = 0
+    findings: list[tuple[int, Finding]] = field(default_factory=list)
+    census: Census = field(default_factory=Census)
+    places: Places = field(default_factory=Places)
+    spreads: dict[Path, Spread] = field(default_factory=dict)
+    declared: set[Path] = field(default_factory=set)  # the fields whose shape the schema describes
+    refused: dict[tuple[Path, Trait], Fault] = field(
+        default_factory=dict
+    )  # by the default collate; the trait has no shape
+    pictures: dict[int, bytes] = field(default_factory=dict)
+    sources: dict[int, Source] = field(
+        default_factory=dict
+    )  # of a stream's unusual samples, since it cannot be read again
+    good: list[int] = field(default_factory=list)  # a few positions with no fault of their own
+    signs: list[tuple[int, Signs]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    stopped: str | None = None  # why the scan is not whole
+    ended: bool = False  # this task's stream has no more
+
+    def merge(self, other: Tally) -> None:
+        self.scanned += other.scanned
+        self.findings += other.findings
+        self.census.merge(other.census)
+        self.places.merge(other.places, self.census)
+        for path, spread in other.spreads.items():
+            if path in self.census.fields:
+                self.spreads.setdefault(path, Spread()).merge(spread)
+        self.declared |= other.declared
+        self.refused |= other.refused
+        self.pictures |= other.pictures
+        self.sources |= other.sources
+        self.good += other.good[: _GOOD_KEPT - len(self.good)]
+        self.signs += other.signs
+        self.notes += [note for note in other.notes if note not in self.notes]
+        self.stopped = self.stopped or other.stopped

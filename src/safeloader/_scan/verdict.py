@@ -1,0 +1,173 @@
+"""Once every sample is counted: which are the odd ones, and what is worth saying of the dataset as a whole."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Iterable
+from typing import TypeVar
+
+from .._checks.mismatch import comparable, difference, variable_field
+from .._checks.samples import transposed_lists
+from .._diagnose.hints import Case, hint_for
+from .._fields import Path, Trait, field_name
+from .._findings import Fault, Finding, amend
+from .._messages import count, shape_text
+from .._schema.infer import FieldCensus
+from .folders import Folder
+from .places import ANY
+from .tally import Tally
+from .target import Target
+
+_T = TypeVar("_T", bound=Hashable)
+_UNSTACKED_SHARE = 0.9  # at batch size 1 shapes may vary, so only what is all but universal is the rule
+_SMALLEST_IMAGE = 8
+
+
+class Verdict:
+    def __init__(self, target: Target, tally: Tally) -> None:
+        self._job, self._target, self._tally = target.job, target, tally
+        self._folder = self._job.dataset if isinstance(self._job.dataset, Folder) else None
+        self._unstacked = self._job.has_loader and self._job.batch_size == 1
+        self.odd: dict[int, Fault] = {}
+        self.general: list[Finding] = []
+        self.notes: list[str] = []
+        self.variable: list[Path] = []
+        self._misfits = {position for position, finding in tally.findings if finding.check == "schema"}
+        if self._job.stacks:
+            self._judge()
+
+    def _judge(self) -> None:
+        census = self._tally.census.fields
+        if self._folder is None and "collate" not in self._job.ignore:
+            self._refusals()
+        unsettled: list[Path] = []
+        for path in sorted(self._tally.places.fields, key=len):
+            if any(path[: len(above)] == above for above in unsettled) or (self._is_mixed_folder and not path):
+                continue
+            usual = self._usual(path, census[path])
+            if usual is None or (usual.kind == "sequence" and ANY in (usual.shape or ())):
+                unsettled.append(path)
+            if usual is not None and (len(census[path].keys) > 1 and usual.keys is None):
+                unsettled.append(path)
+            self._compare(path, usual)
+            if usual is not None:
+                self._remark(path, usual)
+        if self._target.batches is not None:
+            self._spare_those_kept_apart(self._target.batches)
+
+    @property
+    def _is_mixed_folder(self) -> bool:
+        return self._folder is not None and self._folder.mixed
+
+    def free_axes(self, path: Path) -> tuple[int, ...]:
+        """The height and width of a folder's images."""
+        images = self._folder is not None and "image" in self._folder.kinds
+        return (1, 2) if images and path == (("image",) if self._is_mixed_folder else ()) else ()
+
+    def _rule(self, votes: collections.Counter[_T], voters: int) -> _T | None:
+        needed = voters * (_UNSTACKED_SHARE if self._unstacked else 0.5)
+        return next((value for value, number in votes.most_common(1) if number > needed), None)
+
+    def _usual(self, path: Path, field: FieldCensus) -> Trait | None:
+        """What most samples have, with None or `ANY` for each part on which they do not agree."""
+        kind = self._rule(field.kinds, field.count)
+        if kind is None:
+            return None
+        rank, shape = self._rule(field.ranks, field.count), None
+        if rank is not None:
+            free = [*self.free_axes(path), *(a for a in range(rank) if (path, rank, a) in self._tally.places.untracked)]
+            sizes = [None if a in free else self._rule(field.axis(rank, a), field.ranks[rank]) for a in range(rank)]
+            shape = tuple(ANY if size is None else size for size in sizes)
+        return Trait(kind, shape, self._rule(field.dtypes, field.count), self._rule(field.keys, field.count))
+
+    def _expected(self, path: Path, trait: Trait, usual: Trait) -> Trait:
+        """What `trait` would be if it were not odd."""
+        if trait.kind == "sequence" and trait.shape == (0,) and usual.kind == "numbers":
+            usual = Trait("sequence", usual.shape)
+        if trait.kind != usual.kind:
+            return usual
+        shape = trait.shape
+        declared = path in self._tally.declared and (self._unstacked or not self._job.has_loader)
+        if usual.shape is not None and shape is not None and not declared and trait.kind != "image":
+            fits = len(shape) == len(usual.shape) and all(want in (ANY, size) for size, want in zip(shape, usual.shape))
+            shape = shape if fits else usual.shape
+        keys = trait.keys if usual.keys is None else usual.keys
+        return trait._replace(shape=shape, dtype=usual.dtype or trait.dtype, keys=keys)
+
+    def _compare(self, path: Path, usual: Trait | None) -> None:
+        check = "drift" if self._unstacked else "mismatch"
+        if check in self._job.ignore:
+            return
+        accepted = {}
+        for trait in self._tally.places.fields[path]:
+            expected = trait if usual is None else self._expected(path, trait, usual)
+            if comparable(expected) == comparable(trait):
+                accepted[comparable(trait)] = trait
+                continue
+            fault = difference(path, trait, expected, "most samples")
+            fault.amend(check=check, level="warning" if self._unstacked or fault.aspect == "dtype" else "error")
+            self._blame(fault, self._tally.places.positions(path, trait))
+        varies = len(accepted) > 1 or any(ANY in (trait.shape or ()) for trait in accepted)
+        if not varies or self._unstacked or self._job.own_batches or self.free_axes(path):
+            return
+        self.variable.append(path)
+        finding = variable_field(path, list(accepted.values())).finding
+        if self._job.has_loader:
+            stackable = len({trait._replace(dtype=None) for trait in accepted}) == 1 and len(accepted) > 1
+            self.general.append(amend(finding, level="warning" if stackable else "error"))
+        elif path not in self._tally.declared:
+            self.notes.append(f"{finding.problem}. To batch it, {finding.help[0]}.")
+
+    def _blame(self, fault: Fault, positions: Iterable[int]) -> None:
+        for position in positions:
+            if position not in self._misfits and position not in self.odd:
+                self.odd[position] = dataclasses.replace(fault)
+
+    def _refusals(self) -> None:
+        places, census = self._tally.places, self._tally.census.fields
+        for (path, refused), fault in self._tally.refused.items():
+            traits = [trait for trait in places.fields.get(path, ()) if trait._replace(shape=None) == refused]
+            positions = {trait: list(places.positions(path, trait)) for trait in traits}
+            number = sum(map(len, positions.values()))
+            usual = bool(traits) and 2 * number > census[path].count and (bool(path) or refused.kind != "None")
+            if self._job.has_loader or not usual:
+                for trait in traits:
+                    own = dataclasses.replace(fault, got=trait)
+                    own.amend(problem=fault.finding.problem.replace(str(fault.got), str(trait)), got=trait.with_type)
+                    self._blame(own, positions[trait])
+                continue
+            # The dataset's loader may well have a collate_fn of its own.
+            problem = f"{field_name(path)} is {fault.finding.got} in {count(number, 'sample')}"
+            problem += ", which the default collate cannot batch"
+            hint = hint_for(Case(fault, None, None, None))
+            if refused.kind in ("image", "ndarray"):
+                advice = (*filter(None, [hint]), "if your loader has a collate_fn that handles this, scan the loader")
+                self.general.append(amend(fault.finding, problem=problem, level="warning", help=advice))
+            else:
+                self.notes.append(f"{problem}. Scan the loader to try its collate_fn.")
+
+    def _remark(self, path: Path, usual: Trait) -> None:
+        shape = usual.shape or ()
+        if ANY in shape:
+            return
+        if usual.kind == "numbers" and self._job.has_loader and "transposed-list" not in self._job.ignore:
+            later_row = path and type(path[-1]) is int and path[-1] > 0 and len(self.general) > 0
+            self.general += (
+                [] if later_row else [f.finding for f in transposed_lists({path: usual, path[:-1]: usual})][:1]
+            )
+        is_plane = usual.kind in ("tensor", "ndarray") and len(shape) == 2 and min(shape) >= _SMALLEST_IMAGE
+        if is_plane and (usual.dtype or "").startswith("float") and path not in self._tally.declared:
+            self.notes.append(
+                f"{field_name(path)} is {shape_text(shape)}, with no channel axis. If it goes into a Conv2d, a batch "
+                "is read as the channels of one image: return x[None] and use in_channels=1. guard(model) can tell."
+            )
+
+    def _spare_those_kept_apart(self, batches: list[list[Hashable]]) -> None:
+        """A batch sampler may put samples of each size in batches of their own."""
+        keys = self._target.keys
+        got = {keys[position]: f.got for position, f in self.odd.items() if f.finding.check == "mismatch"}
+        mixed = {key for batch in batches if len({got.get(key) for key in batch}) > 1 for key in batch}
+        self.odd = {
+            position: f for position, f in self.odd.items() if keys[position] in mixed or keys[position] not in got
+        }
