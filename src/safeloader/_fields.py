@@ -105,14 +105,15 @@ def _family(cls: type) -> str:
 
 
 def family(value: Any) -> str:
-    return _family(value.__class__ if isinstance(value, Mapping) else type(value))
+    cls: Any = value.__class__ if isinstance(value, Mapping) else type(value)
+    return _family(cls)
 
 
 def named_fields(value: Any) -> dict[Any, Any] | None:
     """The fields of a mapping, named tuple or dataclass."""
     kind = family(value)
     if kind == "mapping":
-        return dict(value) if isinstance(value, Mapping) else value.to_dict()  # type: ignore[no-any-return]
+        return dict(value) if isinstance(value, Mapping) else value.to_dict()
     if kind == "namedtuple":
         return {Attribute(name): item for name, item in zip(value._fields, value)}
     if kind == "dataclass":

@@ -210,9 +210,9 @@ def _constant(op: Op, result: torch.Size, number: int) -> Label:
 _FAMILIES: dict[Rule, str] = {
     _reshape: "view _unsafe_view reshape _reshape_alias squeeze unsqueeze alias detach clone _to_copy lift_fresh",
     _permute: "permute transpose t",
-    _pointwise: "expand native_dropout _prelu_kernel log_sigmoid_forward rrelu_with_noise hardswish hardsigmoid "
-    "hardtanh elu celu mish softplus softshrink hardshrink leaky_relu threshold masked_fill where floor_divide tril triu "
-    "mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits",
+    _pointwise: "expand native_dropout _prelu_kernel log_sigmoid_forward rrelu_with_noise hardtanh "
+    "elu celu mish softplus softshrink hardshrink leaky_relu threshold masked_fill where floor_divide tril triu "
+    "hardswish hardsigmoid mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits",
     _copy: "copy",
     _keeps_axes: "slice split split_with_sizes unsafe_split constant_pad_nd glu scatter scatter_add index_put",
     _along_axes: "_softmax _log_softmax _safe_softmax flip roll cumsum cumprod sort topk index_select gather "

@@ -50,7 +50,7 @@ class _Handler:
             if self._previous is None and callable(current := signal.getsignal(signal.SIGCHLD)):
                 self._previous, self._pid = current, os.getpid()
                 signal.signal(signal.SIGCHLD, self)
-        elif self == signal.getsignal(signal.SIGCHLD):  # someone who has chained to us since still needs `_previous`
+        elif id(signal.getsignal(signal.SIGCHLD)) == id(self):  # one who has chained to us since needs `_previous`
             signal.signal(signal.SIGCHLD, self._previous)
             self._previous = None
 

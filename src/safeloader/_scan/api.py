@@ -170,7 +170,7 @@ class _Scan:
 
     def _loads_here(self, position: int) -> bool:
         """Some things, such as a CUDA context or a database connection, do not survive a fork."""
-        if self._job.loader_workers or any(finding.check != "load" for _, finding in self._tally.findings):
+        if self._job.loader_workers or {finding.check for _, finding in self._tally.findings} != {"load"}:
             return False
         with contextlib.suppress(Exception):
             load_one(self._job.dataset, self._target.keys[position], loads_in_bulk(self._job.dataset))

@@ -41,7 +41,10 @@ class Cause(NamedTuple):
         """The values of one of `Finding`'s text fields."""
         values = (getattr(finding, name) for finding in self.findings)
         lines = (line for value in values if value for line in ([value] if isinstance(value, str) else value))
-        return [clean(line) for line, _ in collections.Counter(lines).most_common(most)]
+        wordings: dict[str, str] = {}
+        for line, _ in collections.Counter(lines).most_common(100):
+            wordings.setdefault(_PARTICULAR.sub("", line), clean(line))
+        return list(wordings.values())[:most]
 
     @property
     def remarks(self) -> list[tuple[str, str]]:

@@ -10,7 +10,7 @@ from typing import TypeVar
 from .._checks.mismatch import comparable, difference, variable_field
 from .._checks.samples import transposed_lists
 from .._diagnose.hints import Case, hint_for
-from .._fields import Path, Trait, field_name
+from .._fields import Layout, Path, Trait, field_name
 from .._findings import Fault, Finding, amend
 from .._messages import count, shape_text
 from .._schema.infer import FieldCensus
@@ -42,17 +42,20 @@ class Verdict:
         if self._folder is None and "collate" not in self._job.ignore:
             self._refusals()
         unsettled: list[Path] = []
+        layout: Layout = {}
         for path in sorted(self._tally.places.fields, key=len):
             if any(path[: len(above)] == above for above in unsettled) or (self._is_mixed_folder and not path):
                 continue
             usual = self._usual(path, census[path])
-            if usual is None or (usual.kind == "sequence" and ANY in (usual.shape or ())):
-                unsettled.append(path)
-            if usual is not None and (len(census[path].keys) > 1 and usual.keys is None):
+            loose_keys = usual is not None and usual.keys is None and len(census[path].keys) > 1
+            if usual is None or loose_keys or (usual.kind == "sequence" and ANY in (usual.shape or ())):
                 unsettled.append(path)
             self._compare(path, usual)
-            if usual is not None:
-                self._remark(path, usual)
+            if usual is not None and ANY not in (usual.shape or ()):
+                layout[path] = usual
+                self._look_for_a_channel_axis(path, usual)
+        if self._job.has_loader:
+            self.general += [fault.finding for fault in transposed_lists(layout)]
         if self._target.batches is not None:
             self._spare_those_kept_apart(self._target.batches)
 
@@ -99,7 +102,7 @@ class Verdict:
         check = "drift" if self._unstacked else "mismatch"
         if check in self._job.ignore:
             return
-        accepted = {}
+        accepted, odd_shapes = {}, 0
         for trait in self._tally.places.fields[path]:
             expected = trait if usual is None else self._expected(path, trait, usual)
             if comparable(expected) == comparable(trait):
@@ -108,6 +111,9 @@ class Verdict:
             fault = difference(path, trait, expected, "most samples")
             fault.amend(check=check, level="warning" if self._unstacked or fault.aspect == "dtype" else "error")
             self._blame(fault, self._tally.places.positions(path, trait))
+            odd_shapes += fault.aspect == "shape"
+        if odd_shapes > 2 and not self._job.has_loader and self._folder is None:
+            self.notes.append(f"If {field_name(path)} may vary in size, scan the loader with its collate_fn.")
         varies = len(accepted) > 1 or any(ANY in (trait.shape or ()) for trait in accepted)
         if not varies or self._unstacked or self._job.own_batches or self.free_axes(path):
             return
@@ -147,15 +153,8 @@ class Verdict:
             else:
                 self.notes.append(f"{problem}. Scan the loader to try its collate_fn.")
 
-    def _remark(self, path: Path, usual: Trait) -> None:
+    def _look_for_a_channel_axis(self, path: Path, usual: Trait) -> None:
         shape = usual.shape or ()
-        if ANY in shape:
-            return
-        if usual.kind == "numbers" and self._job.has_loader and "transposed-list" not in self._job.ignore:
-            later_row = path and type(path[-1]) is int and path[-1] > 0 and len(self.general) > 0
-            self.general += (
-                [] if later_row else [f.finding for f in transposed_lists({path: usual, path[:-1]: usual})][:1]
-            )
         is_plane = usual.kind in ("tensor", "ndarray") and len(shape) == 2 and min(shape) >= _SMALLEST_IMAGE
         if is_plane and (usual.dtype or "").startswith("float") and path not in self._tally.declared:
             self.notes.append(
