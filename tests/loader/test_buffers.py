@@ -4,7 +4,6 @@ import gc
 import multiprocessing
 import os
 import resource
-import time
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from torch.utils.data import TensorDataset
 
 from examples import Made, error_of
 from safeloader import SafeDataLoader
-from safeloader._loader import buffers, compat
+from safeloader._loader import buffers
 
 SHAPE = (3, 128, 128)
 DATASETS = {

@@ -67,6 +67,13 @@ def test_a_hundred_deaths_name_the_right_index_and_leave_nothing(tmp_path, monke
     assert resources() == before
 
 
+def test_an_error_that_is_kept_keeps_no_worker_alive():
+    before = resources()[0]
+    error = error_of(Numbers(400, odd=[5]), num_workers=2)
+    assert {child.pid for child in psutil.Process().children(recursive=True)} == before
+    assert error.index == 5
+
+
 def test_a_death_in_the_training_step_goes_to_its_own_iterator(tmp_path):
     def late_crash():
         while not (tmp_path / "go").exists():

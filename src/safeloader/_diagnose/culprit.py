@@ -77,6 +77,7 @@ class Diagnoser:
                 files.name_files(fault, [], source, "exception")
             elif source := sources.keyed_source(sample):
                 files.name_files(fault, [], source, "sample")
+        with contextlib.suppress(Exception):
             if key is not None:
                 identify(fault, self._dataset, key)
             if fault.error is not None and fault.aspect == "raised":
@@ -142,7 +143,9 @@ def conclude(fault: Fault) -> None:
         return
     in_the_file = "when read from the file" in (finding.origin or "") or finding.check in ("load", "worker-died")
     if finding.file is not None and in_the_file and finding.transform is None:
-        fault.advise(f"repair or remove {'this part of the file' if finding.member else 'the file'}")
+        missing = finding.cause == "FileNotFoundError"
+        what = "this part of the file" if finding.member else "the file"
+        fault.advise("restore the file, or take it off the dataset's list" if missing else f"repair or remove {what}")
     fault.advise(SCAN_ADVICE)
     if finding.action == "raised" and not fault.fatal and finding.check != "worker-died":
         fault.advise('to train on past bad samples, pass on_error="replace"')

@@ -25,7 +25,7 @@ def _unwrapped(collate: Any) -> tuple[Any, Checked | None]:
     return (collate.collate, collate) if isinstance(collate, Checked) else (collate, None)
 
 
-class Checking:
+class Checking(DataLoader[_T_co]):
     """What `SafeDataLoader` and a wrapped loader have in common."""
 
     _settings: Settings
@@ -51,16 +51,16 @@ class Checking:
             if self._settings.options.mode != "off":
                 value = Checked(value, self._settings, self._ledger)
             elif value is None:
-                value = default_collate if self._auto_collation else default_convert  # type: ignore[attr-defined]
+                value = default_collate if self._auto_collation else default_convert
         super().__setattr__(name, value)
 
     def __iter__(self) -> Any:
         if getattr(getattr(self, "_iterator", None), "death", None) is not None:
             self._iterator = None  # its persistent workers are gone
-        return super().__iter__()  # type: ignore[misc]
+        return super().__iter__()
 
     def _get_iterator(self) -> Any:
-        make_stock = super()._get_iterator  # type: ignore[misc]
+        make_stock = super()._get_iterator
         return start(self, self.collate_fn, make_stock) if isinstance(self.collate_fn, Checked) else make_stock()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -71,7 +71,7 @@ class Checking:
         self.collate_fn = self.collate_fn
 
 
-class SafeDataLoader(Checking, DataLoader[_T_co]):
+class SafeDataLoader(Checking[_T_co]):
     """A `DataLoader` that checks every sample and names the one at fault. It takes all of `DataLoader`'s arguments.
 
     Args:
@@ -151,14 +151,14 @@ class SafeDataLoader(Checking, DataLoader[_T_co]):
         super().__setattr__(name, value)
 
 
-def _wrapped_class(stock: type, settings: Settings, ledger: Ledger) -> type:
+def _wrapped_class(stock: Any, settings: Settings, ledger: Ledger) -> Any:
     """The checks live on the class, so that they survive a rebuild even where the constructor drops `collate_fn`."""
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _rewrapped, (stock, settings), self.__getstate__()
 
     body = {"_settings": settings, "_ledger": ledger, "_stock": stock, "__reduce_ex__": reduce}
-    return type(stock.__name__, (Checking, stock), {**body, "__module__": stock.__module__})
+    return type(stock)(stock.__name__, (Checking, stock), {**body, "__module__": stock.__module__})
 
 
 def _rewrapped(stock: type, settings: Settings) -> Any:

@@ -87,6 +87,12 @@ def stop_signalling(iterator: Any) -> None:
         torch._C._remove_worker_pids(id(iterator))
 
 
+def cannot_tell_workers(iterator: Any) -> bool:
+    """True when an iterator is collected as part of a cycle: its queues have been closed before its `__del__` runs."""
+    closers = [getattr(queue, "_close", None) for queue in iterator._index_queues]
+    return any(closer is not None and not closer.still_active() for closer in closers)
+
+
 def share_on_rebuild(loader: Any) -> None:
     """Lightning rebuilds some loaders from the arguments it saw. Passing on the collate shares their findings."""
     arguments = vars(loader).get("__pl_saved_kwargs")

@@ -50,7 +50,11 @@ class Delivering:
 
     def __next__(self) -> Any:
         while (parcel := self._next_parcel()) is not None and self._delivery is not None:
-            batch = self._delivery.open(parcel)
+            try:
+                batch = self._delivery.open(parcel)
+            except Exception:
+                del self  # or an error that is kept, as a notebook keeps its last, would keep the workers alive
+                raise
             if parcel.size:
                 yielded = self._checked.ledger.yielded
                 yielded.indices.append(parcel.keys)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -96,8 +97,7 @@ class Board:
             os.write(self._writers[worker].fileno(), text.encode("utf-8", "replace"))
 
     def workers_started(self) -> None:
-        while self._writers:
-            self._writers.pop().close()
+        _close(self._writers)
 
     def last_line(self, worker: int, ask: int | None = None) -> str | None:
         """The user's line in the stack that a dead worker left, or that the live process `ask` gives now."""
@@ -115,10 +115,16 @@ class Board:
         return users_line((_unescape(file), int(number), function) for file, number, function in lines)
 
     def close(self) -> None:
-        self.workers_started()
-        while self._readers:
-            self._readers.pop().close()
+        _close(self._writers)
+        _close(self._readers)
         self._storage = None  # type: ignore[assignment]
+
+
+def _close(pipes: list[Any]) -> None:
+    while pipes:
+        # The collector closes a pipe without marking it, and its descriptor may belong to another file by now.
+        if not gc.is_finalized(pipe := pipes.pop()):
+            pipe.close()
 
 
 def _unescape(path: str) -> str:

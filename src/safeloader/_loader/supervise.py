@@ -178,8 +178,8 @@ class Supervising(Delivering):
     def _shutdown_workers(self) -> None:
         if self._pid != os.getpid() or signals is None:
             return
-        if self._stalled and not self._shutdown:
-            self._stop_workers()  # torch would wait five seconds for each one that hangs
+        if not self._shutdown and (self._stalled or compat.cannot_tell_workers(self)):
+            self._stop_workers()  # torch would wait five seconds for each one
         try:
             super()._shutdown_workers()  # type: ignore[misc]
         finally:

@@ -1,0 +1,129 @@
+import json
+
+import pytest
+
+from examples import npy_files, python, torchrun
+from safeloader import Report
+from safeloader._cli.arguments import main
+
+DATA = """
+from examples import Numbers
+
+clean = Numbers(300)
+
+
+def make():
+    return Numbers(300, unreadable=[3, 290], odd=[100, 200], crash=[250])
+
+
+def failing():
+    raise KeyError("config")
+"""
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    (tmp_path / "my_data.py").write_text(DATA)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    return tmp_path
+
+
+def test_the_demo_needs_no_optional_package(tmp_path):
+    hide = "import sys; sys.modules.update(dict.fromkeys(['PIL', 'h5py', 'pandas', 'torchvision', 'tqdm']))"
+    code = f"{hide}; sys.argv[1:] = ['demo']; import runpy; runpy.run_module('safeloader', run_name='__main__')"
+    result = python("-c", code, cwd=tmp_path, PYTHONIOENCODING="ascii", SAFELOADER_MODE="off")
+    assert result.returncode == 0
+    assert result.stdout.count("With DataLoader") == result.stdout.count("Error: sample") + 1 == 5
+    for words in ("stack expects", "as 32 channels", "self.x[i]", "0141.npy", "return 911", "r913.npy"):
+        assert words in result.stdout
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["my_data.py:clean"], 0, "no findings in 300 samples"),
+        (["my_data:make", "--workers", "1"], 1, "5 of 300 samples are bad"),
+        (["my_data:clean", "--schema", "3 in 0..298"], 1, "sample 299"),
+        (["my_data:clean", "--schema", "('3', int)", "--limit", "5"], 1, "sequence of 2 fields"),
+        (["my_data:clean", "--schema", "CHW"], 2, "CxHxW"),
+        (["my_data.py:mkae"], 2, "did you mean 'make'"),
+        (["my_data.py:failing"], 2, 'raise KeyError("config")'),
+        (["my_data.py"], 2, "file.py:name"),
+        (["other.py:make"], 2, "no file other.py"),
+        (["other:make"], 2, "no module other"),
+        (["my_data:__doc__"], 2, "scan takes"),
+        (["my_data:clean", "--json", "missing/report.json"], 2, "cannot be written"),
+    ],
+)
+def test_scan_statuses(arguments, status, words, project, capsys):
+    assert main(["scan", *arguments]) == status
+    assert words in "".join(capsys.readouterr())
+
+
+def test_scan_a_folder_on_an_ascii_console(tmp_path):
+    npy_files(tmp_path / "données")[2].write_bytes(b"")
+    arguments = ("scan", "données", "--json", "report.json", "--html", "report.html")
+    result = python("-m", "safeloader", *arguments, cwd=tmp_path, PYTHONIOENCODING="ascii")
+    assert result.returncode == 1
+    assert "safeloader.exclude(dataset, 'report.json')" in result.stdout
+    assert Report.load(tmp_path / "report.json").findings[0].file == "données/item_502.npy"
+    assert "données" in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_ranks_share_a_scan_and_write_one_report(project):
+    result = torchrun("-m", "safeloader", "scan", "my_data.py:make", "--json", "report.json", cwd=project)
+    report = json.loads((project / "report.json").read_text())
+    assert (report["scanned"], report["bad_indices"]) == (300, [3, 100, 200, 250, 290])
+    assert result.stdout.count("Scanned") == 1
+
+
+SCRIPT = """
+import sys
+
+assert "torch" not in sys.modules or __name__ != "__main__"
+import torch
+from torch.utils.data import DataLoader
+
+
+class Data:
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return torch.zeros(5 if index == 9 else 3)
+
+
+def train(rank):
+    list(DataLoader(Data(), 4, num_workers=1, multiprocessing_context="spawn"))
+
+
+if __name__ == "__main__":
+    list(DataLoader(range(4)))
+    print(sys.argv[1:])
+    torch.multiprocessing.spawn(train) if "--spawn" in sys.argv else list(DataLoader(Data(), 4))
+"""
+
+
+def test_run_covers_the_loaders_of_child_processes(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    result = python("-m", "safeloader", "run", "train.py", "--spawn", "-h", cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (1, "['--spawn', '-h']\n")
+    assert "sample 9 has shape [5]" in result.stderr
+    assert "covered 2 loaders" in result.stderr
+
+
+def test_run_under_torchrun(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    result = torchrun("-m", "safeloader", "run", "train.py", cwd=tmp_path, SAFELOADER_MODE="warn", SAFELOADER_LOG="log")
+    assert result.returncode == 0
+    assert result.stderr.count("covered 2 loaders") == 2
+    assert sorted(json.loads(line)["rank"] for line in (tmp_path / "log").read_text().splitlines()) == [0, 1]
+
+
+def test_run_passes_the_status_on_and_says_if_nothing_was_covered(tmp_path):
+    (tmp_path / "train.py").write_text("raise SystemExit(7)")
+    result = python("-m", "safeloader", "run", "train.py", cwd=tmp_path)
+    assert result.returncode == 7
+    assert "covered 0 loaders" in result.stderr

@@ -1,0 +1,52 @@
+import accelerate
+import datasets
+import pytest
+import tokenizers
+import transformers
+from torch.utils.data import DataLoader
+
+from examples import Numbers, numbers_in, warned
+from safeloader import SafeDataLoader, SampleError, safe_collate, wrap
+
+
+def test_prepare_keeps_the_checks(workers):
+    accelerator = accelerate.Accelerator(cpu=True)
+    with pytest.raises(SampleError) as caught:
+        list(accelerator.prepare(SafeDataLoader(Numbers(odd=[9]), 4, num_workers=workers)))
+    assert caught.value.index == 9
+    loader = SafeDataLoader(Numbers(12, unreadable=range(4)), 4, num_workers=workers, on_error="drop")
+    with warned():
+        assert len(list(accelerator.prepare(loader))) == 3
+    assert [finding.index for finding in loader.findings] == [0, 1, 2, 3]
+
+
+def test_wrap_after_prepare_adds_indices_and_dead_workers(workers):
+    accelerator = accelerate.Accelerator(cpu=True)
+    loader = wrap(accelerator.prepare(DataLoader(Numbers(12, odd=[5]), 4, num_workers=workers)), on_error="drop")
+    with warned():
+        assert [(loader.indices, *numbers_in([batch])) for batch in loader] == [
+            (indices, indices) for indices in ([0, 1, 2, 3], [4, 6, 7], [8, 9, 10, 11])
+        ]
+    assert loader.findings[0].index == 5
+    with pytest.raises(SampleError, match="sample 9 was loading"):
+        list(wrap(accelerator.prepare(SafeDataLoader(Numbers(crash=[9]), 4, num_workers=1))))
+
+
+@pytest.mark.parametrize("policy", ["raise", "replace"])
+def test_the_trainer_with_a_padding_collator(policy, tmp_path, workers):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"[PAD]": 0, "[UNK]": 1}, "[UNK]"))
+    padding = transformers.DataCollatorWithPadding(transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]"))
+    rows = [{"input_ids": [1] * (2 + i % 5), "label": 7 if i == 11 else i % 2, "text": "unused"} for i in range(16)]
+    collate = safe_collate(padding, schema={"input_ids": "int[T]", "label": "int[] in 0..1"}, on_error=policy)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=2, **sizes))
+    settings = {"use_cpu": True, "report_to": [], "save_strategy": "no", "num_train_epochs": 1, "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(tmp_path, per_device_train_batch_size=4, dataloader_num_workers=workers, **settings)
+    trainer = transformers.Trainer(model, arguments, collate, datasets.Dataset.from_list(rows))
+    if policy == "raise":
+        with pytest.raises(SampleError, match="sample 11 has the value 7"):
+            trainer.train()
+    else:
+        with warned():
+            assert trainer.train().global_step == 4
+    assert [finding.index for finding in collate.findings] == [11]

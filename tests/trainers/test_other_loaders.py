@@ -1,0 +1,87 @@
+import io
+import tarfile
+
+import numpy as np
+import pytest
+import torch
+import torch_geometric
+import webdataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from examples import Numbers, Stream, error_of, numbers_in, warned
+from safeloader import SampleError, safe_collate, wrap
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("how", ["wrap", "safe_collate"])
+def test_a_stateful_loader_resumes_with_the_checks_on(stream, how, workers):
+    def make():
+        torch.manual_seed(3)
+        dataset = Numbers(40, odd=[2, 33])
+        options = {"num_workers": workers, "shuffle": not stream}
+        collate = safe_collate(on_error="drop") if how == "safe_collate" else None
+        loader = StatefulDataLoader(Stream(dataset) if stream else dataset, 4, collate_fn=collate, **options)
+        return wrap(loader, on_error="drop") if how == "wrap" else loader
+
+    with warned():
+        whole = numbers_in(make())
+        batches = iter(interrupted := make())
+        start = numbers_in(next(batches) for _ in range(3))
+        state = interrupted.state_dict()
+        resumed = make()
+        resumed.load_state_dict(state)
+        assert start + numbers_in(resumed) == whole
+    assert sorted(number for batch in whole for number in batch) == sorted(set(range(40)) - {2, 33})
+
+
+def test_a_stateful_loader_names_a_dead_worker():
+    with pytest.raises(SampleError, match="sample 9 was loading"):
+        list(wrap(StatefulDataLoader(Numbers(crash=[9]), 4, num_workers=2)))
+
+
+def graphs(odd=None):
+    edges = torch.tensor([[0], [1]])
+    return [torch_geometric.data.Data(torch.rand(2 + i, 5 if i == odd else 4), edges) for i in range(12)]
+
+
+@pytest.mark.parametrize("schema", [None, {"x": "N×4", "edge_index": "int[2, E]"}])
+def test_pyg(schema, workers):
+    good = graphs()
+    loader = torch_geometric.loader.DataLoader(good, 4, num_workers=workers)
+    expected = [batch.x for batch in loader]
+    assert all(torch.equal(batch.x, x) for batch, x in zip(wrap(loader, schema=schema), expected, strict=True))
+    with pytest.raises(SampleError) as caught:
+        list(wrap(torch_geometric.loader.DataLoader(graphs(odd=6), 4, num_workers=workers), schema=schema))
+    assert caught.value.index == 6
+
+
+def shards(folder, bad):
+    for shard in range(2):
+        with tarfile.open(folder / f"shard{shard}.tar", "w") as archive:
+            for number in range(8 * shard, 8 * shard + 8):
+                np.save(file := io.BytesIO(), np.zeros(3))
+                data = bad if number == 13 else file.getvalue()
+                member = tarfile.TarInfo(f"clip{number}.npy")
+                member.size = len(data)
+                archive.addfile(member, io.BytesIO(data))
+    return webdataset.WebDataset(str(folder / "shard{0..1}.tar"), shardshuffle=False).decode()
+
+
+def saved(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("bad", [b"damaged", saved(np.zeros(5))], ids=["unreadable", "odd"])
+@pytest.mark.parametrize("as_tuples", [False, True])
+def test_webdataset_names_shard_and_key(bad, as_tuples, tmp_path, workers):
+    dataset = shards(tmp_path, bad)
+    finding = error_of(dataset.to_tuple("npy") if as_tuples else dataset, num_workers=workers).finding
+    assert (finding.file, finding.member) == (str(tmp_path / "shard1.tar"), "clip13")
+
+
+def test_a_web_loader(tmp_path):
+    loader = wrap(webdataset.WebLoader(shards(tmp_path, saved(np.zeros(5))), batch_size=4), on_error="drop")
+    with warned():
+        assert sum(len(batch["npy"]) for batch in loader) == 15
+    assert loader.findings[0].member == "clip13"
