@@ -81,7 +81,10 @@ def test_a_custom_collate_is_named_with_the_sample_that_breaks_it(workers):
 
 
 def test_a_custom_collate_may_filter_none_unless_the_schema_forbids_it():
-    dataset, collate = one_unlike(lambda: torch.zeros(2), lambda: None), lambda batch: [x for x in batch if x is not None]
+    dataset, collate = (
+        one_unlike(lambda: torch.zeros(2), lambda: None),
+        lambda batch: [x for x in batch if x is not None],
+    )
     assert warnings_of(dataset, collate_fn=collate) == []
     assert error_of(dataset, collate_fn=collate, schema="2").index == 9
 

@@ -29,7 +29,9 @@ def test_workers_that_yield_the_same_stream(size):
 
 
 def test_streams_that_are_split_random_or_constant_are_no_alarm():
-    assert checks(Stream(Numbers(100))) == checks(Unsplit(50, lambda i: torch.rand(2))) == checks(Unsplit(50, bool)) == []
+    assert (
+        checks(Stream(Numbers(100))) == checks(Unsplit(50, lambda i: torch.rand(2))) == checks(Unsplit(50, bool)) == []
+    )
 
 
 class Noise:

@@ -66,7 +66,7 @@ def test_a_copy_works_and_the_original_stays_guarded(name, model):
         duplicate = COPIES[name](model)
     assert is_guarded(model)
     assert torch.equal(duplicate(GOOD), model(GOOD))
-    assert "export" in name or not is_guarded(duplicate)
+    assert "export" in name or name == "trace" or not is_guarded(duplicate)  # those refuse another rank
 
 
 def test_a_pickle_does_not_need_this_package(model):
@@ -114,7 +114,8 @@ def test_identical_blocks_share_one_compilation():
     torch.compiler.reset()
     graphs = []
     guard(model := nn.Sequential(*(nn.Sequential(nn.Conv2d(8, 8, 1), nn.ReLU()) for _ in range(12))))
-    blocks = [torch.compile(block, fullgraph=True, backend=counting(graphs)) for block in model]
+    backend = counting(graphs)
+    blocks = [torch.compile(block, fullgraph=True, backend=backend) for block in model]
     with warned():
         for block in blocks:
             block(GOOD)

@@ -24,7 +24,9 @@ class Net(nn.Module):
 
 
 def encoder(batch_first):
-    return nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=batch_first), 1, enable_nested_tensor=False)
+    return nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(4, 2, 8, batch_first=batch_first), 1, enable_nested_tensor=False
+    )
 
 
 def layer(make, run=lambda m, x, y: m.layer(x)):
@@ -41,14 +43,30 @@ WRONG = {
     "conv3d": ("batch-as-channels", (5, 5, 5), layer(lambda: nn.Conv3d(B, 2, 3))),
     "transposed": ("batch-as-channels", (8, 5), layer(lambda: nn.ConvTranspose2d(B, 2, 3))),
     "torch crashes": ("batch-as-channels", (8, 5), layer(lambda: nn.Conv2d(1, 2, 3))),
-    "functional": ("batch-as-channels", (8, 5), layer(lambda: nn.Conv2d(B, 2, 3), lambda m, x, y: F.conv2d(x, m.layer.weight))),
-    "unsqueeze(0)": ("batch-as-channels", (8, 5), layer(lambda: nn.Conv2d(B, 2, 3), lambda m, x, y: m.layer(x.relu()[None]))),
+    "functional": (
+        "batch-as-channels",
+        (8, 5),
+        layer(lambda: nn.Conv2d(B, 2, 3), lambda m, x, y: F.conv2d(x, m.layer.weight)),
+    ),
+    "unsqueeze(0)": (
+        "batch-as-channels",
+        (8, 5),
+        layer(lambda: nn.Conv2d(B, 2, 3), lambda m, x, y: m.layer(x.relu()[None])),
+    ),
     "lstm": ("batch-as-time", (9, 4), layer(lambda: nn.LSTM(4, 3))),
     "square gru": ("batch-as-time", (B, 4), layer(lambda: nn.GRU(4, 3))),
     "rnn on vectors": ("batch-as-time", (4,), layer(lambda: nn.RNN(4, 3, batch_first=True))),
-    "attention": ("batch-as-time", (9, 4), layer(lambda: nn.MultiheadAttention(4, 2), lambda m, x, y: m.layer(x, x, x))),
+    "attention": (
+        "batch-as-time",
+        (9, 4),
+        layer(lambda: nn.MultiheadAttention(4, 2), lambda m, x, y: m.layer(x, x, x)),
+    ),
     "encoder": ("batch-as-time", (9, 4), layer(lambda: encoder(False))),
-    "view for transpose": ("batch-as-time", (9, 4), layer(lambda: nn.LSTM(4, 3), lambda m, x, y: m.layer(x.view(9, B, 4)))),
+    "view for transpose": (
+        "batch-as-time",
+        (9, 4),
+        layer(lambda: nn.LSTM(4, 3), lambda m, x, y: m.layer(x.view(9, B, 4))),
+    ),
     "flatten": ("batch-as-features", (2, 4), linear(B * 8, lambda m, x, y: m.layer(x.flatten()))),
     "view": ("batch-as-features", (3, 4), linear(8, lambda m, x, y: m.layer(x.view(-1, 8)))),
     "scalars": ("batch-as-features", (), linear(B, lambda m, x, y: m.layer(x))),
@@ -61,7 +79,10 @@ RIGHT = {
     "conv2d": ((8, 5), layer(lambda: nn.Conv2d(1, B, 3), lambda m, x, y: m.layer(x.unsqueeze(1)))),
     "as many channels": ((B, 8, 5), layer(lambda: nn.Conv2d(B, B, 3))),
     "grouped": ((8, 5), layer(lambda: nn.Conv2d(B, B, 3, groups=B), lambda m, x, y: m.layer(x[None]))),
-    "one by one": ((3, 8, 5), layer(lambda: nn.Conv2d(3, B, 3), lambda m, x, y: torch.stack([m.layer(each) for each in x]))),
+    "one by one": (
+        (3, 8, 5),
+        layer(lambda: nn.Conv2d(3, B, 3), lambda m, x, y: torch.stack([m.layer(each) for each in x])),
+    ),
     "frames": ((2, 3, 8, 5), layer(lambda: nn.Conv2d(3, 2, 3), lambda m, x, y: m.layer(x.flatten(0, 1)))),
     "permuted lstm": ((B, 4), layer(lambda: nn.LSTM(4, 3), lambda m, x, y: m.layer(x.permute(1, 0, 2)))),
     "batch first": ((B, 4), layer(lambda: nn.GRU(4, 3, batch_first=True), lambda m, x, y: m.layer(x)[0][:, -1])),

@@ -25,7 +25,9 @@ class Marked(torch.Tensor):
 
 
 def seeded(examples):
-    return settings(max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+    return settings(
+        max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
 
 
 def tensor_maker(shape, dtype, arrangement):
@@ -47,7 +49,9 @@ def array_maker(shape, dtype, arrangement):
         array = np.asarray(np.random.rand(*shape) * 100).astype(dtype)
         if arrangement == "channels last" and array.ndim == 3:
             return array.transpose(2, 0, 1)
-        return array.T if arrangement == "reversed axes" else array[::2] if arrangement == "stepped" and shape else array
+        return (
+            array.T if arrangement == "reversed axes" else array[::2] if arrangement == "stepped" and shape else array
+        )
 
     return make
 
@@ -55,7 +59,9 @@ def array_maker(shape, dtype, arrangement):
 # The last two shapes make batches that are large enough for reused buffers.
 shapes = st.sampled_from([(), (1,), (5,), (0, 3), (4, 3), (1, 4, 1), (4, 5, 3), (2, 3, 2, 2), (150, 130, 3), (70000,)])
 arrangements = st.sampled_from(["plain", "plain", "reversed axes", "channels last", "stepped", "subclass"])
-torch_dtypes = st.sampled_from([getattr(torch, n) for n in "float32 float64 bfloat16 int64 uint8 bool complex64".split()])
+torch_dtypes = st.sampled_from(
+    [getattr(torch, n) for n in ["float32", "float64", "bfloat16", "int64", "uint8", "bool", "complex64"]]
+)
 numpy_dtypes = st.sampled_from(["float32", "float64", "float16", "int64", "uint8", "bool", "complex128"])
 fields = st.one_of(
     st.builds(tensor_maker, shapes, torch_dtypes, arrangements),
@@ -126,7 +132,12 @@ def test_same_batches_with_workers(make, options, stream, workers, persistent):
 
 
 @seeded(60)
-@given(st.lists(st.tuples(shapes, torch_dtypes, arrangements), min_size=1, max_size=2), options, st.booleans(), st.integers(0, 7))
+@given(
+    st.lists(st.tuples(shapes, torch_dtypes, arrangements), min_size=1, max_size=2),
+    options,
+    st.booleans(),
+    st.integers(0, 7),
+)
 def test_same_batches_from_a_tensor_dataset(columns, options, subset, dice):
     dataset = data.TensorDataset(*(torch.stack([tensor_maker(*column)() for _ in range(9)]) for column in columns))
     if dice == 1:

@@ -137,7 +137,9 @@ def test_a_fault_of_the_machine_is_never_skipped(error):
 
 
 def test_warnings_do_not_flood_and_findings_are_bounded(workers):
-    loader = SafeDataLoader(Numbers(6000, unreadable=range(0, 6000, 4)), 64, mode="warn", max_errors=0.5, num_workers=workers)
+    loader = SafeDataLoader(
+        Numbers(6000, unreadable=range(0, 6000, 4)), 64, mode="warn", max_errors=0.5, num_workers=workers
+    )
     with warned() as findings:
         list(loader)
     assert len(findings) == 6

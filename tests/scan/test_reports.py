@@ -42,7 +42,10 @@ def test_a_saved_report_is_the_same_report(tmp_path):
 
 @pytest.mark.parametrize("name", ["report-1.json", "log-1.jsonl"])
 def test_the_files_of_each_format_version_still_open(name, dataset):
-    assert [(each.check, each.index) for each in Report.load(STORED / name).findings][:2] == [("load", 3), ("mismatch", 7)]
+    assert [(each.check, each.index) for each in Report.load(STORED / name).findings][:2] == [
+        ("load", 3),
+        ("mismatch", 7),
+    ]
     assert len(exclude(dataset, STORED / name)) == 37
 
 

@@ -48,7 +48,11 @@ def test_spellings_of_one_shape(spec):
         (int, torch.tensor(1), torch.tensor([1])),
         (("3×H×W", int), (IMAGE, 1), (IMAGE, 1, 2)),
         (("[T]", "[T]"), (torch.zeros(2), [1, 2]), (torch.zeros(2), [1, 2, 3])),
-        ({"image": "3×H×W", "mask": "H×W"}, {"image": IMAGE, "mask": IMAGE[0], "x": 1}, {"image": IMAGE, "mask": IMAGE[0].T}),
+        (
+            {"image": "3×H×W", "mask": "H×W"},
+            {"image": IMAGE, "mask": IMAGE[0], "x": 1},
+            {"image": IMAGE, "mask": IMAGE[0].T},
+        ),
         ({"path": str, "meta": None}, {"path": "a", "meta": object()}, {"path": "a"}),
         ({"label": int}, Record(IMAGE, 1), Record(IMAGE, "cat")),
         ({"label": "int"}, Pair(IMAGE, 1), Pair(IMAGE, 0.5)),

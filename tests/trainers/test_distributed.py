@@ -17,4 +17,6 @@ def test_ranks_stay_in_step_when_only_one_has_bad_samples(tmp_path):
             assert len(steps) == 6
             assert {index for step in steps for index in step} == set(range(rank, 48, 2)) - BAD
     lines = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
-    assert sorted((line["rank"], line["index"]) for line in lines if line["dataset"]) == sorted([(0, i) for i in BAD] * 4)
+    assert sorted((line["rank"], line["index"]) for line in lines if line["dataset"]) == sorted(
+        [(0, i) for i in BAD] * 4
+    )

@@ -35,13 +35,17 @@ def test_wrap_after_prepare_adds_indices_and_dead_workers(workers):
 @pytest.mark.parametrize("policy", ["raise", "replace"])
 def test_the_trainer_with_a_padding_collator(policy, tmp_path, workers):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"[PAD]": 0, "[UNK]": 1}, "[UNK]"))
-    padding = transformers.DataCollatorWithPadding(transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]"))
+    padding = transformers.DataCollatorWithPadding(
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]")
+    )
     rows = [{"input_ids": [1] * (2 + i % 5), "label": 7 if i == 11 else i % 2, "text": "unused"} for i in range(16)]
     collate = safe_collate(padding, schema={"input_ids": "int[T]", "label": "int[] in 0..1"}, on_error=policy)
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
     model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=2, **sizes))
     settings = {"use_cpu": True, "report_to": [], "save_strategy": "no", "num_train_epochs": 1, "disable_tqdm": True}
-    arguments = transformers.TrainingArguments(tmp_path, per_device_train_batch_size=4, dataloader_num_workers=workers, **settings)
+    arguments = transformers.TrainingArguments(
+        tmp_path, per_device_train_batch_size=4, dataloader_num_workers=workers, **settings
+    )
     trainer = transformers.Trainer(model, arguments, collate, datasets.Dataset.from_list(rows))
     if policy == "raise":
         with pytest.raises(SampleError, match="sample 11 has the value 7"):

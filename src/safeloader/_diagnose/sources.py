@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch.utils.data import IterableDataset
 
 from .._fields import family
 from .._frames import is_installed, is_ours, is_standard
@@ -152,6 +153,7 @@ def buffers(values: Mapping[str, Any]) -> bool:
         if isinstance(value, (list, collections.deque)):
             first = value[0] if value else None
             names = isinstance(first, (os.PathLike, tarfile.TarInfo, zipfile.ZipInfo)) or existing(first)
-            if not names and (local or not isinstance(first, (str, int, float))):
+            is_stage = callable(first) or isinstance(first, IterableDataset)
+            if not names and not is_stage and (local or not isinstance(first, (str, int, float))):
                 return True
     return False

@@ -52,6 +52,12 @@ class Provenance:
 
 
 def sources_of(values: dict[str, Any] | None) -> Sequence[Source]:
-    if not values or sources.buffers(values):
+    if not values:
+        return []
+    if keyed := {source for value in values.values() if (source := sources.keyed_source(value))}:
+        # Beside a sample that carries its key, a list of strings is a list of field names and no shuffle buffer.
+        names = {name for name, value in values.items() if type(value) is list and value and type(value[0]) is str}
+        return [] if sources.buffers({name: values[name] for name in values.keys() - names}) else list(keyed)
+    if sources.buffers(values):
         return []
     return sources.sources_in(values.values())

@@ -77,5 +77,6 @@ def guard(
         entry.detach(earlier)
     if reporter.mode != "off":
         compiled.define_op()
+        compat.hide_from_torchscript()
         entry.attach(module, reporter, replace=True)
     return Guard(reporter)

@@ -9,6 +9,7 @@ from types import CodeType
 from typing import Any
 
 import torch
+import torch.jit._recursive
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 __all__ = ["TorchDispatchMode"]
@@ -41,6 +42,12 @@ def show_to_compiler(module: torch.nn.Module, shown: bool) -> None:
         table[_MARK] = True
     elif isinstance(table, dict):
         table.pop(_MARK, None)
+
+
+def hide_from_torchscript() -> None:
+    """It passes over the other attributes that every module has, but fails on the annotation of this one."""
+    if CALL_SLOT not in torch.jit._recursive.ignored_attributes:
+        torch.jit._recursive.ignored_attributes.append(CALL_SLOT)
 
 
 def run_while_tracing(function: Callable[..., Any]) -> None:

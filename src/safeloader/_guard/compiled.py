@@ -23,8 +23,8 @@ def say_not_checked(reporter: Reporter) -> None:
     )
 
 
-def while_tracing(number: int) -> None:
-    if (entry := entries.get(number)) is not None and not compat.is_exporting():
+def while_tracing(token: torch.Tensor) -> None:
+    if (entry := entries.get(int(token))) is not None:
         say_not_checked(entry.reporter)
 
 
@@ -56,12 +56,12 @@ def _judge(tensor: torch.Tensor, number: int, training: bool) -> None:
 
 @functools.cache
 def define_op() -> None:
-    def unbatched(tensor: torch.Tensor, number: int, training: bool) -> torch.Tensor:
-        _judge(tensor, number, training)
+    def unbatched(tensor: torch.Tensor, token: torch.Tensor, training: bool) -> torch.Tensor:
+        _judge(tensor, int(token), training)
         return tensor.clone()  # an op whose result is not used would be compiled away
 
     with contextlib.suppress(RuntimeError):  # already defined by an earlier import of this package
-        schema = "(Tensor tensor, int number, bool training) -> Tensor"
+        schema = "(Tensor tensor, Tensor token, bool training) -> Tensor"
         op = torch.library.custom_op("safeloader::unbatched", unbatched, mutates_args=(), schema=schema)
-        op.register_fake(lambda tensor, number, training: torch.empty_like(tensor))
+        op.register_fake(lambda tensor, token, training: torch.empty_like(tensor))
         op.register_autograd(lambda context, gradient: (gradient, None, None))

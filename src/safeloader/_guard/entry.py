@@ -48,6 +48,8 @@ class Entry:
         stock = isinstance(module, CONVOLUTIONS) and type(module).forward.__module__.startswith("torch.nn.")
         self.unbatched_rank = len(module.kernel_size) + 1 if stock else None  # type: ignore[arg-type]
         self.number = next(_numbers)
+        # The compiler would specialise on an int, and so compile each of a model's identical blocks anew.
+        self.token = torch.tensor(self.number, device="cpu")
         self._spent: dict[tuple[Any, ...], int] = {}
         compiled.entries[self.number] = self
 
@@ -87,15 +89,11 @@ class Entry:
 
     def _traced(self, arguments: Any, options: Any) -> Any:
         """The compiler runs this once, symbolically."""
-        compiled.while_tracing(self.number)
-        if (
-            self.unbatched_rank
-            and arguments
-            and arguments[0].dim() == self.unbatched_rank
-            and not compat.is_exporting()
-        ):
-            checked = torch.ops.safeloader.unbatched(arguments[0], self.number, torch.is_grad_enabled())
-            arguments = (checked, *arguments[1:])
+        if not compat.is_exporting():
+            compiled.while_tracing(self.token)
+            if self.unbatched_rank and arguments and arguments[0].dim() == self.unbatched_rank:
+                checked = torch.ops.safeloader.unbatched(arguments[0], self.token, torch.is_grad_enabled())
+                arguments = (checked, *arguments[1:])
         return self.module()._call_impl(*arguments, **options)  # type: ignore[union-attr]
 
     def _evidence(self, module: nn.Module, kind: Any, arguments: Any, options: Any) -> evidence.Evidence | None:

@@ -59,7 +59,8 @@ class Inquiry:
             elif self.name is None:
                 found = self._uncollatable(layouts) or self._odd(layouts) or self._alone()
             else:
-                found = self._alone() or self._odd(layouts) or self._in_the_way()
+                found = self._alone() or self._odd(layouts, surely=True) or self._outsiders() or self._in_the_way()
+                found = found or self._odd(layouts)
             for fault in found:
                 fault.deliverable, fault.error = False, fault.error or self._cause
                 fault.amend(level="error")
@@ -119,8 +120,9 @@ class Inquiry:
                 found.append(dataclasses.replace(fault, entry=entry))
         return found
 
-    def _odd(self, layouts: Mapping[int, Layout]) -> list[Fault]:
-        disputes = list(self.disputes(layouts))
+    def _odd(self, layouts: Mapping[int, Layout], surely: bool = False) -> list[Fault]:
+        """With `surely`, fields that vary are passed over: a custom collate may be there to handle them."""
+        disputes = [dispute for dispute in self.disputes(layouts) if not (surely and dispute.variable)]
         odd = [(dispute, fault) for dispute in disputes for fault in odd_samples(dispute)]
         usual = [entry for entry in self.samples if all(fault.entry != entry for _, fault in odd)]
         if not odd or (self.name is not None and (not usual or self._failure(usual))):
@@ -147,6 +149,15 @@ class Inquiry:
             if len(failures) == len(self.samples) and not (self.rescuing or isinstance(self.error, Unsendable)):
                 return []
         return [self._fault(entry, error) for entry, error in failures.items()]
+
+    def _outsiders(self) -> list[Fault]:
+        """The few samples that do not collate with one that all the rest collate with."""
+        for pivot in list(self.samples)[:4] if len(self.samples) > 3 else ():
+            failures = {e: error for e in self.samples if e != pivot and (error := self._failure([pivot, e]))}
+            rest = [entry for entry in self.samples if entry not in failures]
+            if failures and len(rest) >= 3 * len(failures) and not self._failure(rest):
+                return [self._fault(entry, error) for entry, error in failures.items()]
+        return []
 
     def _in_the_way(self) -> list[Fault]:
         """The one sample without which the rest collate."""

@@ -1,0 +1,42 @@
+"""One epoch over a million samples, 1% of them bad: does memory stay flat, and how much is printed?"""
+
+import time
+import warnings
+
+import psutil
+
+from safeloader import SafeDataLoader
+from workloads import Windows
+
+
+class Flawed(Windows):
+    def __getitem__(self, index):
+        if index % 200 == 7:
+            raise OSError(f"cannot decode record {index}")
+        return super().__getitem__(index)[: 45 if index % 200 == 99 else 90]
+
+
+def epoch(dataset, workers):
+    loader, me, sizes = SafeDataLoader(dataset, 64, num_workers=workers, mode="warn"), psutil.Process(), []
+    began = time.perf_counter()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for number, _ in enumerate(loader):
+            if number in (len(loader) // 10, len(loader) - 10):
+                sizes.append(sum(each.memory_info().rss for each in (me, *me.children())) / 1e6)
+    lines = sum(str(warning.message).count("\n") + 1 for warning in caught)
+    return time.perf_counter() - began, sizes[1] - sizes[0], len(caught), lines
+
+
+def main():
+    print(
+        "| Workers | Time, relative to good data | MB gained after the first tenth | Warnings | Lines |\n|---|---|---|---|---|"
+    )
+    for workers in (0, 2):
+        clean = epoch(Windows(1_000_000), workers)[0]
+        taken, gained, shown, lines = epoch(Flawed(1_000_000), workers)
+        print(f"| {workers} | {taken / clean:.1f}× | {gained:.1f} | {shown} | {lines} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
