@@ -15,7 +15,7 @@ from typing import Any
 
 from ._findings import Finding
 from ._frames import caller_level, is_ours
-from ._messages import clean, error_text
+from ._messages import clean, error_text, one_line
 
 
 def _as_finding(finding: Finding | str) -> Finding:
@@ -85,8 +85,11 @@ for _public in (SafeLoaderError, SampleError, BatchAxisError, SchemaError, SafeL
     _public.__module__ = "safeloader"
 
 
-def warn(finding: Finding) -> None:
-    warnings.warn(SafeLoaderWarning(finding), stacklevel=caller_level())
+def warn(finding: Finding, *, briefly: bool = False) -> None:
+    warning = SafeLoaderWarning(finding)
+    if briefly:
+        warning.args = (one_line(finding),)
+    warnings.warn(warning, stacklevel=caller_level())
 
 
 def is_out_of_shared_memory(error: BaseException) -> bool:

@@ -91,6 +91,13 @@ def _action(finding: Finding) -> str | None:
     return "dropped from its batch" if finding.action == "dropped" else None
 
 
+def one_line(finding: Finding) -> str:
+    """For a warning that follows one of its kind."""
+    field = f"in {finding.field}" if finding.field not in (None, "sample") else None
+    remarks = "; ".join(filter(None, (finding.check, field, _action(finding))))
+    return f"{headline(finding)} ({clean(remarks)})"
+
+
 def render(finding: Finding) -> str:
     others = [file for file in finding.files if file != finding.file]
     key = brief(finding.index)

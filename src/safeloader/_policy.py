@@ -65,6 +65,7 @@ class Epoch:
         self._left_out: collections.Counter[str | None] = collections.Counter()
         self._counts: collections.Counter[tuple[str, str | None]] = collections.Counter()
         self._causes: collections.Counter[tuple[str, str | None, str | None]] = collections.Counter()
+        self._explained: set[Any] = set()
         self._examples: dict[tuple[str, str | None, str | None], Finding] = {}
 
     def record(self, findings: Sequence[Finding], batch: int | None = None) -> list[Finding]:
@@ -99,7 +100,9 @@ class Epoch:
             if finding.action != "raised":
                 self._counts[finding.check, finding.field] += 1
                 if self._counts[finding.check, finding.field] <= SHOWN:
-                    warn(finding)
+                    gist = (finding.check, finding.cause, finding.at, finding.origin, finding.help, finding.details)
+                    warn(finding, briefly=gist in self._explained and not finding.files[1:] and not finding.inner)
+                    self._explained.add(gist)
         if stuck:
             raise self._giving_up("no sample of this batch is good, and no replacement loads", batch, cause)
         for finding in news:

@@ -173,6 +173,7 @@ def unchanged(batch):
         ({"a": 1.0, "b": 2.0}, {"batch_size": 2, "sampler": ["b", "a"]}),
         (Made(6, lambda i: torch.eye(3).to_sparse()), {"batch_size": None}),
         (Made(6, lambda i: i if i % 2 else 0.5), {"batch_size": 2}),
+        (Made(8, lambda i: np.eye(3)[::-1].T.copy().T if i % 3 else np.eye(3)), {"batch_size": 4}),
         ([], {"batch_size": 2}),
     ],
 )
@@ -218,6 +219,12 @@ def test_it_is_a_dataloader_with_every_argument():
 def test_a_copy_keeps_its_checks(duplicate):
     with pytest.raises(RuntimeError, match=r"expected \[4\]"):
         list(duplicate(SafeDataLoader(Numbers(), 4, schema="4")))
+
+
+def test_the_profiler_sees_the_loader():
+    with torch.profiler.profile() as profile:
+        list(SafeDataLoader(Numbers(), 4))
+    assert any(event.name.startswith("enumerate(DataLoader)") for event in profile.events())
 
 
 def test_indices_are_those_of_the_last_batch(workers):

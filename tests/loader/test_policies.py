@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from examples import Made, Numbers, Stream, assert_same, error_of, npy_files, numbers_in, warned, warnings_of
-from safeloader import SafeDataLoader, SampleError
+from safeloader import SafeDataLoader, SafeLoaderWarning, SampleError
 
 
 def epoch(dataset, **options):
@@ -145,6 +145,14 @@ def test_warnings_do_not_flood_and_findings_are_bounded(workers):
     assert len(findings) == 6
     assert "1,500 samples replaced" in str(findings[-1])
     assert len(loader.findings) == 1000
+
+
+def test_a_warning_that_follows_one_of_its_kind_is_one_line():
+    with pytest.warns(SafeLoaderWarning) as caught:
+        list(SafeDataLoader(Numbers(odd=[1, 9]), 4, mode="warn"))
+    first, second = (str(each.message) for each in caught if each.category is SafeLoaderWarning)
+    assert "help:" in first
+    assert second == "sample 9 has shape [5], but other samples have [3] (mismatch; replaced by sample 8)"
 
 
 def test_findings_are_issued_when_their_batch_is_delivered():

@@ -17,6 +17,7 @@ import torch
 from . import compat
 
 LARGE = 256 * 1024
+CPU = torch.device("cpu")
 _HEADER = 64  # keeps the data aligned as torch's allocator would
 FREE, LEASED, RETIRED = 0, 1, 2
 
@@ -117,7 +118,7 @@ class Pool:
         """Like `torch.empty`, for `size` bytes."""
         buffer = self.take(size, evict=self.must_share(size) or not self.shared) if size >= LARGE else None
         if buffer is None:
-            return torch.empty(shape, dtype=dtype, device="cpu")
+            return torch.empty(*shape, dtype=dtype, device=CPU)
         tensor = buffer.tensor(size, dtype).resize_(shape)
         if not self.shared:  # a shared buffer is leased where it arrives
             buffer.lease_to(tensor.untyped_storage())

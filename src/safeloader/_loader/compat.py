@@ -36,6 +36,25 @@ def route_fetchers(marker: type, make: Callable[[bool, Any, bool, Any, bool], An
     kinds.create_fetcher = staticmethod(create_fetcher)
 
 
+def is_plain_iterator(iterator: Any) -> bool:
+    """True if all that its stock `__next__` adds to `_next_data` is a count, and a label for the profiler."""
+    stock = type(iterator).__bases__[-1]
+    unpatched = getattr(stock.__next__, "__qualname__", None) == "_BaseDataLoaderIter.__next__"
+    unpatched = unpatched and not hasattr(stock.__next__, "__wrapped__")
+    is_torchs = stock.__module__ == dataloader.__name__
+    return unpatched and is_torchs and iterator._dataset_kind == dataloader._DatasetKind.Map
+
+
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+
+def next_unlabelled(iterator: Any) -> Any:
+    """The label alone takes a tenth of the time of a small batch."""
+    data = iterator._next_data()
+    iterator._num_yielded += 1
+    return data
+
+
 def registered_types() -> tuple[Any, ...]:
     """The types for which someone has changed what `default_collate` does."""
     handlers = _collate.default_collate_fn_map

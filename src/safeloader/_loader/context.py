@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
+
 from .._checks import aliasing, drift
 from .._checks.mismatch import Opinion, Referee
 from .._datasets import innermost, plain_key
@@ -82,8 +84,11 @@ class Context:
             return False
         if self._array is not None:
             with contextlib.suppress(Exception):
-                if (start := aliasing.address(value_at(one, self._array))) is not None:
-                    return start == aliasing.address(value_at(other, self._array))
+                first, second = value_at(one, self._array), value_at(other, self._array)
+                if type(first) is np.ndarray and first.size and not np.may_share_memory(first, second):
+                    return False
+                if (start := aliasing.address(first)) is not None:
+                    return start == aliasing.address(second)
         self._array = next(iter(aliasing.memory_of(one)), None)
         return self._array is not None
 

@@ -8,6 +8,7 @@ from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomS
 
 from .. import _batches
 from .._datasets import identity
+from . import compat
 from .collate import Checked
 from .delivery import Delivery
 from .link import Link
@@ -23,6 +24,7 @@ class Delivering:
     def _adopt(self, loader: Any, checked: Checked, link: Link) -> None:
         self._checked, self._shuffles = checked, _shuffles(loader)
         self._identity = identity(loader.dataset) if checked.settings.options.log else None
+        self._plain = compat.is_plain_iterator(self)
         self._delivery: Delivery | None = None
         self._begin()
 
@@ -44,6 +46,8 @@ class Delivering:
 
     def _next_parcel(self) -> Parcel | None:
         try:
+            if self._plain and not compat.is_profiling():
+                return compat.next_unlabelled(self)  # type: ignore[no-any-return]
             return super().__next__()  # type: ignore[misc, no-any-return]
         except StopIteration:
             return None

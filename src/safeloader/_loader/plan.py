@@ -6,7 +6,9 @@ raises, and then the careful path looks at each sample.
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import ctypes
 import math
 import operator
 from collections.abc import Callable, MutableMapping, Sequence
@@ -20,12 +22,12 @@ from .._fields import Path, family, is_numbers, layout_of
 from .._schema.match import Match
 from .._schema.specs import Array, Spec
 from .._schema.values import FINITE, offenders, surely_fits
-from .buffers import LARGE, Pool
+from .buffers import CPU, LARGE, Pool
 
 Column = Sequence[Any]
 Stack = Callable[[Column], Any]
 
-_dtype = operator.attrgetter("dtype")
+_shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
 _form = operator.attrgetter("shape", "strides", "dtype")
 _NUMPY_DTYPES = {
     np.dtype(name): getattr(torch, name)
@@ -69,6 +71,8 @@ class Plan:
             stack = self._tensors(value, path)
         elif kind == "ndarray":
             stack = self._arrays(value, path)
+        elif cls is int and default_collate([value]).is_cpu:
+            stack = self._integers(path)
         elif kind == "number" or is_numbers(value):
             stack = self._numbers(value, path)
         elif cls in (str, bytes):
@@ -116,7 +120,7 @@ class Plan:
 
         return stack
 
-    def value_check(self, path: Path) -> Callable[[torch.Tensor], torch.Tensor]:
+    def _rules(self, path: Path) -> list[Array]:
         above = (self.declared[path[:depth]] for depth in range(len(path) + 1) if path[:depth] in self.declared)
         declared = next(above, None)
         rules: list[Array] = [declared] if declared is not None and declared.limits_values else []
@@ -124,18 +128,31 @@ class Plan:
         floats = (self.layout[path].dtype or "").startswith(("float", "bfloat", "complex"))
         if self._finite and floats and not bounded:
             rules.append(FINITE)
+        return rules
+
+    def value_check(self, path: Path) -> Callable[[torch.Tensor], torch.Tensor]:
+        rules = self._rules(path)
 
         def check(batch: torch.Tensor) -> torch.Tensor:
             for rule in rules:
-                if (
-                    (batch.is_cpu or rule is not FINITE)
-                    and not surely_fits(batch, rule)
-                    and offenders(batch, rule) is not None
-                ):
+                wanted = batch.is_cpu or rule is not FINITE
+                if wanted and not surely_fits(batch, rule) and offenders(batch, rule) is not None:
                     raise Suspect
             return batch
 
         return check
+
+    def _integers(self, path: Path) -> Stack:
+        """Labels. Each call into torch costs more than Python takes to go over a whole batch of them."""
+        check, ranges = self.value_check(path), [bounds for rule in self._rules(path) for bounds in rule.ranges]
+        first, last = ranges[0] if ranges else (None, None)
+
+        def stack(column: Column) -> torch.Tensor:
+            batch = torch.empty(len(column), dtype=torch.int64, device=CPU)
+            batch.numpy()[:] = column
+            return batch if first is None or first <= min(column) <= max(column) <= last else check(batch)
+
+        return stack
 
     def _numbers(self, value: Any, path: Path) -> Stack:
         check, listed = self.value_check(path), is_numbers(value)
@@ -184,14 +201,29 @@ class Plan:
         wrappable = all(step >= 0 and step.is_integer() for step in steps)  # torch refuses other strides
         ordinary = type(value) is np.ndarray and size > 0 and bool(shape) and wrappable
         ordinary = ordinary and (len(shape) <= 2 or tuple(steps) == standard_strides(shape))
+        # The batch is in this core's cache, and torch would wake other cores to sum it. BLAS is kept out of forks.
+        rules, in_main = self._rules(path), pool is not None and not pool.shared
+        by_dot = in_main and dtype is torch.float32 and bool(rules) and not any(rule.ranges for rule in rules)
+
+        def checked(batch: torch.Tensor, values: np.ndarray[Any, Any]) -> torch.Tensor:
+            return batch if by_dot and math.isfinite(np.vdot(values, values)) else check(batch)
+
+        joinable = ordinary and len(shape) <= 2 and value.flags.c_contiguous
 
         def stack(column: Column) -> torch.Tensor:
+            if joinable and pool is not None and dtype is not None and size * len(column) < LARGE:
+                _require(list(map(_shape, column)), shape)
+                _require(list(map(_dtype, column)), form[2])
+                with contextlib.suppress(TypeError):  # one of them is not contiguous
+                    data = b"".join(column)  # a third of the cost of NumPy's own loop over small arrays
+                    batch = torch.empty(len(column), *shape, dtype=dtype, device=CPU)
+                    ctypes.memmove(batch.data_ptr(), data, len(data))
+                    return checked(batch, np.frombuffer(data, form[2]))
             forms = list(map(_form, column))
             if pool is None or dtype is None or not ordinary or forms.count(form) != len(forms):
                 _require([(each[0], each[2]) for each in forms], (shape, form[2]))
                 return check(default_collate(column))  # type: ignore[arg-type]
             batch = pool.empty((len(column), *shape), dtype, size * len(column))
-            np.concatenate(column, out=batch.numpy().reshape(-1, *shape[1:]))
-            return check(batch)
+            return checked(batch, np.concatenate(column, out=batch.numpy().reshape(-1, *shape[1:])))
 
         return stack
