@@ -1,0 +1,51 @@
+PYTHON ?= python3
+CONDA ?= micromamba
+BIN := .venv/bin
+
+.PHONY: demo test lint bench bench-all test-versions
+
+demo: .venv/.runtime
+	$(BIN)/safeloader demo
+
+test: .venv/.dev
+	$(BIN)/python -m pytest -q
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.dev
+	$(BIN)/python benchmarks/loader_speed.py $(ARGS)
+
+bench-all: bench
+	$(BIN)/python benchmarks/scan_speed.py
+	$(BIN)/python benchmarks/bad_samples.py
+	$(BIN)/python benchmarks/guard_cost.py
+	$(BIN)/python benchmarks/guard_architectures.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --upgrade pip
+
+.venv/.runtime: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@ .venv/.runtime
+
+# Python and torch, as PYTHON_TORCH: the oldest of both, the newest torch, and the newest Python.
+VERSIONS := 3.10_2.4 3.13_2.14 3.14_2.10
+
+test-versions: $(VERSIONS:%=test-with-%)
+
+test-with-%: .envs/%/bin/python
+	PYTHONPATH=$(CURDIR)/src $< -m pytest -q --ignore=tests/trainers --ignore=tests/docs
+
+.PRECIOUS: .envs/%/bin/python
+.envs/%/bin/python:
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.envs/$* --channel conda-forge \
+		python=$(word 1,$(subst _, ,$*)) pytorch-cpu=$(word 2,$(subst _, ,$*)) \
+		numpy pillow psutil pytest pytest-timeout hypothesis

@@ -1,0 +1,120 @@
+"""A small broken program for each check. docs/checks.md quotes what they report. They run in an empty folder."""
+
+import os
+import pathlib
+import threading
+import time
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import Dataset, IterableDataset, TensorDataset
+
+from examples import warned
+from safeloader import SafeDataLoader, SafeLoaderError, guard, scan
+
+
+class Tiles(Dataset):
+    """Sample 141 is `odd`, or has `fault` happen to it."""
+
+    def __init__(self, odd=None, fault=None):
+        pathlib.Path("tiles").mkdir(exist_ok=True)
+        for number in range(200):
+            np.save(f"tiles/{number:04}.npy", odd if number == 141 and odd is not None else np.ones((3, 16, 16), "f4"))
+        self.fault = fault
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        tile = np.load(f"tiles/{index:04}.npy")
+        return self.fault(tile) if self.fault and index == 141 else tile
+
+
+class Clips(Dataset):
+    def __init__(self, get, **held):
+        vars(self).update(held, get=get)
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        return self.get(self, index)
+
+
+class Lines(IterableDataset):
+    def __iter__(self):
+        return iter(range(200))
+
+
+def epoch(dataset, batch_size=32, **options):
+    list(SafeDataLoader(dataset, batch_size, **options))
+
+
+class Net(nn.Module):
+    def __init__(self, forward, **layers):
+        super().__init__()
+        self.run = forward
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+
+    def forward(self, x, y):
+        return self.run(self, x, y)
+
+
+def step(shape, forward, prepare=lambda model: model, **layers):
+    guard(model := Net(forward, **layers))
+    prepare(model)(*next(iter(SafeDataLoader(TensorDataset(torch.rand(32, *shape), torch.rand(32)), 32))))
+
+
+def shared_handle():
+    pathlib.Path("features.bin").write_bytes(bytes(200))
+    with open("features.bin", "rb", buffering=0) as file:
+        epoch(Clips(lambda self, i: len(self.features.read(1)), features=file), num_workers=2)
+
+
+def in_place():
+    (finding,) = scan(Clips(lambda self, i: self.clips[i].sub_(1), clips=torch.rand(200, 4)), progress=False).findings
+    raise SafeLoaderError(finding)
+
+
+SCENARIOS = {
+    "load": lambda: epoch(Tiles(fault=lambda tile: tile.reshape(3, 8, 8))),
+    "schema": lambda: epoch(Tiles(np.ones((16, 16, 3), "f4")), schema="3×H×W"),
+    "mismatch": lambda: epoch(Tiles(np.ones((5, 3, 16, 16), "f4"))),
+    "collate": lambda: epoch(Tiles(fault=lambda tile: tile[:, ::-1])),
+    "transfer": lambda: epoch(
+        Clips(lambda self, i: {"lock": i == 141 and threading.Lock()}), num_workers=2, collate_fn=list
+    ),
+    "worker-died": lambda: epoch(Tiles(fault=lambda tile: os.kill(os.getpid(), 11)), num_workers=2),
+    "worker-stalled": lambda: epoch(Tiles(fault=lambda tile: time.sleep(600)), num_workers=2, timeout=3),
+    "non-finite": lambda: epoch(Tiles(np.full((3, 16, 16), np.nan, "f4"))),
+    "same-object": lambda: epoch(Clips(lambda self, i: self.x, x=torch.rand(200, 45, 28))),
+    "drift": lambda: epoch(Clips(lambda self, i: torch.rand(89 if i == 141 else 90, 4)), 1),
+    "transposed-list": lambda: epoch(Clips(lambda self, i: {"tokens": [i] * 128})),
+    "duplicate-stream": lambda: epoch(Lines(), num_workers=2),
+    "shared-rng": lambda: epoch(Clips(lambda self, i: self.rng.random(), rng=np.random.default_rng(0)), num_workers=2),
+    "shared-handle": shared_handle,
+    "in-place": in_place,
+    "batch-as-channels": lambda: step(
+        (128, 94), lambda m, x, y: m.encoder(x), encoder=nn.Sequential(nn.Conv2d(32, 48, 3))
+    ),
+    "batch-as-time": lambda: step((90, 4), lambda m, x, y: m.rnn(x), rnn=nn.LSTM(4, 8)),
+    "batch-as-features": lambda: step((3, 4), lambda m, x, y: m.head(x.view(-1, 8)), head=nn.Linear(8, 1)),
+    "loss-broadcast": lambda: step((4,), lambda m, x, y: m.loss(m.head(x), y), head=nn.Linear(4, 1), loss=nn.MSELoss()),
+    "softmax-over-batch": lambda: step((10,), lambda m, x, y: m.out(x), out=nn.Softmax(0)),
+    "one-sample-output": lambda: step((90, 4), lambda m, x, y: m.rnn(x)[0][-1], rnn=nn.GRU(4, 8, batch_first=True)),
+    "not-checked": lambda: step((4,), lambda m, x, y: x + 1, lambda model: torch.compile(model, backend="eager")),
+}
+
+
+def message(check):
+    """The message, less the places in this file."""
+    with warned() as findings:
+        try:
+            SCENARIOS[check]()
+        except SafeLoaderError as error:
+            findings.append(error.finding)
+    assert findings[0].check == check
+    lines = [line for line in str(findings[0]).splitlines() if not line.startswith("  at:")]
+    return "\n".join(line.split(" at ")[0] if "scenarios.py" in line else line for line in lines)

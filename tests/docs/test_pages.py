@@ -1,0 +1,78 @@
+"""The Python examples run, and the text block after one shows lines that it really prints or raises."""
+
+import pathlib
+import re
+
+import pytest
+import torch
+import torch_geometric
+from torch import nn
+
+from examples import Made, warned
+from safeloader import Finding, SafeLoaderError, SchemaError
+from safeloader._cli.arguments import main
+from safeloader._findings import CHECKS
+from scenarios import message
+
+ROOT = pathlib.Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def given_names():
+    return {
+        "torch": torch,
+        "nn": nn,
+        "model": nn.Conv2d(3, 8, 3),
+        "dataset": Made(100, lambda i: (torch.rand(3, 32, 32), i % 10)),
+        "damaged": Made(100, lambda i: (torch.rand(1 if i == 2 else 3, 32, 32), i % 10)),
+        "graphs": [torch_geometric.data.Data(torch.rand(2, 4), torch.tensor([[0], [1]]))],
+    }
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda p: p.name
+)
+def test_examples(page, capsys):
+    names = given_names()
+    for code, shown in EXAMPLE.findall(page.read_text("utf-8")):
+        with warned():
+            try:
+                exec(code, names)
+                output = capsys.readouterr().out
+            except (SafeLoaderError, SchemaError) as error:
+                output = f"{type(error).__name__}: {error}"
+                assert shown, output
+        assert set(shown.splitlines()) <= set(output.splitlines())
+
+
+def test_the_before_and_after_are_the_demos(capsys):
+    main(["demo"])
+    printed = capsys.readouterr().out
+    before, after = re.findall(r"```text\n(.*?)```", PAGES[0].read_text("utf-8"), re.DOTALL)
+    assert all(line in printed for line in (before + after).splitlines())
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_each_check_is_shown_with_its_real_message(check):
+    section = (ROOT / "docs" / "checks.md").read_text("utf-8").split(f"\n## {check}\n")[1]
+    assert section.split("```text\n")[1].split("\n```")[0] == message(check)
+
+
+def test_each_field_of_a_finding_is_described():
+    text = (ROOT / "docs" / "formats.md").read_text("utf-8")
+    assert [name for name in Finding.__dataclass_fields__ if f"`{name}`" not in text] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", re.sub(r"`[^`]*`", "", page.read_text("utf-8"))):
+        assert (page.parent / target).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(",", "").replace(" ", "-") for heading in headings]
