@@ -22,20 +22,18 @@ def epoch(dataset, workers):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for number, _ in enumerate(loader):
-            if number in (len(loader) // 10, len(loader) - 10):
+            if number in (len(loader) // 2, len(loader) - 10):
                 sizes.append(sum(each.memory_info().rss for each in (me, *me.children())) / 1e6)
     lines = sum(str(warning.message).count("\n") + 1 for warning in caught)
     return time.perf_counter() - began, sizes[1] - sizes[0], len(caught), lines
 
 
 def main():
-    print(
-        "| Workers | Time, relative to good data | MB gained after the first tenth | Warnings | Lines |\n|---|---|---|---|---|"
-    )
+    print("| Workers | ms for each bad sample | MB gained in the second half | Warnings | Lines |\n" + "|---" * 5 + "|")
     for workers in (0, 2):
         clean = epoch(Windows(1_000_000), workers)[0]
         taken, gained, shown, lines = epoch(Flawed(1_000_000), workers)
-        print(f"| {workers} | {taken / clean:.1f}× | {gained:.1f} | {shown} | {lines} |", flush=True)
+        print(f"| {workers} | {(taken - clean) / 10:.2f} | {gained:.1f} | {shown} | {lines} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -34,9 +34,8 @@ def main():
     began = time.perf_counter()
     guard(guarded)
     guarding = time.perf_counter() - began
-    print(
-        f"ResNet-50, guard() and the first two calls: +{guarding + first_calls(guarded, batch) - first_calls(plain, batch):.2f} s"
-    )
+    extra = guarding + first_calls(guarded, batch) - first_calls(plain, batch)
+    print(f"ResNet-50, guard() and the first two calls: {extra:+.2f} s")
     whole, added = added_seconds(plain, guarded, batch, 1, 21)
     print(f"ResNet-50, forward pass on 8 images of 224×224: {added / whole:+.2%} of {whole * 1000:.0f} ms")
 

@@ -93,9 +93,7 @@ def main():
     parser.add_argument("--no-memory", action="store_true")
     parser.add_argument("--chart", help="write a picture of all workloads here")
     options = parser.parse_args()
-    print(
-        "| Workload | Batch | Workers | DataLoader, samples/s | SafeDataLoader | jaxtyping | First batch, ms | Peak MB |"
-    )
+    print("| Workload | Batch | Workers | Stock samples/s | SafeDataLoader | jaxtyping | First batch, ms | Peak MB |")
     print("|---|---|---|---|---|---|---|---|")
     results = {}
     for number, workload in enumerate(WORKLOADS):

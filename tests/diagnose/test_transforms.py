@@ -28,6 +28,14 @@ def test_a_sample_that_was_already_odd_blames_no_transform(T, tmp_path, workers)
     assert "when read from the file" in finding.origin
 
 
+def test_a_file_that_is_decoded_late_blames_no_transform(T, tmp_path):
+    dataset = photos(tmp_path, T.Compose([T.Resize((8, 8)), T.PILToTensor()]), Image.effect_noise((20, 20), 50))
+    (tmp_path / "9.png").write_bytes((tmp_path / "9.png").read_bytes()[:200])
+    finding = error_of(dataset).finding
+    assert (finding.file, finding.transform) == (str(tmp_path / "9.png"), None)
+    assert "does not decode" in finding.origin
+
+
 def test_the_step_that_raised_is_named_with_its_input(T, tmp_path, workers):
     chain = T.Compose([T.RandomHorizontalFlip(), T.Compose([T.RandomCrop(16), T.PILToTensor()])])
     finding = error_of(photos(tmp_path, chain, Image.new("RGB", (20, 9))), num_workers=workers).finding

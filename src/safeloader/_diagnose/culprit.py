@@ -7,6 +7,7 @@ import contextlib
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 from torch.utils.data import ConcatDataset
@@ -34,6 +35,10 @@ def load_fault(error: BaseException, stream: bool = False) -> Fault:
         fault.aspect = "other"
         fault.advise("this is a fault of the machine or the installation, not of the sample, so it is never skipped")
     return fault
+
+
+def _is_decoding(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "load" and frame.f_globals.get("__name__", "").startswith("PIL.")
 
 
 def line_of(error: BaseException) -> str | None:
@@ -81,7 +86,10 @@ class Diagnoser:
             if key is not None:
                 identify(fault, self._dataset, key)
             if fault.error is not None and fault.aspect == "raised":
-                if places := chains.failing_places(sources.frames_of(fault.error)):
+                frames = sources.frames_of(fault.error)
+                if (places := chains.failing_places(frames)) and any(map(_is_decoding, frames)):
+                    fault.amend(origin="the file does not decode; the transform is merely the first to need its pixels")
+                elif places:
                     fault.amend(origin=f"raised in {chains.label(places)}", transform=chains.step_name(places[-1].step))
                 if self._stream and fault.finding.file is None:
                     files.name_files(fault, *files.from_frames(fault.error, stream=True), "frames")

@@ -38,7 +38,7 @@ def route_fetchers(marker: type, make: Callable[[bool, Any, bool, Any, bool], An
 
 def is_plain_iterator(iterator: Any) -> bool:
     """True if all that its stock `__next__` adds to `_next_data` is a count, and a label for the profiler."""
-    stock = type(iterator).__bases__[-1]
+    stock: Any = type(iterator).__bases__[-1]
     unpatched = getattr(stock.__next__, "__qualname__", None) == "_BaseDataLoaderIter.__next__"
     unpatched = unpatched and not hasattr(stock.__next__, "__wrapped__")
     is_torchs = stock.__module__ == dataloader.__name__

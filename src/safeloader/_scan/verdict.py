@@ -118,7 +118,8 @@ class Verdict:
         if not varies or self._unstacked or self._job.own_batches or self.free_axes(path):
             return
         self.variable.append(path)
-        finding = variable_field(path, list(accepted.values())).finding
+        examples = sorted(accepted.values(), key=lambda trait: ANY in (trait.shape or ()))
+        finding = variable_field(path, examples).finding
         if self._job.has_loader:
             stackable = len({trait._replace(dtype=None) for trait in accepted}) == 1 and len(accepted) > 1
             self.general.append(amend(finding, level="warning" if stackable else "error"))
