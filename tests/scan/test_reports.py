@@ -94,6 +94,7 @@ def test_a_file_cut_anywhere_in_its_last_finding(path):
         (lambda data: b'{"name": "other"}', '"format"'),
         (lambda data: b"[" * 100_000, "nested too deeply"),
         (lambda data: b"<!DOCTYPE html>", "HTML"),
+        (lambda data: b"", "empty"),
     ],
 )
 def test_anything_else_is_refused_with_the_cause(edit, cause, path):

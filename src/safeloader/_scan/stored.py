@@ -104,7 +104,11 @@ def read(path: str | os.PathLike[str]) -> Stored:
     with open(path, "rb") as file:
         data = file.read()
     try:
-        return _parse(_decode(data))
+        found = _parse(_decode(data))
+        # A run with no findings leaves an empty log, but no report is ever empty.
+        if not (found.contents["dataset"] or found.datasets) and os.fspath(path).lower().endswith(".json"):
+            raise ValueError("it is empty, or cut off near its start")
+        return found
     except (ValueError, RecursionError) as error:
         why = "it is nested too deeply" if isinstance(error, RecursionError) else clean(str(error))
         raise ValueError(f"{clean(os.fspath(path))} is not a readable safeloader report or log: {why}") from None
@@ -234,7 +238,8 @@ def _records(lines: list[str]) -> Iterator[tuple[Finding, dict[str, Any] | None]
             _check_version(record, _log.FORMAT, _log.VERSION)
             yield from_record(record), _dataset(record)
         except json.JSONDecodeError as error:
-            if number != last or not line.startswith("{"):
+            unfinished = not line.endswith("}") or error.pos >= len(line) or error.msg.startswith("Unterminated")
+            if not (number == last and line.startswith("{") and unfinished):
                 raise ValueError(f"line {number} is not JSON ({error.msg})") from None
         except ValueError as error:
             raise ValueError(f"in line {number}, {error}") from None
