@@ -12,8 +12,8 @@ from .._errors import BatchAxisError
 from .._findings import Finding
 from . import compat
 from .evidence import Evidence
-from .reporter import Reporter
-from .rules import Verdict
+from .reporter import Reporter, add_notes
+from .rules import FUSED_ATTENTION, Verdict
 from .tracker import Tracker
 
 
@@ -38,8 +38,7 @@ class Call:
         except Exception as error:
             if self._error is not None and error is not self._error:  # TorchScript has wrapped it
                 raise self._error from None
-            for finding in self._warned if self._error is None else ():
-                vars(error).setdefault("__notes__", []).append(f"safeloader: {finding.check}: {finding}")
+            add_notes(error, self._warned if self._error is None else ())
             raise
         finally:
             reporter.has_taken_batches |= self.tracker.saw_a_batched_convolution
@@ -73,6 +72,8 @@ class Call:
 
     def _report(self, verdict: Verdict) -> None:
         reporter, module = self._layers[-1]
+        if verdict.function == FUSED_ATTENTION and isinstance(module, nn.MultiheadAttention):
+            return  # it has been judged as a layer
         try:
             finding = reporter.report(verdict, module, self.tracker.scene.size)
         except BatchAxisError as error:

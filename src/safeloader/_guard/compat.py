@@ -115,5 +115,13 @@ def named_arguments(op: Any, arguments: Any, options: Any) -> dict[str, Any]:
     return {**defaults, **dict(zip(defaults, arguments)), **options}
 
 
+def is_about_shapes(error: RuntimeError) -> bool:
+    return any(word in str(error) for word in ("size", "shape"))
+
+
+def viewed(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)

@@ -19,14 +19,16 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from .. import _batches
+from .._errors import BatchAxisError
 from . import compat, compiled, evidence
 from .call import Call
-from .reporter import Reporter
+from .reporter import Reporter, add_notes
 from .rules import CONVOLUTIONS
 
 # Each kind of call has 16 credits. A tracked call takes 8, and one with no batch to follow takes 1.
 _CREDITS, _TRACKED = 16, 8
 _MOST_KINDS = 32
+_MOST_RENEWALS = 16  # a new loader renews the credits, and some programs make one at every step
 _UNTRACKED: Any = object()
 _numbers = itertools.count()
 
@@ -51,6 +53,7 @@ class Entry:
         # The compiler would specialise on an int, and so compile each of a model's identical blocks anew.
         self.token = torch.tensor(self.number, device="cpu")
         self._spent: dict[tuple[Any, ...], int] = {}
+        self._renewals: dict[tuple[Any, ...], int] = {}
         compiled.entries[self.number] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -84,6 +87,10 @@ class Entry:
         _thread.call = _UNTRACKED
         try:
             return function(*arguments, **options)
+        except RuntimeError as error:  # a misread that was only warned about often crashes on the short last batch
+            if not isinstance(error, BatchAxisError) and compat.is_about_shapes(error):
+                add_notes(error, self.reporter.findings)
+            raise
         finally:
             _thread.call = call
 
@@ -100,7 +107,7 @@ class Entry:
         # Checkpointing calls layers again in the backward pass, cut off from the batch that they came with.
         if module is not self.module() or compat.is_transformed() or compat.in_backward():
             return None
-        if kind not in self._spent and len(self._spent) == _MOST_KINDS:
+        if kind not in self._spent and not self._admit(kind):
             return None
         self._spent[kind] = self._spent.get(kind, 0) + 1
         with contextlib.suppress(Exception):
@@ -108,17 +115,26 @@ class Entry:
             return evidence.gather(tensors, self.reporter.batch_size, self.reporter.has_taken_batches)
         return None
 
+    def _admit(self, kind: Any) -> bool:
+        generation, call = kind[0], kind[1:]
+        if call not in self._renewals and len(self._renewals) >= _MOST_KINDS:
+            return False
+        self._renewals[call] = count = self._renewals.get(call, 0) + 1
+        self._spent = {other: spent for other, spent in list(self._spent.items()) if other[0] == generation}
+        self._spent[kind] = _CREDITS if count > _MOST_RENEWALS else 0
+        return count <= _MOST_RENEWALS
+
     def _track(self, module: nn.Module, found: evidence.Evidence, kind: Any, arguments: Any, options: Any) -> Any:
         attach(module, self.reporter, replace=False)  # layers may have been added since
         call = _thread.call = Call(module, found)
-        self._spent[kind] -= 1  # a call that fails is checked again
+        self._spent[kind] = spent = self._spent.get(kind, 1) - 1  # a call that fails is checked again
         try:
             result = call.run(
                 self.reporter, module, functools.partial(module._call_impl, *arguments, **options), arguments, options
             )
         finally:
             _thread.call = None
-        self._spent[kind] += _TRACKED if found.size > 1 else 1
+        self._spent[kind] = spent + (_TRACKED if found.size > 1 else 1)
         return result
 
 
@@ -137,7 +153,7 @@ def _kind_of(module: nn.Module, arguments: Any, options: Any) -> tuple[Any, ...]
     values = (*arguments, *options.values()) if options else arguments
     ranks = [value.dim() for value in values if isinstance(value, torch.Tensor)]
     ranks = ranks or [tensor.dim() for tensor in _batches.tensors_in(values)[:4]]
-    return module.training, torch.is_grad_enabled(), bool(_batches.live), _batches.generation, *ranks
+    return _batches.generation, module.training, torch.is_grad_enabled(), bool(_batches.live), *ranks
 
 
 def attach(root: nn.Module, reporter: Reporter, *, replace: bool) -> None:

@@ -67,7 +67,7 @@ def _reshape(op: Op, result: torch.Size, number: int) -> Label:
             (axis := axis_of(shape, step, op.size)) is not None and shape[axis] == op.size for step in label.steps
         )
 
-    label = label._replace(lifted=label.lifted or len(result) > len(before))
+    label = label._replace(lifted=label.lifted or result.count(1) > before.count(1))
     if leads(result):
         return label._replace(origin=None)
     if not is_an_axis(before) or (is_an_axis(result) and not leads(before)):
@@ -157,6 +157,20 @@ def _select(op: Op, result: torch.Size, number: int) -> Label:
     return picked or op.move_first(result, lambda other: None if other == axis else other - (other > axis))
 
 
+def _slice(op: Op, result: torch.Size, number: int) -> Label:
+    axis = op.axis()
+    picked = _pick(op, op.named["start"] or 0, axis) if result[axis] == 1 else None
+    return picked or _keeps_axes(op, result, number)
+
+
+def _scatter(op: Op, result: torch.Size, number: int) -> Label:
+    """Into a constant, as `one_hot` does, the index says where the batch is."""
+    if op.labels[0].kind is not Kind.FIXED:
+        return _keeps_axes(op, result, number)
+    label = op.move(result, lambda axis: -1 if axis == op.axis() else axis, 1)
+    return label if label.kind is Kind.BATCH else LOST
+
+
 def _join(op: Op, result: torch.Size, number: int) -> Label:
     axis, stacks = op.axis(rank=len(result)), op.name == "stack"
     labels = [
@@ -179,7 +193,9 @@ def _embedding(op: Op, result: torch.Size, number: int) -> Label:
 
 def _index(op: Op, result: torch.Size, number: int) -> Label:
     first = next(axis for axis, index in enumerate(op.named["indices"]) if index is not None)
-    before = op.shapes[0]
+    before, one_index = op.shapes[0], len(op.tensors) == 2 and op.tensors[1].dtype in (torch.int32, torch.int64)
+    if one_index and first == 0 and op.labels[0].kind <= Kind.LEARNED:  # a look-up in a table
+        return op.move(result, lambda axis: axis, 1)._replace(learned=op.labels[0].learned)
     return op.move_first(result, lambda axis: axis if axis < first and before[:first] == result[:first] else -1)
 
 
@@ -200,7 +216,16 @@ def _product(op: Op, result: torch.Size, number: int) -> Label:
     leading = len(result) == 3 and all(axis_of(result, step, op.size) == 0 for label in labels for step in label.steps)
     if not leading and any(label.kind is Kind.LOST for label in labels):
         return LOST
-    return agreed(labels)
+    return agreed(labels)._replace(lifted=False)
+
+
+def _convolution(op: Op, result: torch.Size, number: int) -> Label:
+    return _spatial(op, result, number)._replace(lifted=False)
+
+
+def _frames(op: Op, result: torch.Size, number: int) -> Label:
+    """How `stft` cuts each signal into windows."""
+    return _spatial(op, result, number) if op.named["stride"][0] == inner(op.shapes[0], 0) else LOST
 
 
 def _constant(op: Op, result: torch.Size, number: int) -> Label:
@@ -214,7 +239,9 @@ _FAMILIES: dict[Rule, str] = {
     "elu celu mish softplus softshrink hardshrink leaky_relu threshold masked_fill where floor_divide tril triu "
     "hardswish hardsigmoid mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits",
     _copy: "copy",
-    _keeps_axes: "slice split split_with_sizes unsafe_split constant_pad_nd glu scatter scatter_add index_put",
+    _keeps_axes: "split split_with_sizes unsafe_split constant_pad_nd glu scatter_add index_put",
+    _slice: "slice",
+    _scatter: "scatter",
     _along_axes: "_softmax _log_softmax _safe_softmax flip roll cumsum cumprod sort topk index_select gather "
     "_fft_r2c _fft_c2c _fft_c2r",
     _reduce: "sum mean amax amin max min argmax argmin prod var std var_mean std_mean logsumexp linalg_vector_norm "
@@ -225,7 +252,9 @@ _FAMILIES: dict[Rule, str] = {
     _embedding: "embedding",
     _index: "index _unsafe_index",
     _product: "mm addmm _addmm_activation bmm baddbmm mv addmv dot",
-    _spatial: "convolution im2col col2im unfold pixel_shuffle pixel_unshuffle channel_shuffle "
+    _convolution: "convolution",
+    _frames: "as_strided",
+    _spatial: "im2col col2im unfold pixel_shuffle pixel_unshuffle channel_shuffle "
     "grid_sampler_2d grid_sampler_3d _transformer_encoder_layer_fwd",
     _constant: "zeros_like ones_like full_like empty_like rand_like randn_like new_zeros new_ones new_full",
 }

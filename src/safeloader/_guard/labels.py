@@ -40,7 +40,7 @@ class Label(NamedTuple):
     steps: frozenset[int] = frozenset()  # for ONE: the sample's number
     origin: Origin | None = None
     learned: bool = False  # it has passed through parameters
-    lifted: bool = False  # it was given an axis in this call, so broadcasting is meant
+    lifted: bool = False  # it was given an axis of 1 since its last weights, so broadcasting is meant
 
 
 FIXED, LEARNED = Label(Kind.FIXED), Label(Kind.LEARNED, learned=True)

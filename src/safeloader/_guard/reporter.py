@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -20,6 +21,12 @@ _SPEAK_FOR_THEMSELVES = (*CONVOLUTIONS, *SEQUENCE_LAYERS, nn.Linear)
 
 def _spoken(name: str) -> str:
     return f"layer {name}" if name[0].isdigit() else name
+
+
+def add_notes(error: Exception, findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        if finding.check != "not-checked":
+            vars(error).setdefault("__notes__", []).append(f"safeloader: {finding.check}: {finding}")
 
 
 class Reporter:

@@ -15,7 +15,9 @@ from .labels import Kind, Label, Origin, axis_of, varies
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 SEQUENCE_LAYERS = (nn.RNNBase, nn.MultiheadAttention, nn.TransformerEncoderLayer)
+FUSED_ATTENTION = "scaled_dot_product_attention"
 
+_ATTENTION_KERNELS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
 _LAYOUTS = {3: "[N, C, L]", 4: "[N, C, H, W]", 5: "[N, C, D, H, W]"}
 _INPUTS = {3: "signal", 4: "image", 5: "volume"}
 _MOST_COLOURS = 4
@@ -66,7 +68,9 @@ def unbatched_convolution(tensor: torch.Tensor, shape: Sequence[int], size: int,
 
 def _convolution(op: Op, scene: Scene) -> Verdict | None:
     label, shape, kernel = op.labels[0], op.shapes[0], op.shapes[1]
-    if label.kind is not Kind.BATCH or op.labels[1].kind > Kind.LEARNED or len(shape) not in _LAYOUTS:
+    # A filter that is kept as a plain tensor has no label. One that is made from the samples comes with groups.
+    fixed = op.labels[1].kind is Kind.LOST and not op.tensors[1].requires_grad and op.named["groups"] == 1
+    if label.kind is not Kind.BATCH or not (fixed or op.labels[1].kind <= Kind.LEARNED) or len(shape) not in _LAYOUTS:
         return None
     groups = op.named["groups"] if shape[1] % op.named["groups"] == 0 else 1
     grouped = (shape[0], groups, shape[1] // groups, *shape[2:])
@@ -157,9 +161,12 @@ def _pairing(op: Op, scene: Scene) -> Verdict | None:
         return None
     if any(axis_of(result, a, op.size) == axis_of(result, b, op.size) for a in one.steps for b in other.steps):
         return None
-    # Outside torch's losses, an axis that was added in this very call shows that pairs are wanted.
-    unmeant = len(op.shapes[0]) != len(op.shapes[1]) and not any(label.lifted for label in op.labels)
-    if op.tensors[0].requires_grad == op.tensors[1].requires_grad or not (unmeant or scene.in_loss_function()):
+    # Outside torch's losses, an axis that was added in this very call shows that pairs are wanted. In them, two do.
+    lifted = [label.lifted for label in op.labels]
+    meant = len(op.shapes[0]) == len(op.shapes[1]) or any(lifted) or result in op.shapes
+    if op.tensors[0].requires_grad == op.tensors[1].requires_grad:
+        return None
+    if all(lifted) if scene.in_loss_function() else meant:
         return None
     prediction, target = (
         _unexpanded(tensor) for tensor in sorted(op.tensors, key=lambda tensor: not tensor.requires_grad)
@@ -169,6 +176,30 @@ def _pairing(op: Op, scene: Scene) -> Verdict | None:
     return Verdict(
         "loss-broadcast", problem, f"prediction {prediction} against target {target}", (advice,), function=op.name
     )
+
+
+def _attention(op: Op, scene: Scene) -> Verdict | None:
+    label, shape = op.labels[1], op.shapes[1]
+    if label.kind is not Kind.BATCH or shape[-2] != op.size:  # samples packed into one sequence come with a mask
+        return None
+    if any(axis_of(shape, step, op.size) != len(shape) - 2 for step in label.steps):
+        return None
+    problem = f"reads the batch of {op.size} samples as time steps, so the samples attend to one another"
+    got = f"keys of {typed(op.tensors[1])}, read as [N, heads, T, F]"
+    level: Level = "warning" if shape[0] == 1 else "error"
+    advice = "keep the batch on axis 0: from [N, T, heads, F], use transpose(1, 2)"
+    return Verdict("batch-as-time", problem, got, (advice,), level, label.origin, FUSED_ATTENTION)
+
+
+def _packing(op: Op, scene: Scene) -> Verdict | None:
+    label, shape, batch_first = op.labels[0], op.shapes[0], op.named["batch_first"]
+    time = int(batch_first)
+    if label.kind is not Kind.BATCH or any(axis_of(shape, step, op.size) != time for step in label.steps):
+        return None
+    problem = f"reads the batch of {op.size} samples as time steps"
+    got = f"{typed(op.tensors[0])}, with batch_first={batch_first}"
+    advice = f"pass batch_first={not batch_first} to pack_padded_sequence"
+    return Verdict("batch-as-time", problem, got, (advice,), origin=label.origin, function="pack_padded_sequence")
 
 
 def _unexpanded(tensor: torch.Tensor) -> list[int]:
@@ -181,6 +212,8 @@ OP_RULES: dict[str, Callable[[Op, Scene], Verdict | None]] = {
     **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"), _product),
     **dict.fromkeys(("_softmax", "_log_softmax"), _softmax),
     **dict.fromkeys(_PAIRINGS, _pairing),
+    **dict.fromkeys((f"_scaled_dot_product_{kernel}" for kernel in _ATTENTION_KERNELS), _attention),
+    "_pack_padded_sequence": _packing,
     "scatter": _scatter,
 }
 
@@ -219,6 +252,14 @@ def sequence_layer(module: Any, tensor: torch.Tensor, label: Label, scene: Scene
     else:
         advice = "build the layer with batch_first=True, or pass x.transpose(0, 1)"
     return Verdict("batch-as-time", problem, got, (advice,), origin=label.origin)
+
+
+def recurrent_cell(tensor: torch.Tensor, step: Label, state: Label, scene: Scene) -> Verdict | None:
+    if not scene.shuffled or step.kind is not Kind.ONE or state.kind is not Kind.ONE or step.steps == state.steps:
+        return None
+    problem = f"reads the batch of {scene.size} samples as time steps, so its state runs from one sample into the next"
+    advice = "on [N, T, F], step through x.unbind(1) or x[:, t]; iterating over x gives the samples"
+    return Verdict("batch-as-time", problem, typed(tensor), (advice,), origin=step.origin)
 
 
 def one_sample_output(outputs: Sequence[tuple[torch.Tensor, Label]], size: int) -> Verdict | None:

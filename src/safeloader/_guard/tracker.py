@@ -17,7 +17,7 @@ from .._batches import tensors_in
 from .._frames import is_ours, users_line
 from . import compat, flow, rules
 from .evidence import Evidence
-from .labels import FIXED, LEARNED, LOST, Kind, Label, Origin, merged, moved
+from .labels import FIXED, LEARNED, LOST, MIXED, Kind, Label, Origin, inner, merged, moved
 from .rules import Scene, Verdict
 
 _PLUMBING = ("torch._ops", "torch._dynamo", "torch._compile")
@@ -128,6 +128,8 @@ class Tracker:
         )
         # Compiled code fills empty tensors where no mode can see it.
         default = LOST if op.name in ("empty", "empty_strided") else merged(op.labels)
+        if default is LOST and op.name in ("select", "unbind") and op.axis() == 0:
+            default = MIXED  # probably one sample, whose channels must not be taken for the batch
         for number, output in enumerate(outputs):
             self._labels[output] = label = rule(op, output.shape, number) if rule else default
             if label.kind > Kind.LEARNED and compat.mutates(op.function) and op.labels[0].kind <= Kind.LEARNED:
@@ -138,11 +140,19 @@ class Tracker:
         verdict = like = None
         with contextlib.suppress(Exception):
             if isinstance(module, rules.CONVOLUTIONS):
+                self.saw_a_batched_convolution |= arguments[0].dim() == len(module.kernel_size) + 2
                 verdict = self._lost_on_the_way(module, arguments[0])
+            elif isinstance(module, nn.RNNCellBase):
+                step, *states = tensors_in([*arguments, *options.values()])
+                like = step if self.label(step).kind is Kind.ONE else None
+                if states:
+                    verdict = rules.recurrent_cell(step, self.label(step), self.label(states[0]), self.scene)
             elif isinstance(module, rules.SEQUENCE_LAYERS) and not self.scene.guessed and self.scene.size > 1:
                 like, mixed = rules.sequence_inputs(module, arguments, options) or (None, None)
                 if isinstance(mixed, torch.Tensor) and (label := self.label(mixed)).kind is Kind.BATCH:
                     verdict = rules.sequence_layer(module, mixed, label, self.scene)
+                    if verdict is not None:
+                        self._labels[mixed] = MIXED  # or the attention inside a layer would say it again
         if verdict is not None:
             self._report(verdict)
         return like if verdict is None else None
@@ -155,11 +165,22 @@ class Tracker:
         if size == 1:  # harmless unless torch is about to refuse it
             wrong = module.in_channels > 1 and self.label(tensor).kind is Kind.BATCH and not self.scene.guessed
         else:
-            wrong = self.label(tensor).kind is Kind.LOST and module.groups != size
+            kind = self.label(tensor).kind  # circular padding is about to lose the axis
+            lost = kind is Kind.LOST or (
+                kind is Kind.BATCH and module.padding_mode == "circular" and self._leads(tensor)
+            )
+            wrong = lost and module.groups != size
         return rules.unbatched_convolution(tensor, tensor.shape, size, self.scene.guessed) if wrong else None
+
+    def _leads(self, tensor: torch.Tensor) -> bool:
+        return self.label(tensor).steps == {inner(tensor.shape, 0)}
 
     def after_layer(self, module: Any, like: Any, result: Any) -> None:
         with contextlib.suppress(Exception):
+            if like is not None and isinstance(module, nn.RNNCellBase):  # its gates are summed in place
+                for state in tensors_in(result):
+                    self._labels[state] = self.label(like)._replace(learned=True)
+                    self._written.discard(compat.storage_id(state))
             if not isinstance(like, torch.Tensor) or (label := self.label(like)).kind is not Kind.BATCH:
                 return
             label, size = label._replace(learned=True), self.scene.size
