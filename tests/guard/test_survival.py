@@ -18,6 +18,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 
 GOOD, BAD = torch.randn(2, 8, 9, 9), torch.randn(8, 9, 9)
 
+KEEPS_LAYERS_WHOLE = torch.__version__ < "2.10"
+
+
+def needs_traced_layers(needed=True):
+    if needed and KEEPS_LAYERS_WHOLE:
+        pytest.skip("this compiler does not trace into torch's own layers")
+
 
 class Model(nn.Module):
     def __init__(self):
@@ -74,6 +81,21 @@ def test_a_pickle_does_not_need_this_package(model):
     assert list(model.state_dict()) == list(Model().state_dict())
 
 
+def test_a_model_that_is_already_scripted():
+    guard(scripted := torch.jit.script(plain := Model()))
+    guard(outer := nn.Sequential(scripted))
+    assert torch.equal(outer(GOOD), plain(GOOD))
+    assert torch.equal(scripted(GOOD), plain(GOOD))
+    torch.jit.save(copy.deepcopy(scripted), io.BytesIO())
+
+
+@pytest.mark.parametrize("name", ["deepcopy", "pickle"])
+def test_a_copy_compiles_with_its_own_weights(name, model):
+    duplicate = COPIES[name](model).requires_grad_(False)
+    duplicate.body[2].weight.zero_()
+    assert torch.equal(torch.compile(duplicate, fullgraph=True, backend="eager")(GOOD), duplicate(GOOD))
+
+
 def test_symbolic_tracing(model):
     assert torch.equal(torch.fx.symbolic_trace(model)(GOOD), model(GOOD))
 
@@ -84,6 +106,7 @@ def counting(graphs):
 
 @pytest.mark.parametrize("in_place", [False, True])
 def test_compiling_makes_one_graph_and_says_what_is_not_checked(in_place, model):
+    needs_traced_layers(in_place)
     graphs = []
     options = {"fullgraph": True, "backend": counting(graphs)}
     compiled = (model.compile(**options) or model) if in_place else torch.compile(model, **options)
@@ -97,6 +120,7 @@ def test_compiling_makes_one_graph_and_says_what_is_not_checked(in_place, model)
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @pytest.mark.parametrize("make", [Model, lambda: nn.Conv2d(8, 2, 3), lambda: Model().body])
 def test_a_compiled_model_still_catches_an_unbatched_batch(make, backend):
+    needs_traced_layers(backend == "eager")
     torch.compiler.reset()
     guard(model := make())
     with warned():
@@ -111,6 +135,7 @@ def test_a_compiled_training_step(model):
 
 
 def test_identical_blocks_share_one_compilation():
+    needs_traced_layers()
     torch.compiler.reset()
     graphs = []
     guard(model := nn.Sequential(*(nn.Sequential(nn.Conv2d(8, 8, 1), nn.ReLU()) for _ in range(12))))

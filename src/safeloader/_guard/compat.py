@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
@@ -17,6 +18,8 @@ __all__ = ["TorchDispatchMode"]
 # `Module.__call__` runs this attribute in place of the usual call if it is set, and `Module.__getstate__` drops it.
 CALL_SLOT = "_compiled_call_impl"
 _MARK = -1
+_COMPILER_ENTERS_CALLS = torch.__version__ >= "2.10"
+_NEEDS_OWN_CALL = _COMPILER_ENTERS_CALLS and torch.__version__ < "2.14"
 
 _C: Any = torch._C
 _frames = _C._dynamo.eval_frame
@@ -42,6 +45,25 @@ def show_to_compiler(module: torch.nn.Module, shown: bool) -> None:
         table[_MARK] = True
     elif isinstance(table, dict):
         table.pop(_MARK, None)
+    if not _NEEDS_OWN_CALL or not isinstance(table, dict) or type(module).__call__ is not torch.nn.Module.__call__:
+        return
+    if shown:
+        vars(module).setdefault("__call__", _OwnCall(module))
+    elif isinstance(vars(module).get("__call__"), (_OwnCall, functools.partial)):
+        del vars(module)["__call__"]
+
+
+class _OwnCall:
+    """An older compiler ignores that table, but not a `__call__` on the instance, which Python never uses."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = weakref.ref(module)
+
+    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        return self._module()(*arguments, **options)  # type: ignore[misc]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self._module(),)
 
 
 def hide_from_torchscript() -> None:
@@ -56,7 +78,8 @@ def run_while_tracing(function: Callable[..., Any]) -> None:
 
 
 def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
-    return vars(module).get("_modules", {}).get("_orig_mod")  # type: ignore[no-any-return]
+    children = vars(module).get("_modules")  # a scripted module's is not a dict
+    return children.get("_orig_mod") if isinstance(children, dict) else None
 
 
 def compiler_is_loaded() -> bool:
@@ -64,7 +87,20 @@ def compiler_is_loaded() -> bool:
 
 
 def is_exporting() -> bool:
-    return bool(getattr(torch.compiler, "is_exporting", bool)())
+    # Not `torch.compiler.is_exporting()`, which some versions of the compiler take to be always true.
+    return bool(getattr(torch.compiler, "_is_exporting_flag", False))
+
+
+def _in_any_stage_of_compiling() -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    return torch._guards.TracingContext.try_get() is not None and not torch.compiler.is_compiling()  # not export
+
+
+never_compile(_in_any_stage_of_compiling.__code__)
+
+# An old compiler keeps torch's own layers whole, and it is the backend that calls them, on fake tensors.
+is_being_compiled = torch.compiler.is_dynamo_compiling if _COMPILER_ENTERS_CALLS else _in_any_stage_of_compiling
 
 
 def in_backward() -> bool:

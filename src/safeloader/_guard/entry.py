@@ -16,12 +16,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 
 from .. import _batches
 from .._errors import BatchAxisError
 from . import compat, compiled, evidence
 from .call import Call
+from .compat import is_being_compiled
 from .reporter import Reporter, add_notes
 from .rules import CONVOLUTIONS
 
@@ -60,7 +60,7 @@ class Entry:
         return type(None), ()  # for the classes whose own `__getstate__` or `__deepcopy__` keeps this slot
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
-        if is_dynamo_compiling():
+        if is_being_compiled():
             return self._traced(arguments, options)
         # Not `self.module`: DataParallel's replicas are shallow copies that share this object.
         module = sys._getframe(1).f_locals["self"]
@@ -97,9 +97,14 @@ class Entry:
     def _traced(self, arguments: Any, options: Any) -> Any:
         """The compiler runs this once, symbolically."""
         if not compat.is_exporting():
-            compiled.while_tracing(self.token)
+            token = self.token
+            if torch.compiler.is_dynamo_compiling():
+                compiled.while_tracing(token)
+            else:  # a backend, which takes only fake tensors
+                compiled.say_not_checked(self.reporter)
+                token = torch.tensor(self.number, device="cpu")
             if self.unbatched_rank and arguments and arguments[0].dim() == self.unbatched_rank:
-                checked = torch.ops.safeloader.unbatched(arguments[0], self.token, torch.is_grad_enabled())
+                checked = torch.ops.safeloader.unbatched(arguments[0], token, torch.is_grad_enabled())
                 arguments = (checked, *arguments[1:])
         return self.module()._call_impl(*arguments, **options)  # type: ignore[union-attr]
 
