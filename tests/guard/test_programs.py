@@ -294,6 +294,30 @@ def a_table_that_is_spelt_out(run):
     loss(nn.Linear(4, 1)(x)[:, 0], y)
 
 
+@gives()
+def one_latent_code_as_long_as_the_labels(run):
+    generator = run.guard(nn.ConvTranspose2d(B, 3, 4))
+    for _ in run.load((3, 4, 4), ()):
+        generator(torch.randn(1, B, 1, 1))
+
+
+@gives()
+def time_major_micro_batches_and_doubled_batches(run):
+    model = run.guard(nn.GRU(4, 3))
+    for (x,) in run.load((B, 3)):
+        features = nn.Linear(3, 4)(x)
+        model(features[: B // 2].transpose(0, 1))
+        model(torch.cat([features, features]).transpose(0, 1))
+
+
+@gives()
+def sequences_as_long_as_another_loaders_batch(run):
+    model = run.guard(nn.GRU(4, 3))
+    for _, (x,) in zip(run.load((5,)), run.load((B, 3), size=7)):
+        model(nn.Linear(3, 4)(x).transpose(0, 1))
+        break
+
+
 def test_warn_mode_explains_a_crash_on_the_short_last_batch():
     guard(model := nn.Conv2d(B, 2, 3), mode="warn")
     with warned(), pytest.raises(RuntimeError, match="channels") as caught:

@@ -77,8 +77,10 @@ def _sizes(shape: Sequence[int]) -> list[int]:
 def _could_be_copy(tensor: torch.Tensor, field: Field) -> bool:
     if tensor.grad_fn is not None or _sizes(tensor.shape) != _sizes(field.shape):
         return False
-    # One axis is little to go by, and a preview of one code looks like the labels.
-    return len(_sizes(field.shape)) > 1 or tensor.shape == field.shape or torch.is_grad_enabled()
+    if len(_sizes(field.shape)) > 1 or tensor.shape == field.shape:
+        return True
+    # One axis is little to go by: one latent code, or a preview of it, looks like the labels.
+    return torch.is_grad_enabled() and tensor.shape[:1] != (1,)
 
 
 def _axes_in_copy(copy: torch.Tensor, size: int, fields: Sequence[Field]) -> list[int]:
@@ -131,9 +133,20 @@ def _led_by(tensors: Sequence[torch.Tensor], size: int) -> list[tuple[torch.Tens
     return _hypotheses([tensor for tensor in tensors if tensor.shape[0] == size], size)
 
 
+def _outermost(tensor: torch.Tensor) -> int:
+    """The size of the axis that comes first in memory, which a transpose does not change."""
+    return max((stride * (size > 1), size) for stride, size in zip(tensor.stride(), tensor.shape))[1]
+
+
+def _is_time_major(tensor: torch.Tensor, sizes: Sequence[int | None]) -> bool:
+    """True for the transpose of a micro-batch, a doubled batch or another loader's, whatever its length."""
+    rows, length = _outermost(tensor), tensor.shape[0]
+    return rows != length and (rows in sizes or length % rows == 0 or rows == 2 * length)
+
+
 def _was_led_by(tensor: torch.Tensor, size: int) -> bool:
     """True also after a transpose. A later axis of that size is not enough: the last batch may be shorter."""
-    return size in (tensor.shape[0], max(zip(tensor.stride(), tensor.shape))[1])
+    return size in (tensor.shape[0], _outermost(tensor))
 
 
 def gather(tensors: Sequence[torch.Tensor], batch_size: int | None, has_taken_batches: bool) -> Evidence | None:
@@ -164,8 +177,9 @@ def gather(tensors: Sequence[torch.Tensor], batch_size: int | None, has_taken_ba
 def _unlocated(tensors: Sequence[torch.Tensor], has_taken_batches: bool) -> Evidence | None:
     training = torch.is_grad_enabled()
     live = [loader.batches[-1] for loader in list(_batches.live.values()) if loader.batches]
+    upright = [tensor for tensor in tensors if not _is_time_major(tensor, [batch.size for batch in live])]
     for batch in live if training else ():
-        if batch.size and batch.size > 1 and (inputs := _led_by(tensors, batch.size)):
+        if batch.size and batch.size > 1 and (inputs := _led_by(upright, batch.size)):
             return Evidence(batch.size, inputs, batch.shuffled)
     if any(batch.size is None or batch.size == 1 for batch in live) or (not training and (live or has_taken_batches)):
         return None
