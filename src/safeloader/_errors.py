@@ -103,7 +103,14 @@ def is_machine_fault(error: BaseException) -> bool:
         return True
     if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC):
         return True
-    words = ("DefaultCPUAllocator", "out of memory", "Too many open files", "Cannot allocate memory")
+    words = (
+        "DefaultCPUAllocator",
+        "error: out of memory",
+        "backend out of memory",
+        "CUDA out of memory",
+        "Too many open files",
+        "Cannot allocate memory",
+    )
     exhausted = isinstance(error, (RuntimeError, OSError)) and any(word in error_text(error) for word in words)
     return exhausted or is_out_of_shared_memory(error)
 
@@ -183,7 +190,10 @@ def _prints_safely(error: BaseException) -> bool:
 def _combined(base: type[Exception]) -> type[SampleError]:
     if issubclass(base, SampleError):
         return base
-    return type("SampleError", (SampleError, base), {"__module__": "safeloader"})
+    body: dict[str, Any] = {"__module__": "safeloader"}
+    if hasattr(base, "__getattr__"):  # as HTTPError's, which needs its constructor to have run
+        body["__getattr__"] = lambda self, name: object.__getattribute__(self, name)
+    return type("SampleError", (SampleError, base), body)
 
 
 def _blank_error(cause: Cause | None) -> SampleError:
@@ -209,5 +219,7 @@ def sample_error(finding: Finding, cause: Cause | None = None) -> SampleError:
                 setattr(error, name, pickle.loads(data))
         shown = cause.live is not None and _prints_safely(cause.live)
         BaseException.__setattr__(error, "__cause__", cause.live if shown else OriginalTraceback(cause.trace))
+    if isinstance(error, SyntaxError):  # tracebacks print this in place of the message
+        error.msg = str(finding)
     error.args, error.finding, error._cause = (str(finding),), finding, cause
     return error

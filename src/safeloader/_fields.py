@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import copy
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -182,8 +184,10 @@ def layout_of(sample: Any) -> Layout:
 
 def copy_containers(value: Any, depth: int = 0) -> Any:
     """New dicts and lists around the same arrays, for a `collate_fn` that pops from its samples."""
-    if depth < 4 and type(value) in (list, tuple):
-        return type(value)(copy_containers(item, depth + 1) for item in value)
-    if depth < 4 and type(value) is dict:
+    cls = type(value)
+    if cls is dict and depth < 4:
         return {key: copy_containers(item, depth + 1) for key, item in value.items()}
-    return value
+    if (cls is list or cls is tuple) and depth < 4:
+        is_flat = len(value) > 16 and type(value[0]) in (int, float, str)
+        return cls(value) if is_flat else cls([copy_containers(item, depth + 1) for item in value])
+    return copy.copy(value) if isinstance(value, (dict, collections.UserDict)) and depth < 4 else value

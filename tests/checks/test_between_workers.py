@@ -57,6 +57,11 @@ def test_a_generator_that_every_worker_has_a_copy_of(noise):
     assert "Noise holds (dataset.make.generator)" in str(finding)
 
 
+def test_a_generator_that_is_made_on_first_use():
+    dataset = Made(40, lambda i: vars(dataset).setdefault("generator", random.Random(0)).random())
+    assert checks(dataset) == ["shared-rng"]
+
+
 def test_generators_that_are_reseeded_or_unused_are_no_alarm():
     def reseed(worker):
         get_worker_info().dataset.make.generator.seed(worker)

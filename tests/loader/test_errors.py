@@ -1,8 +1,10 @@
 import errno
+import io
 import json
 import pickle
 import threading
 import traceback
+import urllib.error
 
 import pytest
 import torch
@@ -51,12 +53,14 @@ def local_error():
         (UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"), UnicodeDecodeError),
         (local_error(), KeyError),
         (AssertionError(), AssertionError),
+        (SyntaxError("broken PNG file"), SyntaxError),
+        (urllib.error.HTTPError("url", 404, "Not Found", {}, io.BytesIO()), urllib.error.HTTPError),
     ],
 )
 def test_exceptions_that_torch_cannot_rebuild(original, cls, workers):
     error = error_of(raising(original), num_workers=workers)
     assert isinstance(error, cls)
-    assert error.index == 5
+    assert "SampleError: sample 5 " in printed(error)
 
 
 def test_stopiteration_does_not_end_the_epoch(workers):

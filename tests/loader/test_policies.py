@@ -1,4 +1,5 @@
 import errno
+import functools
 import json
 import math
 import shutil
@@ -79,6 +80,35 @@ def test_substitutes_come_from_the_sampler_and_all_losses_are_logged(batch_size,
     lines = [json.loads(line) for line in (tmp_path / "log.jsonl").read_text().splitlines()]
     assert sorted(line["index"] for line in lines) == list(bad)
     assert {"version", "time", "host", "rank", "worker", "epoch", "batch", "action", "check", "file"} <= set(lines[0])
+
+
+def test_a_collate_that_sorts_and_pops_loses_no_good_sample(workers):
+    def collate(samples):
+        samples.sort(key=lambda sample: -sample["label"])
+        labels = [sample.pop("label") for sample in samples]
+        return torch.stack([sample["x"] for sample in samples]), labels
+
+    dataset = Made(8, lambda i: {"x": Numbers(odd=[2])[i], "label": i})
+    loader = SafeDataLoader(dataset, 8, collate_fn=collate, on_error="drop", num_workers=workers)
+    with warned() as findings:
+        ((_, labels),) = loader
+    assert labels[::-1] == loader.indices == [0, 1, 3, 4, 5, 6, 7]
+    assert [finding.index for finding in findings] == [2]
+
+
+def test_diagnosis_moves_no_open_file(tmp_path):
+    values = np.arange(4000.0)
+    values[5] = np.nan
+    values.tofile(tmp_path / "values")
+    with open(tmp_path / "values", "rb", buffering=64) as file:
+        read = functools.cache(lambda: file)
+
+        def value(index):
+            read().seek(8 * index)
+            return np.frombuffer(read().read(8)).copy()
+
+        with warned():
+            np.testing.assert_array_equal(torch.cat(list(SafeDataLoader(Made(4000, value), 4))).flatten(), values)
 
 
 def test_a_bad_sample_of_a_stream_can_be_dropped(workers):

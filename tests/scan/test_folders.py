@@ -35,6 +35,16 @@ def test_a_folder_as_people_have_it(tmp_path):
     assert "1 .txt" in str(report)
 
 
+def test_masks_beside_their_images_are_not_bad_samples(tmp_path):
+    for folder, mode, number in (("images", "RGB", 12), ("masks", "L", 10)):
+        (tmp_path / folder).mkdir()
+        for index in range(number):
+            Image.new(mode, (8, 8)).save(tmp_path / folder / f"{index}.png")
+    report = scan(tmp_path, progress=False)
+    assert report.bad_indices == []
+    assert "masks" in report.findings[0].problem
+
+
 class Payload:
     def __init__(self, path):
         self.path = path

@@ -2,6 +2,7 @@ import html.parser
 import json
 import os
 import pathlib
+import shutil
 
 import numpy as np
 import pytest
@@ -132,6 +133,18 @@ def test_exclude_refuses_an_index_that_has_another_file(tmp_path):
     report = scan(dataset, progress=False)
     assert len(exclude(dataset, report)) == len(exclude(Subset(dataset, range(24)), report)) == 23
     paths.reverse()
+    with pytest.raises(ValueError, match="is now"):
+        exclude(dataset, report)
+
+
+def test_exclude_tells_a_copy_of_the_data_from_its_namesake(tmp_path):
+    paths = npy_files(tmp_path / "train" / "cats")
+    paths[5].write_bytes(b"?")
+    dataset = Made(len(paths), lambda i: np.load(paths[i]))
+    report = scan(dataset, progress=False)
+    paths[:] = sorted(shutil.copytree(tmp_path / "train", tmp_path / "copy").glob("cats/*"))
+    assert len(exclude(dataset, report)) == 23
+    paths[:] = npy_files(tmp_path / "validation" / "cats")
     with pytest.raises(ValueError, match="is now"):
         exclude(dataset, report)
 

@@ -101,6 +101,7 @@ def pad(samples):
         DataLoader(Numbers(25), 4, drop_last=True, collate_fn=lambda samples: torch.stack(samples).view(4, 3)),
         DataLoader({"a": 1, "b": 2}, 2, sampler=["a", "b"]),
         DataLoader([], 2),
+        DataLoader([torch.zeros(300 - i) for i in range(299)], 8, collate_fn=torch.nn.utils.rnn.pack_sequence),
     ],
 )
 def test_right_loaders_have_no_findings(loader):
@@ -110,7 +111,30 @@ def test_right_loaders_have_no_findings(loader):
 def test_what_breaks_a_custom_collate_or_batch_is_found():
     stacking = DataLoader(Numbers(300, odd=[0, 170]), 8, collate_fn=lambda samples: default_collate(samples))
     assert scan(stacking).bad_indices == [0, 170]
-    assert scan(DataLoader(Numbers(odd=[3]), batch_sampler=[[0, 1], [2, 3], [4, 5]])).bad_indices == [3]
+    buckets = Made(64, lambda i: torch.zeros(99 if i == 50 else 1 + i // 8))
+    assert scan(DataLoader(buckets, batch_sampler=torch.arange(64).view(8, 8).tolist())).bad_indices == [50]
+
+
+@pytest.mark.parametrize("odd", [range(12), range(700, 900), range(8, 13)])
+def test_adjacent_bad_samples_under_a_collate_that_pads_and_filters(odd, workers):
+    dataset = Made(2000, lambda i: None if i % 7 == 6 else torch.zeros(1 + i % 9, 5 if i in odd else 4))
+    loader = DataLoader(dataset, 8, collate_fn=lambda samples: pad([each for each in samples if each is not None]))
+    assert scan(loader, num_workers=workers).bad_indices == [index for index in odd if index % 7 != 6]
+
+
+def test_a_sample_that_a_collate_refuses_on_its_own():
+    def collate(samples):
+        assert max(samples) < 500
+        return samples
+
+    assert scan(
+        DataLoader([i * (1000 if i in (3, 250) else 1) for i in range(300)], 8, collate_fn=collate)
+    ).bad_indices == [3, 250]
+
+
+def test_several_datasets_at_once_are_refused():
+    with pytest.raises(TypeError, match="tuple of several"):
+        scan((Numbers(), Numbers()))
 
 
 def test_a_variable_axis_blames_no_sample_and_is_not_remembered(monkeypatch):
@@ -160,7 +184,7 @@ def test_a_stream_is_read_to_its_first_exception(workers):
     assert report.bad_indices == []
 
 
-def test_an_in_place_transform(tmp_path):
+def test_an_in_place_transform(tmp_path, workers):
     store = np.lib.format.open_memmap(tmp_path / "data.npy", "w+", np.float32, (50, 4))
     store[:] = 1
 
@@ -171,7 +195,8 @@ def test_an_in_place_transform(tmp_path):
 
     dataset = Made(50, halve)
     dataset.store = store
-    assert found(scan(dataset)) == [("in-place", None)]
+    assert found(scan(dataset, num_workers=workers)) == [("in-place", None)]
+    assert dataset.store is store
     assert (np.load(tmp_path / "data.npy") == 1).all()
     dataset.make = lambda index: dataset.store[index] * np.random.rand()
     assert scan(dataset).findings == []

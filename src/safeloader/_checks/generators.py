@@ -60,13 +60,19 @@ class HeldGenerators:
     """In a worker: the generators that the dataset holds when `worker_init_fn` is done."""
 
     def __init__(self, dataset: Any) -> None:
-        self._held = [
-            (name, type(holder).__name__, value, state, _digest(state))
-            for name, holder, value in holdings(dataset)
-            if issubclass(type(value), _GENERATORS) and not isinstance(value, random.SystemRandom)
-            for state in [_state(value)]
-        ]
-        self._last = {name: start for name, *_, start in self._held}
+        self._dataset = dataset
+        self._held: list[tuple[str, str, Any, Any, int]] = []
+        self._last: dict[str, int] = {}
+        self.look()
+
+    def look(self) -> None:
+        """Call it again for those that are made on first use."""
+        for name, holder, value in holdings(self._dataset):
+            is_seeded = issubclass(type(value), _GENERATORS) and not isinstance(value, random.SystemRandom)
+            if is_seeded and name not in self._last:
+                state = _state(value)
+                self._last[name] = _digest(state)
+                self._held.append((name, type(holder).__name__, value, state, self._last[name]))
 
     def drawn(self) -> list[Drawn]:
         """Those that have moved since the last call."""

@@ -7,11 +7,13 @@ import io
 import os
 import re
 import stat
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._datasets import holdings
 from .._findings import Finding
 
+_DESCRIPTORS = "/proc/self/fd"
 ADVICE = "open the file inside __getitem__, or once in each worker (in worker_init_fn, or on first use)"
 
 
@@ -38,6 +40,33 @@ def open_handles(dataset: Any) -> list[Handle]:
                     plain = re.sub(r"(\.(fp|fileobj|myfileobj|_fp|zip|fid|file))+$", "", name)
                     found.setdefault(file.fileno(), Handle(plain if "." in plain else name, file, file.fileno()))
     return list(found.values())
+
+
+def own_position(descriptor: int) -> bool:
+    """Give this process a position of its own in a file that it has inherited. It needs Linux's /proc."""
+    import fcntl
+
+    try:
+        fresh = os.open(f"{_DESCRIPTORS}/{descriptor}", fcntl.fcntl(descriptor, fcntl.F_GETFL))
+    except OSError:
+        return False
+    os.lseek(fresh, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+    os.dup2(fresh, descriptor, inheritable=False)
+    os.close(fresh)
+    return True
+
+
+def inherited(is_kind: Callable[[int], bool]) -> list[int]:
+    """This process's descriptors of one kind, such as `stat.S_ISREG`, where the system lists them."""
+    found = []
+    for name in os.listdir(_DESCRIPTORS) if lists_descriptors() else ():
+        with contextlib.suppress(OSError):
+            found += [int(name)] if int(name) > 2 and is_kind(os.fstat(int(name)).st_mode) else []
+    return found
+
+
+def lists_descriptors() -> bool:
+    return os.path.isdir(_DESCRIPTORS)
 
 
 def moved(handle: Handle) -> Finding:

@@ -37,7 +37,8 @@ class Dispute(NamedTuple):
 def comparable(trait: Trait) -> Trait:
     """The trait without what makes no difference between samples, such as Python ints among floats."""
     if trait.kind in ("number", "numbers") and trait.dtype in _PYTHON_NUMBERS:
-        return Trait(trait.kind, trait.shape)
+        is_record = trait.kind == "numbers" and (trait.shape or (0,))[0] <= 4  # as a tuple, it would be a sequence
+        return Trait("sequence" if is_record else trait.kind, trait.shape)
     return trait._replace(flipped=False) if trait.flipped else trait
 
 

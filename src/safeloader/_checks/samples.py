@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 from torch.utils.data import default_collate
@@ -51,7 +52,9 @@ def uncollatable(sample: Any) -> Fault | None:
         return Fault(Finding("collate", f"{error}, so it cannot be collated"))
     for path, value in fields:
         try:
-            default_collate([value])
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # of read-only arrays, about a batch that nobody gets
+                default_collate([value])
         except Exception as error:
             trait = trait_of(value)
             problem = f"{'holds' if path else 'is'} {trait.with_type}, which the default collate cannot batch"

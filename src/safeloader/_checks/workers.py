@@ -40,6 +40,8 @@ class Witness:
         # A stream rightly shuffles its shards with the same seed in every worker, before its first sample.
         if self._stream and self._batches == 1:
             drawn = []
+        elif self._generators and self._batches == 1:
+            self._generators.look()
         return Signs(digests, drawn, self._moved_handle())
 
     def _moved_handle(self) -> Finding | None:

@@ -77,7 +77,10 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    options = _parser().parse_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    options = _parser().parse_args(words)
+    if words[0] == "run":  # argparse would drop a "--" that is meant for the script
+        options.arguments = words[words.index(options.script, 1) + 1 :]
     try:
         return int(options.command(options))
     except (OSError, ValueError, TypeError, ImportError) as error:

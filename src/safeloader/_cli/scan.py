@@ -86,7 +86,8 @@ def find(target: str) -> Any:
     is_file = place.endswith(".py")
     if not (os.path.isfile(place) if is_file else importlib.util.find_spec(place.split(".")[0])):
         raise ValueError(f"there is no {'file' if is_file else 'module'} {place}")
-    with _users_code(f"importing {place}"):
+    in_package = is_file and os.path.exists(os.path.join(os.path.dirname(place), "__init__.py"))
+    with _users_code(f"importing {place}" + " (with relative imports, name it as package.module:name)" * in_package):
         module = _import_file(place) if is_file else importlib.import_module(place)
     try:
         found = functools.reduce(getattr, name.split("."), module)
@@ -106,13 +107,20 @@ def _check_writable(path: str) -> None:
 
 
 @contextlib.contextmanager
-def _process_group() -> Iterator[None]:
-    """Under torchrun. It comes after the user's code, which may have made its own."""
+def _found_by_all_ranks(target: str) -> Iterator[Any]:
+    """Under torchrun the user's code may make its own process group, or may need one, as DistributedSampler does."""
     launched = os.environ.get("WORLD_SIZE", "1") not in ("", "1") and "RANK" in os.environ
+    try:
+        found = find(target)
+    except UsersCodeFailed as error:
+        if not launched or dist.is_initialized() or "init_process_group" not in str(error.__cause__):
+            raise
+        dist.init_process_group("gloo", timeout=ranks.PATIENCE)
+        found = find(target)
     if launched and not dist.is_initialized():
         dist.init_process_group("gloo", timeout=ranks.PATIENCE)
     try:
-        yield
+        yield found
     finally:
         if launched:
             dist.destroy_process_group()
@@ -135,8 +143,7 @@ def main(options: argparse.Namespace) -> int:
     schema, ignore = read_schema(options.schema), read_ignore(options.ignore)
     for path in filter(None, (options.json, options.html)) if os.environ.get("RANK", "0") == "0" else ():
         _check_writable(path)
-    found = find(options.target)
-    with _process_group(), ranks.joined() as peers:
+    with _found_by_all_ranks(options.target) as found, ranks.joined() as peers:
         target = read_target(found, schema, None, ignore, shared_by_ranks=peers.size > 1)
         report = run_scan(target, peers, options.workers, options.limit, options.timeout, None)
         try:
@@ -146,4 +153,4 @@ def main(options: argparse.Namespace) -> int:
             peers.gather(None)  # torchrun ends every rank as soon as one exits with a status
     if (report.stopped or "").startswith(MACHINE_FAULT) or (report.stopped == INTERRUPTED and not report.findings):
         return 2
-    return 1 if report.findings else 0
+    return 1 if report.findings else 0 if report.scanned else 2

@@ -8,6 +8,8 @@ import multiprocessing
 import os
 import random
 import signal
+import socket
+import stat
 import sys
 import time
 import warnings
@@ -16,10 +18,10 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from .._checks.handles import open_handles
+from .._checks import handles
 from .._randomness import random_state_kept
 
-SECONDS = 10.0
+SECONDS = 8.0
 
 _T = TypeVar("_T")
 Send = Callable[[Any], None]
@@ -34,7 +36,8 @@ def in_child(job: Callable[[Send], None], dataset: Any, seconds: float) -> tuple
 
     The child may advance generators, fill caches, hang or crash; the caller's dataset stays as it was.
     """
-    positions = [(handle, handle.position()) for handle in open_handles(dataset)]
+    shared = [] if handles.lists_descriptors() else handles.open_handles(dataset)
+    positions = [(handle, handle.position()) for handle in shared]
     state = random.getstate()  # `random` reseeds itself after a fork
     ours, theirs = multiprocessing.Pipe(duplex=False)
     messages: list[Any] = []
@@ -79,12 +82,23 @@ def _be_child(job: Callable[[Send], None], send: Send, state: Any, seconds: floa
         sys.stdout = sys.stderr = open(silence, "w")  # noqa: SIM115
         sys.setprofile(None)
         sys.settrace(None)
+        _let_go_of_the_parents_files(silence)
         torch.set_num_threads(1)  # the parent's thread pool does not survive a fork
         random.setstate(state)
         job(lambda message: send((message,)))
         send(None)
     finally:
         os._exit(0)
+
+
+def _let_go_of_the_parents_files(silence: int) -> None:
+    """Reading an inherited file would move the parent's position, and using a connection would garble its session."""
+    for descriptor in handles.inherited(stat.S_ISREG):
+        handles.own_position(descriptor)
+    for descriptor in handles.inherited(stat.S_ISSOCK):
+        with socket.socket(fileno=os.dup(descriptor)) as connection:
+            if connection.family in (socket.AF_INET, socket.AF_INET6):
+                os.dup2(silence, descriptor)
 
 
 def apart(job: Callable[[], _T], dataset: Any, *, or_here: bool) -> _T | None:

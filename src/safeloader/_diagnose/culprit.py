@@ -72,6 +72,7 @@ class Diagnoser:
         self._replays: collections.Counter[Any] = collections.Counter()
         self._frames_agree: dict[Any, bool] = {}
         self._fruitful: set[Any] = set()
+        self._hangs = False
         self._goods: dict[Any, list[Any]] = {}
         self._began, self._spent = time.monotonic(), 0.0
 
@@ -106,7 +107,7 @@ class Diagnoser:
         self, fault: Fault, key: Any, known_good: Callable[[], list[Any]], rewind: Rewind | None, delivered: bool
     ) -> None:
         """The costly part: a replay, for the first few faults of each cause and then as time allows."""
-        if fault.error is not None and is_machine_fault(fault.error):
+        if self._hangs or (fault.error is not None and is_machine_fault(fault.error)):
             return
         cause = (fault.finding.check, fault.finding.field, fault.finding.cause)
         began = time.monotonic()
@@ -116,6 +117,8 @@ class Diagnoser:
                 self._replays[cause] += 1
                 fault.finding = self._replay(fault, key, cause, known_good(), rewind, delivered) or fault.finding
                 self._spent += time.monotonic() - began
+                # A dataset that waits for a thread of its own never answers in a forked child.
+                self._hangs = not self._disposable and time.monotonic() - began >= apart.SECONDS
                 self._fruitful |= {cause} if fault.finding.files else set()
                 self._learn(fault, cause)
             elif fault.error is not None and fault.finding.file is None and self._frames_agree.get(cause):
@@ -150,7 +153,8 @@ def conclude(fault: Fault) -> None:
     if finding.help or (finding.index is None and finding.position is None):
         return
     in_the_file = "when read from the file" in (finding.origin or "") or finding.check in ("load", "worker-died")
-    if finding.file is not None and in_the_file and finding.transform is None:
+    in_the_code = finding.cause in ("KeyError", "AttributeError", "NameError", "TypeError") and not finding.origin
+    if finding.file is not None and in_the_file and finding.transform is None and not in_the_code:
         missing = finding.cause == "FileNotFoundError"
         what = "this part of the file" if finding.member else "the file"
         fault.advise("restore the file, or take it off the dataset's list" if missing else f"repair or remove {what}")

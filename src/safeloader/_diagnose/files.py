@@ -12,7 +12,7 @@ from typing import Any
 from .._datasets import inherits, innermost
 from .._findings import Fault
 from .._messages import cut
-from . import sources
+from . import generators, sources
 from .looks import is_odd
 from .sources import Source
 from .trace import Read, Trace
@@ -34,6 +34,8 @@ def name_files(fault: Fault, candidates: Sequence[Source], chosen: Source | None
 
 def from_exception(error: BaseException | None) -> Source | None:
     for link in (error, error.__cause__) if error else ():
+        if link and any(frame.f_globals.get("__name__") == "subprocess" for frame in sources.frames_of(link)[:1]):
+            return None  # what is missing is a program
         if isinstance(link, OSError) and (path := sources.as_path(link.filename)):
             return None if os.path.isdir(path) and not isinstance(link, IsADirectoryError) else Source(path)
         if type(link).__module__.startswith("webdataset") and isinstance(url := getattr(link, "url", None), str):
@@ -66,11 +68,13 @@ def from_frames(error: BaseException, stream: bool) -> tuple[list[Source], Sourc
         if sources.is_listing(frame):
             continue
         if stream and _is_generator(frame):
-            if keyed := [source for value in frame.f_locals.values() if (source := sources.keyed_source(value))]:
-                return keyed, keyed[0] if len(set(keyed)) == 1 else None
-            if sources.buffers(frame.f_locals):
+            if keyed := generators.keyed_sources(frame.f_locals):
+                return keyed, keyed[0] if len(keyed) == 1 else None
+            if generators.buffers(frame.f_locals):
                 break
-        elif not found and frame.f_code.co_name not in ("__getitem__", "__getitems__"):
+            found += generators.current_sources(frame.f_code, frame.f_locals)
+            continue
+        if not found and frame.f_code.co_name not in ("__getitem__", "__getitems__"):
             passed = sources.sources_in(sources.arguments(frame))
             given = passed[0] if len(passed) == 1 else None
         found += sources.sources_in(frame.f_locals.values())
@@ -92,14 +96,19 @@ def particular(bad: Trace, goods: Sequence[Trace]) -> tuple[list[Source], bool]:
     ours = [read.source for read in reads_of(bad)]
     theirs = [{read.source for read in reads_of(good)} for good in goods]
     common = set.intersection(*theirs) if theirs else set()
+    seen_by_all = set.intersection(*(set(good.seen) for good in goods)) if goods else set()
+    read_paths = {os.path.abspath(source.path) for source in ours}
+    named = [
+        s for s in sources.narrowest(bad.seen) if s not in seen_by_all and os.path.abspath(s.path) not in read_paths
+    ]
+    named = [] if bad.listed else named
     if own := [source for source in ours if source not in common]:
-        return own, True
+        # If no array came out of what was seen to be read, it may have come from a file that was read in C.
+        unseen = bad.error is None and not any(read.look for read in bad.reads)
+        return own + named * unseen, True
     reads_show = any(sources != common for sources in theirs)
-    if not reads_show and not bad.listed:
-        seen_by_all = set.intersection(*(set(good.seen) for good in goods)) if goods else set()
-        read_paths = {source.path for source in ours}
-        if own := [s for s in sources.narrowest(bad.seen) if s not in seen_by_all and s.path not in read_paths]:
-            return own, True
+    if named and not reads_show:
+        return named, True
     one_file = len({source.path for source in ours}) == 1
     # Where good samples go on to read files of their own, this one may have failed after the label table, not in it.
     return (ours, not reads_show) if one_file else ([], False)

@@ -26,6 +26,10 @@ def _as_read(source: Source | None, bad: Trace, goods: Sequence[Trace]) -> tuple
     return None, []
 
 
+def was_odd_as_read(fault: Fault, source: Source, bad: Trace, goods: Sequence[Trace]) -> bool:
+    return is_odd(*_as_read(source, bad, goods), fault.aspect)
+
+
 def _same_step(step: Step, goods: Sequence[Trace]) -> list[Step]:
     return [other for good in goods for other in good.steps if other.key == step.key]
 
@@ -98,6 +102,6 @@ def explain_oddity(fault: Fault, source: Source | None, bad: Trace, goods: Seque
         was = f"; the file was read as {look}" if look is not None and look != steps[0].before else ""
         where = "when read from the file" if look == steps[0].before else "before the first transform"
         fault.amend(origin=f"already {steps[0].before} {where}{was}")
-    elif look is not None:
+    elif look is not None and fault.got is not None and fault.got.shape:  # a label does not come out of an image
         changed = any(theirs) and fault.got not in look.traits
         fault.amend(origin=f"read from the file as {look}" + ("; it became odd after that, in __getitem__" * changed))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from . import files, origin, patterns, sources
 from .trace import Trace, Tracer
 
 GOODS = 3
+_LABELS = (".txt", ".json", ".xml", ".csv", ".yaml", ".lab", ".cls")
 _MOST_TRIES = 30
 _RETRY_SECONDS = 1.0
 
@@ -89,6 +91,8 @@ def replay(
         if fault.finding.file is None and firm and (both := [s for s in candidates if s.path in held]):
             files.name_files(fault, candidates, both[0] if len(candidates) == 1 else None, "frames")
         return fault.finding
+    if fault.finding.file is None and candidates and firm:
+        candidates, firm = _steady(dataset, key, fault, candidates, bad, others)
     source = _settle_file(fault, candidates, firm, bad, others)
     if fault.aspect == "raised":
         origin.explain_exception(fault, source, bad, others)
@@ -98,6 +102,35 @@ def replay(
     if not has_own_file:
         _look_at_the_tail(fault, *innermost(dataset, key))
     return fault.finding
+
+
+def _kind(source: sources.Source) -> tuple[str, str]:
+    return os.path.dirname(source.path), os.path.splitext(source.path)[1]
+
+
+def _steady(
+    dataset: Any, key: Any, fault: Fault, candidates: list[sources.Source], bad: Trace, goods: list[Trace]
+) -> tuple[list[sources.Source], bool]:
+    """The candidates that are not temporary or drawn at random, and False if a cache may hide a better one."""
+
+    def reads(which: Any) -> set[sources.Source]:
+        trace = Tracer().run(functools.partial(load_one, dataset, which, loads_in_bulk(dataset)))
+        return {read.source for read in trace.reads}
+
+    gone = {read.source for read in bad.reads if read.exists and not os.path.exists(read.source.path)}
+    candidates = [source for source in candidates if source not in gone]
+    if len(candidates) != 1 or (bad.error is not None and files.from_frames(bad.error, stream=False)[1] is not None):
+        return candidates, True
+    (lone,), first = candidates, {read.source for read in bad.reads}
+    is_common = any(read.source == lone for good in goods for read in good.reads)
+    if is_common or lone.path.lower().endswith(_LABELS):
+        others = [other for other in patterns.keys_across(dataset, key, 3) if other != key][-1:]
+        cached = {_kind(source) for other in others for source in reads(other) - reads(other)}
+        return candidates, not cached or (not is_common and cached <= set(map(_kind, first)))
+    if lone not in first or origin.was_odd_as_read(fault, lone, bad, goods):
+        return candidates, True
+    again = reads(key)
+    return candidates if lone in again or again <= first else [], True
 
 
 def _settle_file(

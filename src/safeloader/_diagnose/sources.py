@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import collections
 import inspect
 import io
 import os
 import sys
 import tarfile
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import IterableDataset
 
 from .._fields import family
 from .._frames import is_installed, is_ours, is_standard
@@ -144,16 +142,3 @@ def frames_of(error: BaseException) -> list[FrameType]:
             trace = trace.tb_next
         link = link.__cause__ if link else None
     return frames[::-1][:100]
-
-
-def buffers(values: Mapping[str, Any]) -> bool:
-    """True if a generator's variables include what may be a shuffle buffer: its files then say nothing of a sample."""
-    held = getattr(values.get("self"), "__dict__", {}).values()
-    for value, local in [*((value, True) for value in values.values()), *((value, False) for value in held)]:
-        if isinstance(value, (list, collections.deque)):
-            first = value[0] if value else None
-            names = isinstance(first, (os.PathLike, tarfile.TarInfo, zipfile.ZipInfo)) or existing(first)
-            is_stage = callable(first) or isinstance(first, IterableDataset)
-            if not names and not is_stage and (local or not isinstance(first, (str, int, float))):
-                return True
-    return False

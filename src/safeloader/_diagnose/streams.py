@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import inspect
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any
 
-from . import sources
+from . import generators
 from .sources import Source
 
 _DEEPEST = 12
+
+Snapshot = tuple[CodeType, dict[str, Any]]
 
 
 def generators_in(iterator: Any) -> list[Any]:
@@ -39,25 +43,19 @@ class Provenance:
     def _find(self) -> Any:
         for generator in generators_in(self._iterator):
             values = dict(generator.gi_frame.f_locals)
-            if sources_of(values):
+            if sources_of((generator.gi_code, values)):
                 return generator
-            if sources.buffers(values):
+            if generators.buffers(values):
                 break
         return None
 
-    def snapshot(self) -> dict[str, Any] | None:
+    def snapshot(self) -> Snapshot | None:
         if self._generator is not None and self._generator.gi_frame is None:  # on to the next shard
             self._generator = self._find()
-        return None if self._generator is None else dict(self._generator.gi_frame.f_locals)
+        return None if self._generator is None else (self._generator.gi_code, dict(self._generator.gi_frame.f_locals))
 
 
-def sources_of(values: dict[str, Any] | None) -> Sequence[Source]:
-    if not values:
-        return []
-    if keyed := {source for value in values.values() if (source := sources.keyed_source(value))}:
-        # Beside a sample that carries its key, a list of strings is a list of field names and no shuffle buffer.
-        names = {name for name, value in values.items() if type(value) is list and value and type(value[0]) is str}
-        return [] if sources.buffers({name: values[name] for name in values.keys() - names}) else list(keyed)
-    if sources.buffers(values):
-        return []
-    return sources.sources_in(values.values())
+def sources_of(snapshot: Snapshot | None) -> Sequence[Source]:
+    with contextlib.suppress(Exception):
+        return generators.current_sources(*snapshot) if snapshot else []
+    return []

@@ -202,6 +202,10 @@ def _extend(loader: Any, options: dict[str, Any]) -> None:
     loader._iterator = None
 
 
+def _as_torch_would(samples: Any) -> Any:
+    return default_collate(samples) if isinstance(samples, list) else default_convert(samples)
+
+
 def safe_collate(collate_fn: Callable[[Any], Any] | None = None, **options: Any) -> Callable[[Any], Any]:
     """The sample checks as a collate function, for code that builds its own loader. It takes the same options."""
     if collate_fn is not None and not callable(collate_fn):
@@ -209,5 +213,5 @@ def safe_collate(collate_fn: Callable[[Any], Any] | None = None, **options: Any)
     collate, earlier = _unwrapped(collate_fn)
     settings = Settings.read(options, earlier.settings if earlier else None)
     if settings.options.mode == "off":
-        return collate if collate is not None else default_collate
+        return collate if collate is not None else _as_torch_would
     return Checked(collate, settings, earlier.ledger if earlier else None)

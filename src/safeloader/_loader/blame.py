@@ -137,9 +137,18 @@ class Inquiry:
         if dispute.variable and not self.rescuing:
             found = [variable_field(dispute.path, dispute.traits.values())]
         for fault in found if self.name else ():
-            detail = f"collate_fn {self.name} raised {error_text(self.error)}"
-            fault.amend(check="collate", cause=type(self.error).__name__, details=(detail,), at=line_of(self.error))
+            self.attribute(fault)
         return found
+
+    def attribute(self, fault: Fault) -> None:
+        """Make a mismatch the reason why the custom collate raised."""
+        detail = f"collate_fn {self.name} raised {error_text(self.error)}"
+        fault.amend(check="collate", level="error", cause=type(self.error).__name__, details=(detail,))
+        fault.amend(at=line_of(self.error))
+
+    def each_alone(self) -> list[Fault]:
+        """For a collate that is known to work on other samples."""
+        return dataclasses.replace(self, rescuing=True)._alone()
 
     def _alone(self) -> list[Fault]:
         failures = {entry: error for entry in self.samples if (error := self._failure([entry]))}
@@ -148,6 +157,9 @@ class Inquiry:
             failures = {entry: error for entry in failures if (error := self._failure([entry] * len(self.samples)))}
             if len(failures) == len(self.samples) and not (self.rescuing or isinstance(self.error, Unsendable)):
                 return []
+        elif (good := next((entry for entry in self.samples if entry not in failures), None)) is not None:
+            # A collate that filters a sample out fails on that one alone, for want of any other.
+            failures = {entry: error for entry, error in failures.items() if self._failure([good, entry])}
         return [self._fault(entry, error) for entry, error in failures.items()]
 
     def _outsiders(self) -> list[Fault]:

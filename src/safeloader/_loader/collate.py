@@ -81,6 +81,10 @@ class Checked:
             raise AttributeError(name)
         return getattr(self.collate, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        inner = vars(self).get("collate") if "_receiver" in vars(self) and name not in vars(self) else None
+        setattr(inner, name, value) if hasattr(inner, name) else super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         state = {"collate": self.collate, "settings": self.settings, "link": self.link, "sampler": None}
         if not compat.is_spawning():

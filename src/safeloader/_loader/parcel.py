@@ -10,6 +10,7 @@ from .._checks.drift import Shapes
 from .._checks.workers import Signs
 from .._datasets import plain_key
 from .._diagnose.replay import Rewind
+from .._diagnose.streams import Snapshot
 from .._errors import Cause
 from .._findings import Fault, Finding
 from .._messages import brief
@@ -25,7 +26,7 @@ class Draft:
     keys: list[Any] | None = None  # None for a stream, or where nobody knows them
     faults: list[Fault] = dataclasses.field(default_factory=list)
     start: int | None = None  # a stream's position
-    variables: Sequence[dict[str, Any] | None] = ()  # those of a stream's generator as it yielded each sample
+    variables: Sequence[Snapshot | None] = ()  # those of a stream's generator as it yielded each sample
     state: RandomState | None = None  # from before the first sample was loaded
     whole: Callable[[list[Any]], Any] | None = (
         None  # where `__getitems__` gives finished batches: the one for some keys

@@ -118,6 +118,9 @@ class Review:
             elif draft.whole is not None:
                 batch = assembler.collate_fn(draft.whole(keys or []))
             else:
+                if not assembler.default:  # it may sort the list or pop from the samples, and we may need them again
+                    draft.samples = [copy_containers(sample) for sample in draft.samples]
+                    kept = {entry: draft.samples[entry] for entry in kept}
                 batch = assembler.collate(samples)
             parcel.batch = assembler.seal(batch)
         except Exception as error:

@@ -63,7 +63,7 @@ def pickling_error(value: Any) -> Exception | None:
 
 class _Packer(ForkingPickler):
     def __init__(self, file: io.BytesIO, pool: Pool) -> None:
-        super().__init__(file, 5)
+        super().__init__(file)
         self._pool = pool
         self._storages: dict[tuple[int, int], _Call] = {}
         self.used: list[Buffer] = []

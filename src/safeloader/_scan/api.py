@@ -4,31 +4,29 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import math
 import numbers
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from .._checks.workers import Comparison
-from .._datasets import length, load_one, loads_in_bulk, spread
-from .._diagnose import files
-from .._diagnose.culprit import Diagnoser
-from .._findings import Fault
+from .._datasets import identity, length, load_one, loads_in_bulk, spread
 from .._messages import brief, printable
 from .._randomness import random_state_kept
 from . import probes, ranks
 from .causes import cause_of
 from .compose import compose
+from .conclusion import Conclusion
 from .crew import Alone, CannotStart, Crew
 from .progress import Progress
 from .report import Report
 from .tally import INTERRUPTED, NOWHERE, Tally
 from .target import Target, distinct, read_target
 from .verdict import Verdict
-from .work import Explaining, Reading, Streaming
+from .work import Reading, Streaming
 
 PILOT = 100
 _MOST_WORKERS = 8
@@ -89,9 +87,18 @@ def _cores() -> int:
 class _Scan:
     def __init__(self, target: Target, peers: ranks.Ranks, limit: int | None, progress: bool | None) -> None:
         self._target, self._job, self._peers, self._limit = target, target.job, peers, limit
+        splits = peers.gather(None if self._job.stream or peers.size == 1 else identity(self._job.dataset))
+        if any(split != splits[0] for split in splits):
+            raise ValueError("the ranks hold different datasets or splits; seed random_split, and do not shard by rank")
         everyones = peers.gather(target.keys)
         if peers.size > 1 and any(keys != target.keys for keys in everyones):  # each rank's sampler has its own
-            target.keys = distinct([key for keys in everyones for key in keys])
+            starts = itertools.accumulate(map(len, everyones), initial=0)
+            if target.batches is None:
+                target.keys = distinct([key for keys in everyones for key in keys])
+            else:
+                shifted = zip(starts, peers.gather(target.batches))
+                target.batches = [range(b.start + start, b.stop + start) for start, theirs in shifted for b in theirs]
+                target.keys = [key for keys in everyones for key in keys]
         self._total = length(self._job.dataset) if self._job.stream else len(target.keys)
         self._share = peers.share(min(len(target.keys), limit or len(target.keys)))
         expected = min(filter(None, (self._total, limit)), default=None) if self._job.stream else len(self._share)
@@ -115,10 +122,12 @@ class _Scan:
                 self._tally = Tally(
                     notes=[f"The dataset cannot reach a worker ({error}), so it was scanned in-process."]
                 )
-                self._read(crew := Alone(self._job, first), first)
-            verdict = self._conclude(crew)
-        report = compose(self._target, self._tally, verdict, self._total, time.monotonic() - self._began)
-        self._progress.close(len({position for position, _ in self._tally.findings} - {NOWHERE}))
+                stack.callback((crew := Alone(self._job, first)).close)
+                self._read(crew, first)
+            end = Conclusion(self._target, self._tally, crew, self._peers, self._progress)
+            end.draw()
+        report = compose(self._target, end.tally, end.verdict, self._total, time.monotonic() - self._began)
+        self._progress.close(len({position for position, _ in end.tally.findings} - {NOWHERE}))
         return report
 
     def _read(self, crew: Crew | Alone, first: int) -> None:
@@ -138,21 +147,34 @@ class _Scan:
 
     def _read_keys(self, crew: Crew | Alone) -> None:
         share, tally = self._share, self._tally
-        pilot = [share[place] for place in spread(len(share), PILOT)]
+        first, rest = self._pilot_and_rest()
+        pilot = [position for run in first for position in run]
         work = Reading(self._target, tally, self._progress)
-        work.add([pilot])
+        work.add(first)
         crew.run(work)
         if not tally.stopped and self._all_fail_alike(pilot):
             if isinstance(crew, Crew) and self._loads_here(pilot[0]):
                 raise CannotStart(f"there, each sample {tally.findings[0][1].problem}")
-            if len(share) > PILOT:
-                tally.stopped = f"the first {PILOT} samples, spread over the dataset, all fail alike"
-        work.add(range(start + 1, stop) for start, stop in zip(pilot, [*pilot[1:], share.stop]))
+            if len(share) > len(pilot):
+                tally.stopped = f"the first {len(pilot)} samples, spread over the dataset, all fail alike"
+        work.add(rest)
         crew.run(work)
         if self._limit is not None and self._limit < len(self._target.keys):
             tally.stopped = tally.stopped or f"the limit is {self._limit:,} samples"
         if isinstance(crew, Crew) and tally.good and self._peers.rank == 0 and tally.stopped != INTERRUPTED:
             self._probe(tally.good[0])
+
+    def _pilot_and_rest(self) -> tuple[list[Sequence[int]], list[Sequence[int]]]:
+        share = self._share
+        if self._target.batches is None:
+            pilot = [share[place] for place in spread(len(share), PILOT)]
+            return [pilot], [range(start + 1, stop) for start, stop in zip(pilot, [*pilot[1:], share.stop])]
+        batches: list[Sequence[int]] = [
+            range(max(batch.start, share.start), min(batch.stop, share.stop)) for batch in self._target.batches
+        ]
+        batches = [batch for batch in batches if batch]
+        chosen = set(spread(len(batches), max(2, PILOT // self._job.batch_size)))
+        return [batches[n] for n in sorted(chosen)], [batch for n, batch in enumerate(batches) if n not in chosen]
 
     def _probe(self, position: int) -> None:
         if "in-place" not in self._job.ignore:
@@ -162,6 +184,7 @@ class _Scan:
 
     def _all_fail_alike(self, pilot: list[int]) -> bool:
         odd = [(position, fault.finding) for position, fault in Verdict(self._target, self._tally).odd.items()]
+        odd += [pair for _, findings in self._tally.unsure for pair in findings]
         failing = collections.defaultdict(set)
         for position, finding in (*self._tally.findings, *odd):
             if finding.level == "error":
@@ -176,35 +199,3 @@ class _Scan:
             load_one(self._job.dataset, self._target.keys[position], loads_in_bulk(self._job.dataset))
             return True
         return False
-
-    def _conclude(self, crew: Crew | Alone) -> Verdict:
-        comparison = Comparison()
-        found = [finding for worker, signs in self._tally.signs for finding in comparison.add(worker, signs)]
-        self._tally.findings += [(NOWHERE, finding) for finding in (*found, *comparison.at_end())]
-        self._tally, *others = self._peers.gather(self._tally)
-        for other in others:
-            self._tally.merge(other)
-        verdict = Verdict(self._target, self._tally)
-        explained = self._explain(crew, verdict)
-        whole = not (self._job.stream or self._tally.stopped) and self._peers.rank == 0
-        if whole and (finding := probes.windows_off_the_end(self._job.dataset, verdict.variable)):
-            explained.findings.append((NOWHERE, finding))
-        self._tally.findings += [pair for part in self._peers.gather(explained.findings) for pair in part]
-        return verdict
-
-    def _explain(self, crew: Crew | Alone, verdict: Verdict) -> Tally:
-        keys, stream, explained = self._target.keys, self._job.stream, Tally()
-        positions = sorted(verdict.odd)[self._peers.rank :: self._peers.size]
-        faults: dict[int, Fault] = {position: verdict.odd[position] for position in positions}
-        diagnoser = Diagnoser(self._job.dataset, stream=stream)
-        for position, fault in faults.items():
-            diagnoser.note(fault, None if stream else keys[position], None, self._job.batch_size)
-            if position in self._tally.sources:
-                files.name_files(fault, [], self._tally.sources[position], "frames")
-        good = [] if stream else [keys[position] for position in self._tally.good if position not in verdict.odd]
-        work = Explaining(self._target, explained, self._progress, faults, good)
-        if not stream and self._tally.stopped != INTERRUPTED:
-            with contextlib.suppress(KeyboardInterrupt, CannotStart):
-                crew.run(work)
-        work.keep_the_rest()
-        return explained

@@ -1,12 +1,15 @@
-"""Trying a loader's own `collate_fn` on the samples of a scan."""
+"""Trying a loader's own `collate_fn`, or its own batches, on the samples of a scan."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
+from torch.utils.data import default_collate
+
 from .._checks.mismatch import Referee
+from .._datasets import load_one, loads_in_bulk
 from .._fields import copy_containers
 from .._findings import Fault
 from .._loader.blame import Inquiry, collate_name
@@ -20,65 +23,70 @@ from .target import Job
 class Collator:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._referee = Referee()
-        self._earlier: list[Any] = []
+        self._name = None if job.collate is default_collate else collate_name(job.collate)
+        self._has_worked = False
 
     def _collate(self, samples: list[Any]) -> Any:
         return self._job.collate(samples if self._job.batched else samples[0])
 
-    def check(self, draft: Draft, forms: list[Form | None]) -> None:
-        """Add the faults that the collate meets, and take back those that it mends."""
-        if draft.whole is not None:
-            self._check_finished_batch(draft)
-            return
+    def check(self, draft: Draft, forms: list[Form | None]) -> list[Fault]:
+        """The faults that the collate meets in one batch. Those that it mends are taken out of `draft`."""
         bad = {fault.entry for fault in draft.faults if fault.finding.level == "error"}
-        for entries in self._batches([entry for entry, form in enumerate(forms) if form and entry not in bad], forms):
-            samples = [draft.samples[entry] for entry in entries]
-            # A collate may need a full batch, and an odd sample shows only beside others.
-            fill = itertools.cycle(samples if self._job.own_batches else self._earlier or samples)
-            full = samples + list(itertools.islice(fill, self._job.batch_size - len(samples)))
-            try:
-                batch = self._collate([copy_containers(sample) for sample in full])
-                opaque = any(form.opaque for entry in entries if (form := forms[entry]))
-                if opaque and self._job.loader_workers and (error := pickling_error(batch)):
-                    raise Unsendable from error
-            except Exception as error:
-                draft.faults += self._blame(full, entries, error)
-                continue
-            self._earlier = samples
-            if first := forms[entries[0]]:
-                self._referee.saw(tuple(first.layout.items()), sum(forms[entry] is first for entry in entries))
-            warned = [f for f in draft.faults if f.finding.check == "non-finite" and f.entry in entries]
-            if warned and surely_finite(batch):
-                draft.faults[:] = [fault for fault in draft.faults if not any(fault is other for other in warned)]
+        samples = {entry: draft.samples[entry] for entry, form in enumerate(forms) if form and entry not in bad}
+        if (bad and draft.whole is not None) or (draft.whole is None and all(s is None for s in samples.values())):
+            return []
+        try:
+            if draft.whole is not None:
+                batch = self._job.collate(draft.whole(draft.keys or []))
+            else:
+                batch = self._collate([copy_containers(sample) for sample in samples.values()])
+            if self._job.loader_workers and any(f and f.opaque for f in forms) and (error := pickling_error(batch)):
+                raise Unsendable from error
+        except Exception as error:
+            return self._blame(samples if draft.whole is None else {}, error)
+        self._has_worked = True
+        if any(fault.finding.check == "non-finite" for fault in draft.faults) and surely_finite(batch):
+            draft.faults[:] = [fault for fault in draft.faults if fault.finding.check != "non-finite"]
+        return []
 
-    def _batches(self, entries: list[int], forms: list[Form | None]) -> Iterator[list[int]]:
-        groups: dict[Any, list[int]] = {}
-        for entry in entries:
-            groups.setdefault(forms[entry] if self._job.own_batches else None, []).append(entry)
-        size = self._job.batch_size
-        for group in groups.values():
-            yield from (group[start : start + size] for start in range(0, len(group), size))
+    def _blame(self, samples: dict[int, Any], error: Exception) -> list[Fault]:
+        def disputes(layouts: Any) -> Any:
+            return Referee().disputes(layouts, (), lambda path, traits: None)
 
-    def _inquiry(self, samples: list[Any], error: Exception) -> Inquiry:
-        return Inquiry(
-            dict(enumerate(samples)),
-            error,
-            self._collate,
-            collate_name(self._job.collate),
-            lambda layouts: self._referee.disputes(layouts, (), lambda path, traits: None),
-            rescuing=False,
-        )
+        inquiry = Inquiry(samples, error, self._collate, self._name, disputes, rescuing=False)
+        if not samples:
+            return [inquiry.of_the_batch()]
+        found = inquiry.culprits()
+        if found[0].entry is None and self._has_worked and self._name:
+            found = inquiry.each_alone() or found
+        if self._job.own_batches or len(samples) == self._job.batch_size:
+            return found
+        # A short batch is the scan's own doing, and the collate may need a full one.
+        found = [fault for fault in found if fault.entry is not None]
+        if len(found) == len(samples):
+            with contextlib.suppress(Exception):
+                self._collate([copy_containers(next(iter(samples.values()))) for _ in range(self._job.batch_size)])
+                return []
+        return found
 
-    def _blame(self, samples: list[Any], entries: list[int], error: Exception) -> list[Fault]:
-        faults = [f for f in self._inquiry(samples, error).culprits() if f.entry is None or f.entry < len(entries)]
-        for fault in faults:
-            fault.entry = None if fault.entry is None else entries[fault.entry]
-        return faults
+    def failure_beside(self, key: Any, good_keys: Sequence[Any]) -> Exception | None:
+        """What the collate raises for a batch of good samples once it includes this one."""
+        for size in (3, self._job.batch_size):
+            goods = list(good_keys[:size])
+            if self._failure(goods) is None:
+                keys = [key, *goods[1 if len(goods) > 1 else 0 :]]
+                with contextlib.suppress(TypeError):
+                    keys.sort()  # a collate may count on the dataset's order
+                return self._failure(keys)
+        return None
 
-    def _check_finished_batch(self, draft: Draft) -> None:
-        if draft.whole is not None and draft.keys and not draft.faults:
-            try:
-                self._job.collate(draft.whole(draft.keys))
-            except Exception as error:
-                draft.faults.append(self._inquiry([], error).of_the_batch())
+    def _failure(self, keys: list[Any]) -> Exception | None:
+        dataset = self._job.dataset
+        try:
+            self._collate([load_one(dataset, key, loads_in_bulk(dataset)) for key in keys])
+        except Exception as error:
+            return error
+        return None
+
+    def blame(self, fault: Fault, error: Exception) -> None:
+        Inquiry({}, error, self._collate, self._name, lambda layouts: (), False).attribute(fault)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import os
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ def compose(target: Target, tally: Tally, verdict: Verdict, total: int | None, s
     about, notes = identity(dataset), [*tally.notes, *verdict.notes]
     root: Path = ()
     if isinstance(dataset, Folder):
-        about["folder"] = dataset.root
+        about |= {"folder": dataset.root, "real_folder": os.path.realpath(dataset.root)}
         notes += filter(None, [dataset.passed_over])
         pairs += [(NOWHERE, Finding("load", f"a folder cannot be listed: {error_text(e)}")) for e in dataset.unlisted]
         if dataset.mixed:

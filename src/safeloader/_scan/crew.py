@@ -59,13 +59,11 @@ class Alone:
 
     def __init__(self, job: Job, first: int) -> None:
         self._reader = Reader(job, Slot(memoryview(bytearray(SLOT_SIZE))), first, None, in_process=True)
+        self.close = protect_files(job.dataset)
 
     def run(self, work: Work) -> None:
         while (task := work.next_task(0)) is not None:
             work.done(0, task(self._reader))
-
-    def close(self) -> None:
-        pass
 
 
 def _work(job: Job, pipe: Any, board: Board, handles: Any, number: int, size: int, first: int, seed: int) -> None:
@@ -78,7 +76,8 @@ def _work(job: Job, pipe: Any, board: Board, handles: Any, number: int, size: in
     for seed_with in (random.seed, np.random.seed, torch.default_generator.manual_seed):
         seed_with(seed)
     compat.pose_as_worker(job.dataset, number, size, seed)
-    own_positions(handles)
+    if handles is not None:
+        own_positions(handles)
     try:
         if job.init is not None:
             job.init(number)
@@ -89,7 +88,9 @@ def _work(job: Job, pipe: Any, board: Board, handles: Any, number: int, size: in
         return
     protect_files(job.dataset)
     compares = size > 1 and (job.loader_workers > 1 or (job.stream and not job.has_loader))
-    witness = Witness(job.dataset, job.stream, [handle for handle, _ in handles], job.ignore) if compares else None
+    witness = (
+        Witness(job.dataset, job.stream, [handle for handle, _ in handles or ()], job.ignore) if compares else None
+    )
     slot = board.take_up(number)
     reader = Reader(job, slot, first + number, witness, in_process=False)
     with contextlib.suppress(EOFError, ConnectionError):
@@ -130,7 +131,7 @@ class Crew:
 
     def _start(self, number: int) -> _Worker:
         forks = self._context.get_start_method() == "fork"
-        handles = [(handle, handle.position()) for handle in open_handles(self._job.dataset)] if forks else []
+        handles = [(handle, handle.position()) for handle in open_handles(self._job.dataset)] if forks else None
         ours, theirs = self._context.Pipe()
         self._board.slot(number).set_stage(STARTING)
         self._started += 1

@@ -113,7 +113,7 @@ class Examiner:
             tally.census.add(form.layout, len(positions))
             tally.declared.update(form.declared)
             runs = Places.runs_of(positions)
-            for path, trait in form.layout.items() if self._job.stacks else ():
+            for path, trait in form.layout.items() if self._job.compares else ():
                 tally.places.add(path, trait, runs)
         for path, ends in self._ends.items():
             tally.spreads[path] = Spread.of(*map(np.concatenate, zip(*ends)))

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
-from .._datasets import identity, load_one, loads_in_bulk, plain_key
-from .._diagnose import apart, files
-from .._diagnose.trace import Tracer
+from .._datasets import identity, plain_key
+from .._diagnose import files
 from .._errors import warn
 from .._findings import Finding
 from .._messages import brief, clean
 from . import stored
-from .isolation import protect_files
 from .report import Report
+from .staleness import changed_file
 from .summary import indices_in
 
 _T = TypeVar("_T")
-_REPLAYED = 200
 _RESCAN = "Scan the dataset again"
 
 
@@ -40,12 +37,13 @@ def exclude(dataset: Dataset[_T], report_or_path: Report | str | os.PathLike[str
     remaining = [group for group in groups if not group[0].get("folder")]
     for about, findings in groups:
         if about.get("folder"):
-            kept = _without_files(dataset, kept, findings)
+            kept = _without_files(dataset, kept, about, findings)
     # A later run's part of a log is about the dataset that an earlier `exclude` returned.
     while match := _first_match(remaining, Subset(dataset, kept)):
         group, level, keys = match
         remaining.remove(group)
-        _verify_files(level, group[1])
+        if change := changed_file(level, group[1]):
+            raise ValueError(f"the report does not fit this dataset: {change}. {_RESCAN}")
         bad = set(_indices(group[1], keys))
         kept = [place for place, key in zip(kept, keys) if key not in bad]
     if remaining and len(remaining) == len(groups):
@@ -111,58 +109,18 @@ def _misfit(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
     return f"the report does not fit this dataset: {why}. {advice}"
 
 
-def _without_files(dataset: Any, kept: list[int], findings: list[Finding]) -> list[int]:
+def _without_files(dataset: Any, kept: list[int], about: dict[str, Any], findings: list[Finding]) -> list[int]:
     """A folder's report has indices of its own, but its files are those of an `ImageFolder` on that folder."""
-    bad = {os.path.realpath(finding.file) for finding in findings if finding.file}
-    names = {os.path.basename(finding.file) for finding in findings if finding.file}
-    sources = [files.from_folder(dataset, place) for place in kept]
-    if None in sources:
+    real = str(about.get("real_folder"))
+    inside = [os.path.relpath(finding.file, str(about["folder"])) for finding in findings if finding.file]
+    bad = {os.path.realpath(os.path.join(real, file)) for file in inside}
+    paths = [source.path for place in kept if (source := files.from_folder(dataset, place))]
+    if len(paths) < len(kept):
         raise ValueError("the report is about a folder, and this dataset does not show its files: scan the dataset")
-    paths = [source.path for source in sources if source]
-    out = {path for path in paths if os.path.basename(path) in names and os.path.realpath(path) in bad}
-    if moved := next((path for path in paths if not out and any(_same(file, path) for file in bad)), None):
-        raise ValueError(f"the report is about a folder in another place than {clean(moved)}. {_RESCAN}")
-    return [place for place, path in zip(kept, paths) if path not in out]
-
-
-def _same(old: str, new: str) -> bool:
-    """True also if the data has moved as a whole."""
-    if os.path.realpath(old) == os.path.realpath(new):
-        return True
-    (old_folder, old_name), (new_folder, new_name) = os.path.split(old), os.path.split(new)
-    alike = os.path.basename(old_folder) == os.path.basename(new_folder)
-    return old_name == new_name and (alike or not os.path.exists(old_folder or os.curdir))
-
-
-def _verify_files(dataset: Any, findings: list[Finding]) -> None:
-    named = {finding.index: finding for finding in findings if finding.file and type(finding.index) is int}
-    now = {index: [source.path] for index in named if (source := files.from_folder(dataset, index))}
-    unknown = [index for index in named if index not in now]
-    unknown.sort(key=lambda index: named[index].check.startswith("worker-"))  # these may end the child
-    now |= _files_read(dataset, unknown[:_REPLAYED])
-    for index, paths in now.items():
-        old = named[index].file or ""
-        comparable = named[index].evidence != "source" or os.path.exists(old)
-        rivals = (
-            paths if index not in unknown else [p for p in paths if os.path.splitext(p)[1] == os.path.splitext(old)[1]]
-        )
-        if comparable and rivals and not any(_same(old, path) for path in paths):
-            raise ValueError(
-                f"the report does not fit this dataset: sample {index} was {clean(old)}, "
-                f"and is now {clean(rivals[0])}. {_RESCAN}"
-            )
-
-
-def _files_read(dataset: Any, indices: list[int]) -> dict[int, list[str]]:
-    """What each sample reads now, as far as a child gets in a few seconds."""
-
-    def job(send: apart.Send) -> None:
-        protect_files(dataset)
-        for index in indices:
-            trace = Tracer().run(lambda index=index: load_one(dataset, index, loads_in_bulk(dataset)))  # type: ignore[misc]
-            sources = [*(read.source for read in trace.reads), *trace.seen, files.from_exception(trace.error)]
-            send((index, [source.path for source in sources if source]))
-
-    with contextlib.suppress(OSError):
-        return dict(apart.in_child(job, dataset, 3.0)[0]) if indices and apart.can_fork() else {}
-    return {}
+    folders = {os.path.realpath(folder) + os.sep for folder in set(map(os.path.dirname, paths))}
+    if folders and not any(folder.startswith(real + os.sep) for folder in folders):
+        raise ValueError(f"the report is about {clean(real)}, and this dataset's files are elsewhere. {_RESCAN}")
+    names = set(map(os.path.basename, inside))
+    return [
+        n for n, path in zip(kept, paths) if os.path.basename(path) not in names or os.path.realpath(path) not in bad
+    ]

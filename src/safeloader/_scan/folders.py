@@ -122,6 +122,8 @@ class Folder:
             inner[:] = sorted(filter(_is_wanted, inner))
             prefix = os.path.relpath(folder, self.root)
             prefix = "" if prefix == os.curdir else prefix + os.sep
+            if hidden := sum(name.startswith(".") and _extension(name) in _KINDS for name in names):
+                self._others["hidden, which a dataset may still pick up"] += hidden
             yield from (prefix + name for name in sorted(filter(_is_wanted, names)))
 
     @property
@@ -138,6 +140,9 @@ class Folder:
 
     def _safeloader_source(self, index: int) -> tuple[str, None]:
         return os.path.join(self.root, os.fsdecode(bytes(self._names[self._ends[index] : self._ends[index + 1]]))), None
+
+    def folder_of(self, index: int) -> str:
+        return os.path.dirname(self._safeloader_source(index)[0])
 
     def __getitem__(self, index: int) -> Any:
         path, _ = self._safeloader_source(index)

@@ -163,18 +163,23 @@ class Reader:
         # Reading the whole array again for each index would never end.
         whole_array = self._aliased and any(form and form.weight > _HELD_BYTES // 64 for form in forms)
         draft.faults += self._examiner.check(draft.samples, forms, positions, tally, values=not whole_array)
-        if self._collator is not None and not whole_array:
-            self._collator.check(draft, forms)
+        refused = self._collator.check(draft, forms) if self._collator is not None and not whole_array else []
+        plain, draft.faults = draft.faults, draft.faults + refused
         self._slot.set_stage(DIAGNOSING)
         faulty = {fault.entry for fault in draft.faults}
         good = list(itertools.islice((e for e, form in enumerate(forms) if form and e not in faulty), 8))
-        tally.good += [positions[entry] for entry in good[: 8 - len(tally.good)]]
+        tally.good += [positions[entry] for entry in good[: 64 - len(tally.good)]]
         self._context.delivered(draft.keys and [draft.keys[entry] for entry in good])
         self._keep_unusual(draft, forms, positions, tally)
-        for fault in draft.faults:
-            if fault.finding.check not in self._job.ignore:
-                self._report(fault, draft, positions, tally, replays)
-            fault.error = None
+        for faults in (plain, refused):
+            before = len(tally.findings)
+            for fault in faults:
+                if fault.finding.check not in self._job.ignore:
+                    self._report(fault, draft, positions, tally, replays)
+                fault.error = None
+        if refused:  # within one batch, the odd samples may be the majority
+            tally.unsure.append((positions, tally.findings[before:]))
+            del tally.findings[before:]
 
     def _keep_unusual(self, draft: Draft, forms: list[Form | None], positions: Sequence[int], tally: Tally) -> None:
         """Any sample of a form that is rare so far may turn out to be odd, and will be gone by then."""
@@ -234,6 +239,17 @@ class Reader:
             fault.amend(at=None)
         conclude(fault)
         tally.findings.append((position, fault.finding))
+
+    def try_collating(self, faults: Sequence[tuple[int, Any, Fault]], known_good: list[Any]) -> Tally:
+        """Findings for those of the odd samples that the custom collate cannot take."""
+        assert self._collator is not None
+        tally = Tally()
+        for position, key, fault in faults:
+            self._slot.begin(None, DIAGNOSING)
+            if error := self._collator.failure_beside(key, known_good):
+                self._collator.blame(fault, error)
+                tally.findings.append((position, fault.finding))
+        return tally
 
     def explain(self, faults: Sequence[tuple[int, Any, Fault]], known_good: list[Any]) -> Tally:
         """Find the file and the origin of samples that turned out to be odd."""

@@ -138,7 +138,7 @@ def _parse(text: str) -> Stored:
             return _from_log(lines)
         document = _mended([line for line in lines if line])
         if document is None:
-            raise ValueError(f"it is not JSON, or is damaged ({error.msg} at line {error.lineno})") from None
+            raise ValueError(f"it is not JSON, or is damaged at line {error.lineno}") from None
     if isinstance(document, dict) and document.get("format") == _log.FORMAT:
         return _from_log([json.dumps(document)])
     return _from_report(document)

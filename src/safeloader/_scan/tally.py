@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from .._checks.workers import Signs
@@ -18,7 +19,7 @@ STREAM = 1 << 40  # a stream's position is `reader * STREAM + place`
 INTERRUPTED = "it was interrupted"
 MACHINE_FAULT = "the machine or the installation is at fault"
 
-_GOOD_KEPT = 32
+_GOOD_KEPT = 256
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Tally:
         default_factory=dict
     )  # of a stream's unusual samples, since it cannot be read again
     good: list[int] = field(default_factory=list)  # a few positions with no fault of their own
+    unsure: list[tuple[Sequence[int], list[tuple[int, Finding]]]] = field(default_factory=list)  # by failed batch
     signs: list[tuple[int, Signs]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     stopped: str | None = None  # why the scan is not whole
@@ -55,6 +57,7 @@ class Tally:
         self.pictures |= other.pictures
         self.sources |= other.sources
         self.good += other.good[: _GOOD_KEPT - len(self.good)]
+        self.unsure += other.unsure
         self.signs += other.signs
         self.notes += [note for note in other.notes if note not in self.notes]
         self.stopped = self.stopped or other.stopped

@@ -37,7 +37,7 @@ class Job:
     has_loader: bool = False
     batched: bool = True
     batch_size: int = _USUAL_BATCH
-    collate: Any = None  # a custom one
+    collate: Any = None  # the one to try: a custom one, or any on a custom batch sampler's batches
     own_batches: bool = False  # a custom batch sampler may keep unlike samples apart
     loader_workers: int = 0
     init: Callable[[int], None] | None = None
@@ -47,13 +47,18 @@ class Job:
         """True if the samples meet the default collate, or may."""
         return self.batched and self.collate is None
 
+    @property
+    def compares(self) -> bool:
+        """True if any two samples may meet in a batch, so that one can be odd beside all the rest."""
+        return self.stacks or (self.batched and not self.own_batches and not self.stream and self.batch_size > 1)
+
 
 @dataclasses.dataclass
 class Target:
     job: Job
     keys: Sequence[Any]  # empty for a stream; a sample's place in here is its "position"
     source: Callable[[Any], Any] | None
-    batches: list[list[Any]] | None = None  # those of a custom batch sampler
+    batches: list[range] | None = None  # the positions in each batch of a custom batch sampler
     context: Any = None
 
 
@@ -70,6 +75,10 @@ def read_target(given: Any, schema: Any, source: Any, ignore: Any, shared_by_ran
             f"scan takes a DataLoader, a folder, an IterableDataset, or a dataset with __len__ and __getitem__; "
             f"got {brief(given)}"
         )
+    if type(dataset) in (list, tuple, dict) and loader is None:
+        first = next(iter(dataset.values() if isinstance(dataset, dict) else dataset), None)
+        if isinstance(first, (data.Dataset, data.DataLoader)):
+            raise TypeError(f"scan takes one dataset or loader, and this is a {type(dataset).__name__} of several")
     job = Job(dataset, parse(schema), read_ignore(ignore), stream)
     if loader is None:
         return Target(job, () if stream else range(len(dataset)), read_source(source))
@@ -97,9 +106,13 @@ def _read_sampler(target: Target, loader: Any, shared_by_ranks: bool) -> None:
         reach = _reach(sampler, shared_by_ranks)
         target.keys = reach if reach is not None else distinct(_draw(sampler, job.dataset, plain_key))
     else:
-        target.batches = _draw(batcher, job.dataset, lambda batch: plain_key(list(batch)))
-        target.keys = distinct([key for batch in target.batches for key in batch])
-        job.own_batches, job.batch_size = True, max(map(len, target.batches), default=1)
+        seen: dict[Any, None] = {}
+        target.batches, job.own_batches, job.collate = [], True, job.collate or data.default_collate
+        for batch in _draw(batcher, job.dataset, lambda batch: plain_key(list(batch))):
+            start = len(seen)
+            seen.update(dict.fromkeys(batch))
+            target.batches += [range(start, len(seen))] if len(seen) > start else []
+        target.keys, job.batch_size = list(seen), max(map(len, target.batches), default=1)
 
 
 def _reach(sampler: Any, shared_by_ranks: bool) -> Sequence[int] | None:

@@ -12,7 +12,7 @@ from .._checks.samples import transposed_lists
 from .._diagnose.hints import Case, hint_for
 from .._fields import Layout, Path, Trait, field_name
 from .._findings import Fault, Finding, amend
-from .._messages import count, shape_text
+from .._messages import brief, count, shape_text
 from .._schema.infer import FieldCensus
 from .folders import Folder
 from .places import ANY
@@ -21,12 +21,12 @@ from .target import Target
 
 _T = TypeVar("_T", bound=Hashable)
 _UNSTACKED_SHARE = 0.9  # at batch size 1 shapes may vary, so only what is all but universal is the rule
-_SMALLEST_IMAGE = 8
+_SMALLEST_IMAGE = _SMALLEST_FOLDER = 8
 
 
 class Verdict:
     def __init__(self, target: Target, tally: Tally) -> None:
-        self._job, self._target, self._tally = target.job, target, tally
+        self._job, self._tally = target.job, tally
         self._folder = self._job.dataset if isinstance(self._job.dataset, Folder) else None
         self._unstacked = self._job.has_loader and self._job.batch_size == 1
         self.odd: dict[int, Fault] = {}
@@ -34,7 +34,7 @@ class Verdict:
         self.notes: list[str] = []
         self.variable: list[Path] = []
         self._misfits = {position for position, finding in tally.findings if finding.check == "schema"}
-        if self._job.stacks:
+        if self._job.compares:
             self._judge()
 
     def _judge(self) -> None:
@@ -54,10 +54,8 @@ class Verdict:
             if usual is not None and ANY not in (usual.shape or ()):
                 layout[path] = usual
                 self._look_for_a_channel_axis(path, usual)
-        if self._job.has_loader:
+        if self._job.has_loader and self._job.stacks:
             self.general += [fault.finding for fault in transposed_lists(layout)]
-        if self._target.batches is not None:
-            self._spare_those_kept_apart(self._target.batches)
 
     @property
     def _is_mixed_folder(self) -> bool:
@@ -100,7 +98,7 @@ class Verdict:
 
     def _compare(self, path: Path, usual: Trait | None) -> None:
         check = "drift" if self._unstacked else "mismatch"
-        if check in self._job.ignore:
+        if (check if self._job.stacks else "collate") in self._job.ignore:
             return
         accepted, odd_shapes = {}, 0
         for trait in self._tally.places.fields[path]:
@@ -110,12 +108,14 @@ class Verdict:
                 continue
             fault = difference(path, trait, expected, "most samples")
             fault.amend(check=check, level="warning" if self._unstacked or fault.aspect == "dtype" else "error")
-            self._blame(fault, self._tally.places.positions(path, trait))
+            positions = list(self._tally.places.positions(path, trait))
+            if not self._fills_a_folder(fault, positions):
+                self._blame(fault, positions)
             odd_shapes += fault.aspect == "shape"
         if odd_shapes > 2 and not self._job.has_loader and self._folder is None:
             self.notes.append(f"If {field_name(path)} may vary in size, scan the loader with its collate_fn.")
         varies = len(accepted) > 1 or any(ANY in (trait.shape or ()) for trait in accepted)
-        if not varies or self._unstacked or self._job.own_batches or self.free_axes(path):
+        if not varies or self._unstacked or not self._job.stacks or self.free_axes(path):
             return
         self.variable.append(path)
         examples = sorted(accepted.values(), key=lambda trait: ANY in (trait.shape or ()))
@@ -125,6 +125,20 @@ class Verdict:
             self.general.append(amend(finding, level="warning" if stackable else "error"))
         elif path not in self._tally.declared:
             self.notes.append(f"{finding.problem}. To batch it, {finding.help[0]}.")
+
+    def _fills_a_folder(self, fault: Fault, positions: list[int]) -> bool:
+        """Masks beside their images are another kind of file, and not so many bad ones."""
+        if self._folder is None or len(positions) < max(_SMALLEST_FOLDER, self._tally.scanned // 10):
+            return False
+        folder_of, odd = self._folder.folder_of, set(positions)
+        folders = set(map(folder_of, positions))
+        others = sum(folder_of(place) in folders for place in range(len(self._folder)) if place not in odd)
+        if others > len(positions) // 10:
+            return False
+        problem = f"nearly every file in {brief(sorted(folders))[1:-1]} {fault.finding.problem}"
+        advice = "if they are another kind of file, such as masks, scan each folder by itself"
+        self.general.append(amend(fault.finding, problem=problem, level="warning", help=(advice,)))
+        return True
 
     def _blame(self, fault: Fault, positions: Iterable[int]) -> None:
         for position in positions:
@@ -162,12 +176,3 @@ class Verdict:
                 f"{field_name(path)} is {shape_text(shape)}, with no channel axis. If it goes into a Conv2d, a batch "
                 "is read as the channels of one image: return x[None] and use in_channels=1. guard(model) can tell."
             )
-
-    def _spare_those_kept_apart(self, batches: list[list[Hashable]]) -> None:
-        """A batch sampler may put samples of each size in batches of their own."""
-        keys = self._target.keys
-        got = {keys[position]: f.got for position, f in self.odd.items() if f.finding.check == "mismatch"}
-        mixed = {key for batch in batches if len({got.get(key) for key in batch}) > 1 for key in batch}
-        self.odd = {
-            position: f for position, f in self.odd.items() if keys[position] in mixed or keys[position] not in got
-        }

@@ -72,7 +72,16 @@ class Reading(_Work):
             return None
         piece, all_keys = self._queue.popleft(), self._target.keys
         size = self._next_size(worker)
-        size = min(size, _LARGEST_WITH_OTHER_KEYS) if isinstance(all_keys, list) else size
+        job = self._target.job
+        if isinstance(all_keys, list):
+            size = job.batch_size if job.own_batches else min(size, max(_LARGEST_WITH_OTHER_KEYS, job.batch_size))
+        while job.collate is not None and not job.own_batches and len(piece.positions) < size and self._queue:
+            if self._queue[0][1:] != piece[1:]:
+                break
+            following = self._queue.popleft().positions  # to make up whole batches
+            missing = size - len(piece.positions)
+            self._queue.extendleft([piece._replace(positions=following[missing:])] * (len(following) > missing))
+            piece = piece._replace(positions=[*piece.positions, *following[:missing]])
         if len(piece.positions) > size:
             self._queue.appendleft(piece._replace(positions=piece.positions[size:]))
         positions = piece.positions[:size]
@@ -140,6 +149,8 @@ class Streaming(_Work):
 class Explaining(_Work):
     """A second look at the samples that turned out to be odd. `faults` keeps those that have not had it."""
 
+    method = "explain"
+
     def __init__(
         self, target: Target, tally: Tally, progress: Progress, faults: dict[int, Fault], good: list[Any]
     ) -> None:
@@ -151,7 +162,7 @@ class Explaining(_Work):
     def next_task(self, worker: int) -> Task | None:
         taken = self._taken[worker] = [self._queue.popleft() for _ in range(min(64, len(self._queue)))]
         faults = [(position, self._target.keys[position], self._faults[position]) for position in taken]
-        return operator.methodcaller("explain", faults, self._good) if faults else None
+        return operator.methodcaller(self.method, faults, self._good) if faults else None
 
     def done(self, worker: int, tally: Tally) -> None:
         self._tally.findings += tally.findings
@@ -166,3 +177,9 @@ class Explaining(_Work):
             conclude(fault)
             self._tally.findings.append((position, fault.finding))
         self._faults.clear()
+
+
+class Trying(Explaining):
+    """Which odd samples does a custom collate refuse?"""
+
+    method = "try_collating"

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import os
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from .._datasets import spread
 from .._fields import layout_of
@@ -40,6 +41,8 @@ class Schema:
 
         They are loaded in this process, and any that fail to load are passed over. `scan` reads every sample.
         """
+        if isinstance(dataset, (DataLoader, str, os.PathLike)):
+            raise TypeError("Schema.infer takes a dataset; for a loader or a folder, use scan(...).schema")
         census, failure = Census(), None
         with random_state_kept():
             if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):

@@ -1,0 +1,85 @@
+"""Does each sample that a report names still read the file that it names?"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from typing import Any
+
+from .._datasets import length, load_one, loads_in_bulk, spread
+from .._diagnose import apart, files
+from .._diagnose.sources import Source
+from .._diagnose.trace import Tracer
+from .._findings import Finding
+from .._messages import clean
+from .isolation import protect_files
+
+_SECONDS = 15.0
+_COMPARED_BYTES = 1 << 20
+
+
+def _same_path(old: str, new: str) -> bool:
+    """True also if the data has been moved or copied as a whole."""
+    if os.path.realpath(old) == os.path.realpath(new):
+        return True
+    if os.path.basename(old) != os.path.basename(new):
+        return False
+    if not os.path.exists(os.path.dirname(old) or os.curdir):
+        return True
+    try:
+        with open(old, "rb") as one, open(new, "rb") as other:
+            return one.read(_COMPARED_BYTES) == other.read(_COMPARED_BYTES)
+    except OSError:
+        return not os.path.exists(new)  # it is missing in both places
+
+
+def _is_among(finding: Finding, sources: list[Source]) -> bool:
+    members = {source.member for source in sources if _same_path(finding.file or "", source.path)}
+    return bool(members) and (finding.member is None or finding.member in members or members == {None})
+
+
+def _change(finding: Finding, now: Source) -> str:
+    was, becomes = (", ".join(filter(None, parts)) for parts in ((finding.file, finding.member), now))
+    return f"sample {finding.index} was {clean(was)}, and is now {clean(becomes)}"
+
+
+def changed_file(dataset: Any, findings: list[Finding]) -> str | None:
+    """Samples whose file only a replay shows are loaded in a child, for as many as fit in a few seconds."""
+    named = {finding.index: finding for finding in findings if finding.file and type(finding.index) is int}
+    hidden = []
+    for index, finding in named.items():
+        if finding.evidence == "source" and not os.path.exists(finding.file or ""):
+            continue  # it may be any label
+        if (source := files.from_folder(dataset, index)) is None:
+            hidden += [finding] if finding.check != "worker-stalled" else []
+        elif finding.evidence != "exception" and not _is_among(finding, [source]):
+            return _change(finding, source)
+        elif finding.evidence == "exception":
+            hidden.append(finding)
+    if not hidden or not apart.can_fork():
+        return None
+    early = set(spread(len(hidden), 16))
+    order = sorted(range(len(hidden)), key=lambda n: (hidden[n].check == "worker-died", n not in early))
+    job = functools.partial(_replay, dataset, [hidden[n] for n in order], set(named))
+    with contextlib.suppress(OSError):
+        return next(iter(apart.in_child(job, dataset, _SECONDS)[0]), None)
+    return None
+
+
+def _replay(dataset: Any, findings: list[Finding], bad: set[int], send: apart.Send) -> None:
+    def reads(index: int) -> list[Source]:
+        trace = Tracer().run(functools.partial(load_one, dataset, index, loads_in_bulk(dataset)))
+        failed_on = files.from_exception(trace.error)
+        return [*filter(None, [failed_on]), *(read.source for read in trace.reads), *trace.seen]
+
+    protect_files(dataset)
+    for finding in findings:
+        if _is_among(finding, now := reads(finding.index)) or _is_among(finding, again := reads(finding.index)):
+            continue
+        others = [index for index in spread(length(dataset) or 0, 8) if index not in bad][:1]
+        common = [source for index in others for source in reads(index)]
+        # What another sample reads too, or what differs from one load to the next, is not this sample's file.
+        if own := [source for source in now if source in again and source not in common]:
+            send(_change(finding, own[0]))
+            return
