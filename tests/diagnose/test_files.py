@@ -242,6 +242,26 @@ def test_a_label_file_is_not_blamed_for_a_cached_array(tmp_path):
     assert error_of(Made(SIZE, lambda i: (load(paths[i]), int(paths[i].with_suffix(".txt").read_text())))).file is None
 
 
+def test_a_mean_is_not_blamed_for_samples_in_memory(tmp_path):
+    np.save(tmp_path / "mean.npy", np.zeros(4))
+    assert error_of(Made(SIZE, lambda i: np.ones((2 + (i == BAD), 4)) - np.load(tmp_path / "mean.npy"))).file is None
+
+
+def test_a_label_file_is_not_blamed_for_an_array_that_is_read_in_c(tmp_path):
+    paths = npy_files(tmp_path)
+    FAULTS["odd shape"](paths[BAD])
+    for path in paths:
+        path.with_suffix(".txt").write_text("1")
+
+    def sample(index):
+        name = str(paths[index])
+        return torch.from_file(name, size=os.path.getsize(name) // 4), paths[index].with_suffix(".txt").read_text()
+
+    finding = error_of(Made(SIZE, sample)).finding
+    assert finding.file is None
+    assert str(paths[BAD]) in finding.files
+
+
 def test_a_file_that_is_drawn_at_random_is_not_blamed(tmp_path):
     noises = itertools.cycle(npy_files(tmp_path, 23))
     assert error_of(Made(SIZE, lambda i: np.zeros(2 + (i == BAD)) + np.load(next(noises)).sum())).file is None

@@ -18,6 +18,10 @@ from .sources import Source
 from .trace import Read, Trace
 
 
+def is_label(source: Source) -> bool:
+    return source.path.lower().endswith((".txt", ".json", ".xml", ".csv", ".yaml", ".lab", ".cls"))
+
+
 def name_files(fault: Fault, candidates: Sequence[Source], chosen: Source | None, evidence: str) -> None:
     """Record the files of a sample, and the one at fault if that is known."""
     paths = list(dict.fromkeys(cut(source.path, 4096) for source in ([chosen] if chosen else []) + list(candidates)))
@@ -103,8 +107,8 @@ def particular(bad: Trace, goods: Sequence[Trace]) -> tuple[list[Source], bool]:
     ]
     named = [] if bad.listed else named
     if own := [source for source in ours if source not in common]:
-        # If no array came out of what was seen to be read, it may have come from a file that was read in C.
-        unseen = bad.error is None and not any(read.look for read in bad.reads)
+        # If only labels were seen to be read, the array may have come from a file that was read in C.
+        unseen = bad.error is None and all(read.look is None or is_label(read.source) for read in bad.reads)
         return own + named * unseen, True
     reads_show = any(sources != common for sources in theirs)
     if named and not reads_show:
@@ -136,7 +140,8 @@ def single_out(fault: Fault, candidates: Sequence[Source], bad: Trace, goods: Se
         if read.source in candidates
         and is_odd(read.look, [peer[place].look for peer in peers if place < len(peer)], fault.aspect)
     ]
-    return odd[0] if len(odd) == 1 and len(goods) > 1 else None
+    all_seen = set(candidates) <= {read.source for read in reads}
+    return odd[0] if len(odd) == 1 and len(goods) > 1 and all_seen else None
 
 
 def _fails_in_image(error: BaseException) -> bool:

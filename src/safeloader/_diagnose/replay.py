@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -15,10 +16,10 @@ from .._fields import trait_of, value_at
 from .._findings import Fault, Finding
 from .._randomness import RandomState
 from . import files, origin, patterns, sources
+from .looks import look_at
 from .trace import Trace, Tracer
 
 GOODS = 3
-_LABELS = (".txt", ".json", ".xml", ".csv", ".yaml", ".lab", ".cls")
 _MOST_TRIES = 30
 _RETRY_SECONDS = 1.0
 
@@ -108,6 +109,13 @@ def _kind(source: sources.Source) -> tuple[str, str]:
     return os.path.dirname(source.path), os.path.splitext(source.path)[1]
 
 
+def _is_too_small(source: sources.Source, good: Trace) -> bool:
+    """A file that holds no more than one sample does, such as a mean, is not where all the samples come from."""
+    held = next((read.look for read in good.reads if read.source == source), None)
+    sizes = [sum(math.prod(t.shape or ()) for t in look.traits) for look in (held, look_at(good.sample, None)) if look]
+    return len(sizes) == 2 and sizes[0] <= sizes[1]
+
+
 def _steady(
     dataset: Any, key: Any, fault: Fault, candidates: list[sources.Source], bad: Trace, goods: list[Trace]
 ) -> tuple[list[sources.Source], bool]:
@@ -123,7 +131,14 @@ def _steady(
         return candidates, True
     (lone,), first = candidates, {read.source for read in bad.reads}
     is_common = any(read.source == lone for good in goods for read in good.reads)
-    if is_common or lone.path.lower().endswith(_LABELS):
+    if (
+        is_common
+        and bad.error is None
+        and not origin.was_odd_as_read(fault, lone, bad, goods)
+        and _is_too_small(lone, goods[0])
+    ):
+        return candidates, False
+    if is_common or files.is_label(lone):
         others = [other for other in patterns.keys_across(dataset, key, 3) if other != key][-1:]
         cached = {_kind(source) for other in others for source in reads(other) - reads(other)}
         return candidates, not cached or (not is_common and cached <= set(map(_kind, first)))

@@ -79,7 +79,7 @@ def _replay(dataset: Any, findings: list[Finding], bad: set[int], send: apart.Se
             continue
         others = [index for index in spread(length(dataset) or 0, 8) if index not in bad][:1]
         common = [source for index in others for source in reads(index)]
-        # What another sample reads too, or what differs from one load to the next, is not this sample's file.
-        if own := [source for source in now if source in again and source not in common]:
+        # What another sample reads too is not this one's file, and one that draws files at random proves nothing.
+        if set(again) <= set(now) and (own := [source for source in now if source not in common]):
             send(_change(finding, own[0]))
             return
