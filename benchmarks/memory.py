@@ -1,43 +1,45 @@
 """The peak memory of a job and of the processes that it starts."""
 
 import contextlib
+import gc
 import multiprocessing
-import time
 
 import psutil
 
 
 def _in_use(process):
-    """Proportional set sizes add up without counting shared pages twice."""
+    """Proportional set sizes add up without counting a shared page twice. Mapped libraries are left out. Linux only."""
     total = 0
     for each in (process, *process.children(recursive=True)):
-        with contextlib.suppress(psutil.Error):
-            total += each.memory_full_info().pss
+        with contextlib.suppress(OSError), open(f"/proc/{each.pid}/smaps_rollup") as file:
+            total += sum(1024 * int(line.split()[1]) for line in file if line.startswith(("Pss_Anon", "Pss_Shmem")))
     return total
 
 
-def _run(prepare, ready, go):
+def _run(prepare, pipe):
     multiprocessing.set_start_method(None, force=True)  # the job's workers start as they usually would
     job = prepare()
-    ready.set()
-    go.wait()
+    gc.freeze()  # or a collection in a worker copies the pages of every imported module, whichever the loader
+    pipe.send("ready")
+    pipe.recv()
     job()
+    pipe.send("done")
+    pipe.recv()
 
 
 def peak_megabytes(prepare):
     """How far memory rises in a fresh process while the function that `prepare()` returns is running."""
     context = multiprocessing.get_context("spawn")
-    ready, go = context.Event(), context.Event()
-    child = context.Process(target=_run, args=(prepare, ready, go))
+    ours, theirs = context.Pipe()
+    child = context.Process(target=_run, args=(prepare, theirs))
     child.start()
-    if not ready.wait(300):
-        raise RuntimeError("the job did not start")
+    theirs.close()
+    ours.recv()
     process = psutil.Process(child.pid)
     before = peak = _in_use(process)
-    go.set()
-    while child.is_alive():
+    ours.send("go")
+    while not ours.poll(0.01):
         peak = max(peak, _in_use(process))
-        time.sleep(0.02)
-    if child.exitcode:
-        raise RuntimeError("the job failed")
+    ours.send(ours.recv())
+    child.join()
     return (peak - before) / 1e6

@@ -145,6 +145,24 @@ def test_same_batches_from_a_tensor_dataset(columns, options, subset, dice):
     compare(data.Subset(dataset, [8, -2, 0, 0, 3]) if subset else dataset, num_workers=int(dice == 0), **options)
 
 
+@seeded(40)
+@given(st.sampled_from(["rows", "windows", "stepped", "two arrays", "reinterpreted"]), numpy_dtypes, options)
+def test_same_batches_from_views_of_one_array(kind, dtype, options):
+    table, other = (np.random.default_rng(seed).integers(0, 99, (12, 2, 130, 130)).astype(dtype) for seed in (0, 1))
+    views = {
+        "rows": lambda i: table[i],
+        "windows": lambda i: table[i : i + 2],
+        "stepped": lambda i: table[i, :, ::2],
+        "two arrays": lambda i: (table if i % 3 else other)[i],
+        "reinterpreted": lambda i: table[i].view(np.uint8),
+    }
+    torch.set_num_threads(2)
+    try:
+        compare(Made(11, views[kind]), **options)
+    finally:
+        torch.set_num_threads(1)
+
+
 class Bulk(Numbers):
     def __getitems__(self, keys):
         return [self[key] + 100 for key in keys]
