@@ -1,8 +1,10 @@
 import errno
 import functools
+import gc
 import json
 import math
 import shutil
+import weakref
 
 import numpy as np
 import pytest
@@ -175,6 +177,23 @@ def test_warnings_do_not_flood_and_findings_are_bounded(workers):
     assert len(findings) == 6
     assert "1,500 samples replaced" in str(findings[-1])
     assert len(loader.findings) == 1000
+
+
+@pytest.mark.parametrize("collate", [None, lambda samples: torch.stack(samples)])
+@pytest.mark.parametrize("fault", ["odd", "unreadable", "nan"])
+def test_a_bad_batch_leaves_no_garbage_that_holds_its_samples(fault, collate):
+    dataset, alive = Numbers(200, **{fault: range(5, 200, 24)}), weakref.WeakSet()
+
+    def tracked(index):
+        alive.add(sample := dataset[index])
+        return sample
+
+    gc.disable()
+    try:
+        assert warnings_of(Made(200, tracked), batch_size=8, mode="warn", collate_fn=collate)
+        assert len(alive) == 0
+    finally:
+        gc.enable()
 
 
 def test_a_warning_that_follows_one_of_its_kind_is_one_line():

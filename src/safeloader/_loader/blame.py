@@ -49,6 +49,7 @@ class Inquiry:
     name: str | None  # of a custom collate_fn
     disputes: Callable[[Mapping[int, Layout]], Iterable[Dispute]]
     rescuing: bool  # samples can be left out, so it is worth choosing some even where none is to blame
+    _retries: list[Exception] = dataclasses.field(default_factory=list)
 
     def culprits(self) -> list[Fault]:
         """Faults of single samples, or else one fault of the batch."""
@@ -64,6 +65,9 @@ class Inquiry:
             for fault in found:
                 fault.deliverable, fault.error = False, fault.error or self._cause
                 fault.amend(level="error")
+            while self._retries:  # their tracebacks lead back here, and would keep the samples until a collection
+                if (retry := self._retries.pop()) not in [fault.error for fault in found]:
+                    retry.__traceback__ = None
             if found:
                 return found
         return [self.of_the_batch()]
@@ -106,6 +110,7 @@ class Inquiry:
         try:
             batch = self.collate([copy_containers(self.samples[entry]) for entry in entries])
         except Exception as error:
+            self._retries.append(error)
             return error
         return pickling_error(batch) if isinstance(self.error, Unsendable) else None
 
@@ -129,7 +134,7 @@ class Inquiry:
             return []
         if usual:
             # Some oddities stack, and those samples are delivered as they would be.
-            clash = functools.cache(lambda entry: self._failure([usual[0], entry]) or self._failure([entry, usual[0]]))
+            clash = functools.cache(lambda e: any(map(self._failure, ([usual[0], e], [e, usual[0]]))))
             odd = [pair for pair in odd if clash(pair[1].entry)] or odd
         odd.sort(key=lambda pair: (pair[1].aspect == "dtype", pair[0].variable))
         dispute = odd[0][0]

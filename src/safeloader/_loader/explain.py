@@ -32,8 +32,13 @@ def explain(assembler: Assembler, draft: Draft, stuck: bool = False) -> list[Fin
         finding = fault.finding
         if draft.keys and finding.check in ("collate", "transfer", "load") and finding.level == "error":
             fault.amend(details=(*finding.details, f"the batch holds samples {brief(plain_key(draft.keys))}"))
+    raises = any(fault.finding.action == "raised" for fault in faults)
     for fault in draft.faults:
-        fault.error = None  # its traceback leads back to the draft, and would keep the samples until a collection
+        if fault.error is not None and not raises:
+            fault.error.__traceback__ = (
+                None  # it leads back to the draft, and would keep the samples until a collection
+            )
+        fault.error = None
     draft.faults.clear()
     return [fault.finding for fault in faults]
 
