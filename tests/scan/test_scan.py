@@ -122,6 +122,13 @@ def test_adjacent_bad_samples_under_a_collate_that_pads_and_filters(odd, workers
     assert scan(loader, num_workers=workers).bad_indices == [index for index in odd if index % 7 != 6]
 
 
+def test_only_the_long_samples_that_overflow_a_collate_are_blamed():
+    lengths = {1: 13, 2: 12, 3: 14, 90: 6, 150: 9}
+    dataset = Made(200, lambda i: torch.zeros(lengths.get(i, 4)))
+    loader = DataLoader(dataset, 8, collate_fn=lambda batch: [torch.zeros(10 - len(sample)) for sample in batch])
+    assert scan(loader).bad_indices == [1, 2, 3]
+
+
 def test_a_sample_that_a_collate_refuses_on_its_own():
     def collate(samples):
         assert max(samples) < 500

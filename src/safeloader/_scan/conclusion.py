@@ -19,8 +19,6 @@ from .target import Target
 from .verdict import Verdict
 from .work import Explaining, Trying
 
-_TRIED_OF_A_KIND = 3
-
 
 class Conclusion:
     def __init__(self, target: Target, tally: Tally, crew: Crew | Alone, peers: Ranks, progress: Progress) -> None:
@@ -40,7 +38,8 @@ class Conclusion:
         if self._job.collate is not None:
             odd = self._refused_by_the_collate(odd)
         for batch, findings in tally.unsure:
-            tally.findings += findings if odd.keys().isdisjoint(batch) else []
+            explained = not odd.keys().isdisjoint(batch)  # the usual samples of such a batch are innocent
+            tally.findings += [(p, f) for p, f in findings if not explained or (p in self.verdict.odd and p not in odd)]
         found = self._explained(
             {position: odd[position] for position in sorted(odd)[self._peers.rank :: self._peers.size]}
         )
@@ -55,19 +54,18 @@ class Conclusion:
                 self._crew.run(work)
 
     def _refused_by_the_collate(self, odd: dict[int, Fault]) -> dict[int, Fault]:
-        """A few samples that are odd in the same way speak for the rest."""
+        """Of the samples that are odd in one way, the smallest, a middling one and the largest speak for the rest."""
         kinds = collections.defaultdict(list)
-        for position, fault in odd.items():
+        for position, fault in sorted(odd.items(), key=lambda item: (_size(item[1]), item[0])):
             kinds[_way_of_being_odd(fault)].append(position)
-        examples = {
-            position: odd[position] for positions in kinds.values() for position in positions[:_TRIED_OF_A_KIND]
-        }
+        chosen = {kind: {each[0], each[len(each) // 2], each[-1]} for kind, each in kinds.items()}
+        examples = {position: odd[position] for positions in chosen.values() for position in positions}
         tried = Tally()
         if self._peers.rank == 0:
             self._run(Trying(self._target, tried, self._progress, examples, self._good))
         refusals, refused = dict(self._peers.gather(tried.findings)[0]), {}
-        for positions in kinds.values():
-            everywhere = all(position in refusals for position in positions[:_TRIED_OF_A_KIND])
+        for kind, positions in kinds.items():
+            everywhere = chosen[kind] <= refusals.keys()
             for position in positions if everywhere else refusals.keys() & positions:
                 like = refusals.get(position) or refusals[positions[0]]
                 odd[position].amend(
@@ -87,6 +85,10 @@ class Conclusion:
         self._run(work)
         work.keep_the_rest()
         return explained
+
+
+def _size(fault: Fault) -> int:
+    return sum(size for size in (fault.got and fault.got.shape) or () if type(size) is int)
 
 
 def _way_of_being_odd(fault: Fault) -> tuple[Any, ...]:
