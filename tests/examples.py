@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import warnings
+import zipfile
 from collections.abc import Mapping
 
 import numpy as np
@@ -57,6 +58,29 @@ class Stream(IterableDataset):
         info = get_worker_info()
         for index in range(info.id if info else 0, len(self.dataset), info.num_workers if info else 1):
             yield self.dataset[index]
+
+
+class Net(torch.nn.Module):
+    """A model whose `forward` is `run(model, *inputs)`."""
+
+    def __init__(self, run, **layers):
+        super().__init__()
+        self.run = run
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+
+    def forward(self, *inputs):
+        return self.run(self, *inputs)
+
+
+@contextlib.contextmanager
+def from_an_open_zip(folder, size):
+    with zipfile.ZipFile(folder / "data.zip", "w") as archive:
+        for number in range(size):
+            archive.writestr(str(number), bytes(20_000))
+    dataset = Made(size, lambda i: len(dataset.archive.read(str(i))))
+    with zipfile.ZipFile(folder / "data.zip") as dataset.archive:
+        yield dataset
 
 
 def numbers_in(batches):

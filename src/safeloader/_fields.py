@@ -17,6 +17,8 @@ from ._messages import brief, count, shape_text
 MAX_DEPTH = 32
 NUMBERS = (int, float, bool, complex, np.number, np.bool_)
 ARRAYS = (torch.Tensor, np.ndarray)
+ARRAY_KINDS = ("tensor", "ndarray", "number", "numbers")
+LONGEST_RECORD = 4  # more numbers than this are an array, and not fields such as those of a box
 
 Path = tuple[Any, ...]
 
@@ -125,7 +127,7 @@ def named_fields(value: Any) -> dict[Any, Any] | None:
 
 def is_numbers(value: Any) -> bool:
     """True for a list of numbers. A short tuple of them is rather a sample's fields."""
-    if not (isinstance(value, list) or (type(value) is tuple and len(value) > 4)) or not value:
+    if not (isinstance(value, list) or (type(value) is tuple and len(value) > LONGEST_RECORD)) or not value:
         return False
     return isinstance(value[0], NUMBERS) and all(issubclass(cls, NUMBERS) for cls in set(map(type, value)))
 

@@ -98,6 +98,10 @@ def amend(finding: Finding, **changes: Any) -> Finding:
     return amended
 
 
+def names_a_sample(finding: Finding) -> bool:
+    return finding.index is not None or finding.position is not None
+
+
 def to_record(finding: Finding) -> dict[str, Any]:
     return {name: getattr(finding, name) for name in _FIELDS}
 

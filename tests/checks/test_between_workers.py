@@ -1,12 +1,11 @@
 import random
-import zipfile
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from examples import Made, Numbers, Stream, warnings_of
+from examples import Made, Numbers, Stream, from_an_open_zip, warnings_of
 
 
 def checks(dataset, **options):
@@ -71,11 +70,7 @@ def test_generators_that_are_reseeded_or_unused_are_no_alarm():
 
 
 def test_a_file_whose_position_the_workers_share(tmp_path):
-    with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
-        for number in range(40):
-            archive.writestr(str(number), bytes(20_000))
-    dataset = Made(40, lambda i: len(dataset.archive.read(str(i))))
-    with zipfile.ZipFile(tmp_path / "data.zip") as dataset.archive:
+    with from_an_open_zip(tmp_path, 40) as dataset:
         assert checks(dataset, num_workers=1) == []
         findings = warnings_of(dataset, num_workers=2, on_error="drop", max_errors=40)
     assert any(each.check == "shared-handle" and "dataset.archive" in str(each) for each in findings)

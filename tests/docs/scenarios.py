@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
-from examples import warned
+from examples import Net, warned
 from safeloader import SafeDataLoader, SafeLoaderError, guard, scan
 
 
@@ -49,17 +49,6 @@ class Lines(IterableDataset):
 
 def epoch(dataset, batch_size=32, **options):
     list(SafeDataLoader(dataset, batch_size, **options))
-
-
-class Net(nn.Module):
-    def __init__(self, forward, **layers):
-        super().__init__()
-        self.run = forward
-        for name, layer in layers.items():
-            self.add_module(name, layer)
-
-    def forward(self, x, y):
-        return self.run(self, x, y)
 
 
 def step(shape, forward, prepare=lambda model: model, **layers):

@@ -6,21 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from examples import warned
+from examples import Net, warned
 from safeloader import BatchAxisError, SafeDataLoader, guard
 
 B = 6
-
-
-class Net(nn.Module):
-    def __init__(self, run, **layers):
-        super().__init__()
-        self.run = run
-        for name, layer in layers.items():
-            self.add_module(name, layer)
-
-    def forward(self, *inputs):
-        return self.run(self, *inputs)
 
 
 def encoder(batch_first):

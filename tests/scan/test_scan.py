@@ -5,7 +5,6 @@ import signal
 import sys
 import threading
 import time
-import zipfile
 
 import numpy as np
 import psutil
@@ -14,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, SubsetRandomSampler, default_collate
 
 import safeloader
-from examples import Made, Numbers, Stream, npy_files
+from examples import Made, Numbers, Stream, from_an_open_zip, npy_files
 from safeloader import SafeDataLoader, Schema
 from safeloader._scan import places, progress
 
@@ -210,11 +209,7 @@ def test_an_in_place_transform(tmp_path, workers):
 
 
 def test_workers_do_not_share_an_open_file(tmp_path):
-    with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
-        for number in range(500):
-            archive.writestr(str(number), bytes(20_000))
-    dataset = Made(500, lambda i: len(dataset.archive.read(str(i))))
-    with zipfile.ZipFile(tmp_path / "data.zip") as dataset.archive:
+    with from_an_open_zip(tmp_path, 500) as dataset:
         assert scan(dataset, num_workers=2).findings == []
 
 

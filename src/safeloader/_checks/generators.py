@@ -79,9 +79,9 @@ class HeldGenerators:
         moved = []
         for name, holder, generator, state, start in self._held:
             now = _state(generator)
-            if _digest(now) != self._last[name]:
-                self._last[name] = _digest(now)
-                moved.append(Drawn(name, holder, start, self._last[name], _continues(state, now)))
+            if (digest := _digest(now)) != self._last[name]:
+                self._last[name] = digest
+                moved.append(Drawn(name, holder, start, digest, _continues(state, now)))
         return moved
 
 

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from .._fields import Layout, Path, Trait, field_name
+from .._fields import LONGEST_RECORD, Layout, Path, Trait, field_name
 from .._findings import Fault, Finding
 from .._messages import brief, shape_text
 
@@ -37,7 +37,8 @@ class Dispute(NamedTuple):
 def comparable(trait: Trait) -> Trait:
     """The trait without what makes no difference between samples, such as Python ints among floats."""
     if trait.kind in ("number", "numbers") and trait.dtype in _PYTHON_NUMBERS:
-        is_record = trait.kind == "numbers" and (trait.shape or (0,))[0] <= 4  # as a tuple, it would be a sequence
+        # As a tuple, a record would be a sequence.
+        is_record = trait.kind == "numbers" and (trait.shape or (0,))[0] <= LONGEST_RECORD
         return Trait("sequence" if is_record else trait.kind, trait.shape)
     return trait._replace(flipped=False) if trait.flipped else trait
 

@@ -7,12 +7,10 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from .._fields import Layout, TooDeep, field_name, leaves, trait_of
+from .._fields import LONGEST_RECORD, Layout, TooDeep, field_name, leaves, trait_of
 from .._findings import Fault, Finding
 from .._messages import error_text
 from .._schema.values import describe, non_finite
-
-_LONGEST_RECORD = 4
 
 
 def non_finite_fields(sample: Any) -> list[Fault]:
@@ -31,7 +29,7 @@ def non_finite_fields(sample: Any) -> list[Fault]:
 def transposed_lists(layout: Layout) -> list[Fault]:
     faults = []
     for path, trait in layout.items():
-        if trait.kind == "numbers" and trait.shape and trait.shape[0] > _LONGEST_RECORD:
+        if trait.kind == "numbers" and trait.shape and trait.shape[0] > LONGEST_RECORD:
             if path and layout[path[:-1]].kind == "sequence" and layout.get((*path[:-1], 0)) == trait and path[-1] != 0:
                 continue  # a later row of the same table
             size, name = trait.shape[0], field_name(path)

@@ -20,11 +20,11 @@ class Case(NamedTuple):
 
 
 class Rows(Dataset[Any]):
-    def __init__(self, rows: Any, length: int | None = None) -> None:
-        self.rows, self.length = rows, length or len(rows)
+    def __init__(self, rows: Any) -> None:
+        self.rows = rows
 
     def __len__(self) -> int:
-        return self.length
+        return len(self.rows)
 
     def __getitem__(self, i: int) -> Any:
         return self.rows[i]

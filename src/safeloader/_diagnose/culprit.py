@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset
 from .._datasets import innermost, is_plain_subset, plain_key
 from .._errors import is_machine_fault
 from .._fields import value_at
-from .._findings import Fault, Finding
+from .._findings import Fault, Finding, names_a_sample
 from .._frames import users_line
 from .._messages import brief, error_text
 from . import apart, chains, files, replay, sources
@@ -30,9 +30,9 @@ SCAN_ADVICE = "safeloader.scan(dataset) lists every bad sample and groups them b
 
 def load_fault(error: BaseException, stream: bool = False) -> Fault:
     finding = Finding("load", f"failed to load: {error_text(error)}", cause=type(error).__name__, at=line_of(error))
-    fault = Fault(finding, "raised", error=error, deliverable=False, fatal=stream or is_machine_fault(error))
+    fault = Fault(finding, "raised", error=error, deliverable=False, fatal=stream)
     if is_machine_fault(error):
-        fault.aspect = "other"
+        fault.aspect, fault.fatal = "other", True
         fault.advise("this is a fault of the machine or the installation, not of the sample, so it is never skipped")
     return fault
 
@@ -150,7 +150,7 @@ class Diagnoser:
 def conclude(fault: Fault) -> None:
     """Give a finding about one sample a next step, if no better one was found."""
     finding = fault.finding
-    if finding.help or (finding.index is None and finding.position is None):
+    if finding.help or not names_a_sample(finding):
         return
     in_the_file = "when read from the file" in (finding.origin or "") or finding.check in ("load", "worker-died")
     in_the_code = finding.cause in ("KeyError", "AttributeError", "NameError", "TypeError") and not finding.origin

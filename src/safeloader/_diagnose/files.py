@@ -55,7 +55,7 @@ def from_folder(dataset: Any, key: Any) -> Source | None:
         if folder is not None and inherits(inner, folder.DatasetFolder):
             return Source(os.fsdecode(inner.samples[place][0]))
         locate = getattr(type(inner), "_safeloader_source", None)
-        return Source(*locate(inner, place)) if locate else None
+        return Source(locate(inner, place)) if locate else None
     except (IndexError, TypeError):
         return None
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
@@ -13,7 +12,7 @@ from .._findings import Fault
 from .._frames import is_users, line_text
 from . import apart, files, sources
 from .sources import Source
-from .trace import Read, Trace, Tracer
+from .trace import Read, Trace, Tracer, trace_of
 
 _SECONDS = 2.5
 
@@ -56,14 +55,13 @@ class _Reporter(Tracer):
 
 def examine(fault: Fault, dataset: Any, key: Any, known_good: Sequence[Any], prepare: Callable[[], None]) -> None:
     """`prepare` makes the child look like a worker. `known_good` are keys that have been seen to load."""
-    load = functools.partial(load_one, dataset, bulk=loads_in_bulk(dataset))
 
     def job(send: apart.Send) -> None:
         prepare()
         for other in known_good[:2]:
-            trace = Tracer().run(functools.partial(load, other))
+            trace = trace_of(dataset, other)
             send(("good", Trace(trace.reads, trace.seen)))
-        trace = _Reporter(send).run(lambda: load(key))
+        trace = _Reporter(send).run(lambda: load_one(dataset, key, loads_in_bulk(dataset)))
         send(("listed", trace.listed))
 
     if not apart.can_fork() or (fault.finding.file and fault.finding.at):

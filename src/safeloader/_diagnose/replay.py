@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import math
 import os
 import time
@@ -17,7 +16,7 @@ from .._findings import Fault, Finding
 from .._randomness import RandomState
 from . import files, origin, patterns, sources
 from .looks import look_at
-from .trace import Trace, Tracer
+from .trace import Trace, trace_of
 
 GOODS = 3
 _MOST_TRIES = 30
@@ -49,7 +48,7 @@ def shows(fault: Fault, trace: Trace) -> bool:
 
 def good_traces(dataset: Any, key: Any, known: Sequence[Any], fault: Fault) -> list[Trace]:
     """Traces of samples that do not share the fault, from the same part of a `ConcatDataset` if there are any."""
-    part, bulk = innermost(dataset, key)[0], loads_in_bulk(dataset)
+    part = innermost(dataset, key)[0]
     candidates = [*known, *patterns.keys_across(dataset, key, 8)]
     candidates = [other for place, other in enumerate(candidates) if other != key and other not in candidates[:place]]
     candidates.sort(key=lambda other: innermost(dataset, other)[0] is not part)
@@ -57,21 +56,21 @@ def good_traces(dataset: Any, key: Any, known: Sequence[Any], fault: Fault) -> l
     for other in candidates[: 3 * GOODS]:
         if len(traces) == GOODS or (traces and innermost(dataset, other)[0] is not part):
             break
-        trace = Tracer(fault.violates).run(functools.partial(load_one, dataset, other, bulk))
+        trace = trace_of(dataset, other, fault.violates)
         if trace.error is None and (fault.got is None or not shows(fault, trace)):
             traces.append(trace)
     return traces
 
 
-def _reproduce(fault: Fault, load: Callable[[Any], Any], key: Any, rewind: Rewind | None, retry: bool) -> Trace:
+def _reproduce(fault: Fault, dataset: Any, key: Any, rewind: Rewind | None, retry: bool) -> Trace:
     if rewind is not None:
         rewind.state.restore()
         for earlier in rewind.earlier:
             with contextlib.suppress(Exception):
-                load(earlier)
+                load_one(dataset, earlier, loads_in_bulk(dataset))
     deadline = time.monotonic() + _RETRY_SECONDS
     for _ in range(_MOST_TRIES if retry else 1):
-        trace = Tracer(fault.violates).run(lambda: load(key))
+        trace = trace_of(dataset, key, fault.violates)
         if shows(fault, trace) or time.monotonic() > deadline:
             break
     return trace
@@ -82,7 +81,7 @@ def replay(
 ) -> Finding:
     """The finding with its file and origin."""
     fault = dataclasses.replace(fault)
-    bad = _reproduce(fault, functools.partial(load_one, dataset, bulk=loads_in_bulk(dataset)), key, rewind, retry)
+    bad = _reproduce(fault, dataset, key, rewind, retry)
     others = goods()
     candidates, firm = files.particular(bad, others)
     if not shows(fault, bad):
@@ -122,8 +121,7 @@ def _steady(
     """The candidates that are not temporary or drawn at random, and False if a cache may hide a better one."""
 
     def reads(which: Any) -> set[sources.Source]:
-        trace = Tracer().run(functools.partial(load_one, dataset, which, loads_in_bulk(dataset)))
-        return {read.source for read in trace.reads}
+        return {read.source for read in trace_of(dataset, which).reads}
 
     gone = {read.source for read in bad.reads if read.exists and not os.path.exists(read.source.path)}
     candidates = [source for source in candidates if source not in gone]

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from .._datasets import load_one, loads_in_bulk
 from .._frames import is_ours, is_standard, is_users
 from . import chains, sources
 from .looks import Look, look_at
@@ -237,6 +238,10 @@ class Tracer:
                 self.read(Source(source.path, f"byte {owner.tell()}"), frame)  # type: ignore[union-attr]
             elif all(read.source.path != source.path for read in self.trace.reads):
                 self.read(source, frame)
+
+
+def trace_of(dataset: Any, key: Any, violates: Callable[[Any], bool] | None = None) -> Trace:
+    return Tracer(violates).run(functools.partial(load_one, dataset, key, loads_in_bulk(dataset)))
 
 
 def _container_read(frame: FrameType) -> Source | None:

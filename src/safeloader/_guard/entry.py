@@ -23,7 +23,7 @@ from . import compat, compiled, evidence
 from .call import Call
 from .compat import is_being_compiled
 from .reporter import Reporter, add_notes
-from .rules import CONVOLUTIONS
+from .rules import CONVOLUTIONS, is_stock
 
 # Each kind of call has 16 credits. A tracked call takes 8, and one with no batch to follow takes 1.
 _CREDITS, _TRACKED = 16, 8
@@ -47,7 +47,7 @@ class Entry:
         if isinstance(self.compiled, Entry):
             self.compiled = self.compiled.compiled
         self.is_compiled = self.compiled is not None or compat.compiled_original(module) is not None
-        stock = isinstance(module, CONVOLUTIONS) and type(module).forward.__module__.startswith("torch.nn.")
+        stock = isinstance(module, CONVOLUTIONS) and is_stock(module)
         self.unbatched_rank = len(module.kernel_size) + 1 if stock else None  # type: ignore[arg-type]
         self.number = next(_numbers)
         # The compiler would specialise on an int, and so compile each of a model's identical blocks anew.

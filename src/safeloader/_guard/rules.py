@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .._fields import dtype_name
 from .._findings import Level
 from .flow import Op, broadcast_labels, factors
 from .labels import Kind, Label, Origin, axis_of, varies
@@ -44,8 +45,12 @@ class Scene(NamedTuple):
     in_loss_function: Callable[[], bool]
 
 
+def is_stock(module: nn.Module) -> bool:
+    return type(module).forward.__module__.startswith("torch.nn.")
+
+
 def typed(tensor: torch.Tensor, shape: Sequence[int] | None = None) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape if shape is None else shape)}"
+    return f"{dtype_name(tensor.dtype)}{list(tensor.shape if shape is None else shape)}"
 
 
 def unbatched_convolution(tensor: torch.Tensor, shape: Sequence[int], size: int, guessed: bool) -> Verdict:

@@ -160,7 +160,7 @@ class Tracker:
     def _lost_on_the_way(self, module: Any, tensor: torch.Tensor) -> Verdict | None:
         """The rank test, for a batch that has passed through ops with no rule, such as a spectrogram's."""
         size = self.scene.size
-        if tensor.dim() != len(module.kernel_size) + 1 or tensor.shape[0] != size or not _is_stock(module):
+        if tensor.dim() != len(module.kernel_size) + 1 or tensor.shape[0] != size or not rules.is_stock(module):
             return None
         if size == 1:  # harmless unless torch is about to refuse it
             wrong = module.in_channels > 1 and self.label(tensor).kind is Kind.BATCH and not self.scene.guessed
@@ -199,10 +199,6 @@ class Tracker:
                     [(each, self.label(each)) for each in tensors_in(result)], self.scene.size
                 )
         return None
-
-
-def _is_stock(module: nn.Module) -> bool:
-    return type(module).forward.__module__.startswith("torch.nn.")
 
 
 @functools.cache

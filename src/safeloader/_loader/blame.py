@@ -29,6 +29,12 @@ def collate_name(collate: Any) -> str:
     return clean(getattr(collate, "__qualname__", None) or type(collate).__name__, 120)
 
 
+def attribute(fault: Fault, name: str | None, error: Exception) -> None:
+    """Make a mismatch the reason why the custom collate raised."""
+    detail = f"collate_fn {name} raised {error_text(error)}"
+    fault.amend(check="collate", level="error", cause=type(error).__name__, details=(detail,), at=line_of(error))
+
+
 def layouts_of(samples: Mapping[int, Any]) -> dict[int, Layout]:
     layouts = {}
     for entry, sample in samples.items():
@@ -142,14 +148,8 @@ class Inquiry:
         if dispute.variable and not self.rescuing:
             found = [variable_field(dispute.path, dispute.traits.values())]
         for fault in found if self.name else ():
-            self.attribute(fault)
+            attribute(fault, self.name, self.error)
         return found
-
-    def attribute(self, fault: Fault) -> None:
-        """Make a mismatch the reason why the custom collate raised."""
-        detail = f"collate_fn {self.name} raised {error_text(self.error)}"
-        fault.amend(check="collate", level="error", cause=type(self.error).__name__, details=(detail,))
-        fault.amend(at=line_of(self.error))
 
     def each_alone(self) -> list[Fault]:
         """For a collate that is known to work on other samples."""

@@ -35,9 +35,8 @@ def explain(assembler: Assembler, draft: Draft, stuck: bool = False) -> list[Fin
     raises = any(fault.finding.action == "raised" for fault in faults)
     for fault in draft.faults:
         if fault.error is not None and not raises:
-            fault.error.__traceback__ = (
-                None  # it leads back to the draft, and would keep the samples until a collection
-            )
+            # It leads back to the draft, and would keep the samples until a collection.
+            fault.error.__traceback__ = None
         fault.error = None
     draft.faults.clear()
     return [fault.finding for fault in faults]

@@ -18,7 +18,6 @@ from .parcel import Parcel
 class Delivering:
     """Opens the parcels that the stock iterator hands on."""
 
-    _num_workers: int
     _auto_collation: bool
 
     def _adopt(self, loader: Any, checked: Checked, link: Link) -> None:

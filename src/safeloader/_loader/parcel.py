@@ -28,9 +28,8 @@ class Draft:
     start: int | None = None  # a stream's position
     variables: Sequence[Snapshot | None] = ()  # those of a stream's generator as it yielded each sample
     state: RandomState | None = None  # from before the first sample was loaded
-    whole: Callable[[list[Any]], Any] | None = (
-        None  # where `__getitems__` gives finished batches: the one for some keys
-    )
+    # Where `__getitems__` gives finished batches: the one for some keys.
+    whole: Callable[[list[Any]], Any] | None = None
 
     def rewind(self, entry: int) -> Rewind | None:
         return Rewind(self.state, self.keys[:entry]) if self.state and self.keys else None

@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import default_collate
 
 from .._fields import Path, family, is_numbers, layout_of
-from .._schema.match import Match
+from .._schema.match import Match, limits_on
 from .._schema.specs import Array, Spec
 from .._schema.values import FINITE, offenders, surely_fits
 from .buffers import CPU, LARGE, Pool
@@ -144,9 +144,8 @@ class Plan:
         return stack
 
     def _rules(self, path: Path) -> list[Array]:
-        above = (self.declared[path[:depth]] for depth in range(len(path) + 1) if path[:depth] in self.declared)
-        declared = next(above, None)
-        rules: list[Array] = [declared] if declared is not None and declared.limits_values else []
+        declared = limits_on(path, self.declared)
+        rules = [] if declared is None else [declared]
         bounded = rules and (rules[0].finite or (rules[0].ranges and np.isfinite(rules[0].ranges).all()))
         floats = (self.layout[path].dtype or "").startswith(("float", "bfloat", "complex"))
         if self._finite and floats and not bounded:

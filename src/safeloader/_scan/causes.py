@@ -7,14 +7,10 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from .._findings import Finding
+from .._findings import Finding, names_a_sample
 from .._messages import clean, count
 
 _PARTICULAR = re.compile(r"'[^']*'|\"[^\"]*\"|\S*[/\\]\S*|[\w.+-]*\d[\w.+-]*|\w+\.\w{2,4}\b")
-
-
-def names_a_sample(finding: Finding) -> bool:
-    return finding.index is not None or finding.position is not None
 
 
 def cause_of(finding: Finding) -> tuple[Any, ...]:

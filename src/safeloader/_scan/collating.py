@@ -12,7 +12,7 @@ from .._checks.mismatch import Referee
 from .._datasets import load_one, loads_in_bulk
 from .._fields import copy_containers
 from .._findings import Fault
-from .._loader.blame import Inquiry, collate_name
+from .._loader.blame import Inquiry, attribute, collate_name
 from .._loader.parcel import Draft
 from .._loader.review import surely_finite
 from .._loader.transport import Unsendable, pickling_error
@@ -89,4 +89,4 @@ class Collator:
         return None
 
     def blame(self, fault: Fault, error: Exception) -> None:
-        Inquiry({}, error, self._collate, self._name, lambda layouts: (), False).attribute(fault)
+        attribute(fault, self._name, error)

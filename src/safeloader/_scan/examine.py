@@ -14,7 +14,7 @@ from .._fields import Attribute, Path, TooDeep, value_at
 from .._findings import Fault, Finding
 from .._loader.parcel import MISSING
 from .._schema.infer import MOST_FIELDS
-from .._schema.match import Match
+from .._schema.match import Match, limits_on
 from .forms import Form, signature
 from .places import Places
 from .tally import Tally
@@ -86,7 +86,8 @@ class Examiner:
         for form, entries in groups.items():
             members = samples if len(entries) == len(samples) else [samples[entry] for entry in entries]
             for path, trait, size in form.arrays:
-                columns[path, trait.kind, trait.dtype, form.rule(path)].append((entries, _column(members, path), size))
+                rule = limits_on(path, form.declared)
+                columns[path, trait.kind, trait.dtype, rule].append((entries, _column(members, path), size))
         doubtful: set[int] = set()
         for (path, kind, _, rule), parts in columns.items():
             entries, values, sizes = [], [], []

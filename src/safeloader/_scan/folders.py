@@ -138,14 +138,14 @@ class Folder:
     def __len__(self) -> int:
         return len(self._ends) - 1
 
-    def _safeloader_source(self, index: int) -> tuple[str, None]:
-        return os.path.join(self.root, os.fsdecode(bytes(self._names[self._ends[index] : self._ends[index + 1]]))), None
+    def _safeloader_source(self, index: int) -> str:
+        return os.path.join(self.root, os.fsdecode(bytes(self._names[self._ends[index] : self._ends[index + 1]])))
 
     def folder_of(self, index: int) -> str:
-        return os.path.dirname(self._safeloader_source(index)[0])
+        return os.path.dirname(self._safeloader_source(index))
 
     def __getitem__(self, index: int) -> Any:
-        path, _ = self._safeloader_source(index)
+        path = self._safeloader_source(index)
         if os.path.islink(path) and not os.path.exists(path):
             raise FileNotFoundError(f"it is a broken link to {os.readlink(path)!r}")
         status = os.stat(path)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._fields import Layout, Path, Trait, is_numbers, layout_of
+from .._fields import ARRAY_KINDS, LONGEST_RECORD, Layout, Path, Trait, is_numbers, layout_of
 from .._schema.match import Match
 from .._schema.specs import Array, Spec
 
@@ -28,7 +28,7 @@ def signature(value: Any) -> Any:
     if cls is dict:
         return tuple(value), *map(signature, value.values())
     if cls is tuple or cls is list:
-        if len(value) > 4 and is_numbers(value):
+        if len(value) > LONGEST_RECORD and is_numbers(value):
             return cls, len(value), frozenset(map(type, value))
         return cls, *map(signature, value)
     return tuple(layout_of(value).items())
@@ -50,15 +50,8 @@ class Form:
         self.arrays = [
             (path, trait, size)
             for path, trait in self.layout.items()
-            if trait.kind in ("tensor", "ndarray", "number", "numbers")
-            and trait.shape is not None
-            and (size := math.prod(trait.shape))
+            if trait.kind in ARRAY_KINDS and trait.shape is not None and (size := math.prod(trait.shape))
         ]
-        plain = ("tensor", "ndarray", "number", "numbers", "sequence", "mapping", "str", "bytes", "None")
+        plain = (*ARRAY_KINDS, "sequence", "mapping", "str", "bytes", "None")
         self.opaque = any(trait.kind not in plain for trait in self.layout.values())
         self.weight = 4 * sum(size for *_, size in self.arrays) + _OPAQUE_WEIGHT * self.opaque
-
-    def rule(self, path: Path) -> Array | None:
-        """The limits on a field's values. Those of a nested list are declared for the whole of it."""
-        above = (self.declared[path[:depth]] for depth in range(len(path) + 1) if path[:depth] in self.declared)
-        return next((spec for spec in above if spec.limits_values), None)

@@ -8,10 +8,10 @@ import math
 from importlib import resources
 from typing import TYPE_CHECKING
 
-from .._findings import Finding
+from .._findings import Finding, names_a_sample
 from .._messages import brief, clean, count, headline, location
 from . import summary
-from .causes import Cause, causes, names_a_sample
+from .causes import Cause, causes
 from .stored import Chart, FieldSummary, Picture
 
 if TYPE_CHECKING:

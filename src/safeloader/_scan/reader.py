@@ -171,15 +171,20 @@ class Reader:
         tally.good += [positions[entry] for entry in good[: 64 - len(tally.good)]]
         self._context.delivered(draft.keys and [draft.keys[entry] for entry in good])
         self._keep_unusual(draft, forms, positions, tally)
-        for faults in (plain, refused):
-            before = len(tally.findings)
-            for fault in faults:
-                if fault.finding.check not in self._job.ignore:
-                    self._report(fault, draft, positions, tally, replays)
-                fault.error = None
+        self._report_all(plain, draft, positions, tally, replays)
         if refused:  # within one batch, the odd samples may be the majority
+            before = len(tally.findings)
+            self._report_all(refused, draft, positions, tally, replays)
             tally.unsure.append((positions, tally.findings[before:]))
             del tally.findings[before:]
+
+    def _report_all(
+        self, faults: list[Fault], draft: Draft, positions: Sequence[int], tally: Tally, replays: bool
+    ) -> None:
+        for fault in faults:
+            if fault.finding.check not in self._job.ignore:
+                self._report(fault, draft, positions, tally, replays)
+            fault.error = None
 
     def _keep_unusual(self, draft: Draft, forms: list[Form | None], positions: Sequence[int], tally: Tally) -> None:
         """Any sample of a form that is rare so far may turn out to be odd, and will be gone by then."""

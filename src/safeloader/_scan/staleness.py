@@ -7,10 +7,10 @@ import functools
 import os
 from typing import Any
 
-from .._datasets import length, load_one, loads_in_bulk, spread
+from .._datasets import length, spread
 from .._diagnose import apart, files
-from .._diagnose.sources import Source
-from .._diagnose.trace import Tracer
+from .._diagnose.sources import Source, same_file
+from .._diagnose.trace import trace_of
 from .._findings import Finding
 from .._messages import clean
 from .isolation import protect_files
@@ -21,7 +21,7 @@ _COMPARED_BYTES = 1 << 20
 
 def _same_path(old: str, new: str) -> bool:
     """True also if the data has been moved or copied as a whole."""
-    if os.path.realpath(old) == os.path.realpath(new):
+    if same_file(old, new):
         return True
     if os.path.basename(old) != os.path.basename(new):
         return False
@@ -69,7 +69,7 @@ def changed_file(dataset: Any, findings: list[Finding]) -> str | None:
 
 def _replay(dataset: Any, findings: list[Finding], bad: set[int], send: apart.Send) -> None:
     def reads(index: int) -> list[Source]:
-        trace = Tracer().run(functools.partial(load_one, dataset, index, loads_in_bulk(dataset)))
+        trace = trace_of(dataset, index)
         failed_on = files.from_exception(trace.error)
         return [*filter(None, [failed_on]), *(read.source for read in trace.reads), *trace.seen]
 

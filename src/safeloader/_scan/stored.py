@@ -17,6 +17,7 @@ from .. import _log
 from .._findings import Finding, from_record, to_record
 from .._messages import brief, clean
 from .._schema.api import Schema
+from .._schema.specs import source_of
 
 if TYPE_CHECKING:
     from .report import Report
@@ -86,7 +87,7 @@ def to_json(report: Report) -> str:
         "seconds": report.seconds,
         "partial": report.partial,
         "stopped": report.stopped,
-        "schema": report.schema and repr(report.schema)[len("Schema(") : -1],
+        "schema": report.schema and source_of(report.schema._spec),
         "notes": report.notes,
         "fields": [{**field._asdict(), "charts": [c._asdict() for c in field.charts]} for field in report.fields],
         "pictures": [{**each._asdict(), "png": base64.b64encode(each.png).decode()} for each in report.pictures],

@@ -6,9 +6,10 @@ import contextlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from .._findings import Finding
+from .._findings import Finding, names_a_sample
 from .._messages import clean, count, headline
-from .causes import causes, names_a_sample
+from .._schema.specs import source_of
+from .causes import causes
 
 if TYPE_CHECKING:
     from .report import Report
@@ -48,7 +49,7 @@ def partial_notice(report: Report) -> str | None:
 
 
 def schema_line(report: Report) -> str | None:
-    if report.schema is None or (source := repr(report.schema)[len("Schema(") : -1]) == "None":
+    if report.schema is None or (source := source_of(report.schema._spec)) == "None":
         return None
     return f"schema={clean(source, 20_000)}"
 

@@ -30,13 +30,11 @@ class Tally:
     places: Places = field(default_factory=Places)
     spreads: dict[Path, Spread] = field(default_factory=dict)
     declared: set[Path] = field(default_factory=set)  # the fields whose shape the schema describes
-    refused: dict[tuple[Path, Trait], Fault] = field(
-        default_factory=dict
-    )  # by the default collate; the trait has no shape
+    # By the default collate. The trait has no shape.
+    refused: dict[tuple[Path, Trait], Fault] = field(default_factory=dict)
     pictures: dict[int, bytes] = field(default_factory=dict)
-    sources: dict[int, Source] = field(
-        default_factory=dict
-    )  # of a stream's unusual samples, since it cannot be read again
+    # Of a stream's unusual samples, since it cannot be read again.
+    sources: dict[int, Source] = field(default_factory=dict)
     good: list[int] = field(default_factory=list)  # a few positions with no fault of their own
     unsure: list[tuple[Sequence[int], list[tuple[int, Finding]]]] = field(default_factory=list)  # by failed batch
     signs: list[tuple[int, Signs]] = field(default_factory=list)

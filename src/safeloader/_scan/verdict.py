@@ -13,7 +13,7 @@ from .._diagnose.hints import Case, hint_for
 from .._fields import Layout, Path, Trait, field_name
 from .._findings import Fault, Finding, amend
 from .._messages import brief, count, shape_text
-from .._schema.infer import FieldCensus
+from .._schema.infer import FieldCensus, majority
 from .folders import Folder
 from .places import ANY
 from .tally import Tally
@@ -67,8 +67,7 @@ class Verdict:
         return (1, 2) if images and path == (("image",) if self._is_mixed_folder else ()) else ()
 
     def _rule(self, votes: collections.Counter[_T], voters: int) -> _T | None:
-        needed = voters * (_UNSTACKED_SHARE if self._unstacked else 0.5)
-        return next((value for value, number in votes.most_common(1) if number > needed), None)
+        return majority(votes, voters, _UNSTACKED_SHARE) if self._unstacked else majority(votes, voters)
 
     def _usual(self, path: Path, field: FieldCensus) -> Trait | None:
         """What most samples have, with None or `ANY` for each part on which they do not agree."""

@@ -7,18 +7,17 @@ import dataclasses
 from collections.abc import Hashable
 from typing import Any, TypeVar
 
-from .._fields import Layout, Path, Trait
+from .._fields import ARRAY_KINDS, Layout, Path, Trait
 from .specs import REST, Array, Dimension, Instance, Keyed, Positional, Spec, family_of
 
 MOST_FIELDS = 200
 
 _T = TypeVar("_T", bound=Hashable)
-_ARRAY_KINDS = ("tensor", "ndarray", "number", "numbers")
 
 
-def majority(votes: collections.Counter[_T], voters: int) -> _T | None:
-    """The value that over half the voters have."""
-    return next((value for value, number in votes.most_common(1) if 2 * number > voters), None)
+def majority(votes: collections.Counter[_T], voters: int, share: float = 0.5) -> _T | None:
+    """The value that more than `share` of the voters have."""
+    return next((value for value, number in votes.most_common(1) if number > share * voters), None)
 
 
 @dataclasses.dataclass
@@ -95,7 +94,7 @@ class Census:
             return None
         if kind in ("str", "bytes"):
             return Instance(str if kind == "str" else bytes)
-        if kind in _ARRAY_KINDS:
+        if kind in ARRAY_KINDS:
             return _array(field, free)
         if kind == "sequence":
             size = (field.shape or (None,))[0]

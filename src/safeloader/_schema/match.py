@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._fields import MAX_DEPTH, NUMBERS, Path, TooDeep, Trait, family, field_name, named_fields, trait_of
+from .._fields import ARRAY_KINDS, MAX_DEPTH, NUMBERS, Path, TooDeep, Trait, family, field_name, named_fields, trait_of
 from .._findings import Aspect, Fault, Finding
 from .._messages import brief, count, shape_text
 from .specs import REST, Array, Dimension, Instance, Keyed, Positional, Spec, family_of
 from .values import describe, offenders
-
-_ARRAY_KINDS = ("tensor", "ndarray", "number", "numbers")
 
 
 def array_trait(value: Any, depth: int = 0) -> Trait | None:
@@ -18,7 +16,7 @@ def array_trait(value: Any, depth: int = 0) -> Trait | None:
     if depth > MAX_DEPTH:
         raise TooDeep
     if not isinstance(value, (list, tuple)):
-        return trait_of(value) if family(value) in _ARRAY_KINDS else None
+        return trait_of(value) if family(value) in ARRAY_KINDS else None
     if not value:
         return Trait("numbers", (0,))
     if isinstance(value[0], NUMBERS):
@@ -30,6 +28,12 @@ def array_trait(value: Any, depth: int = 0) -> Trait | None:
     if shapes or shape is None:
         return None
     return Trait("numbers", (len(value), *shape), dtypes.pop() if len(dtypes) == 1 else "float64")
+
+
+def limits_on(path: Path, declared: dict[Path, Array]) -> Array | None:
+    """The spec that limits a field's values. That of a nested list is declared for the whole of it."""
+    above = (declared[path[:depth]] for depth in range(len(path) + 1) if path[:depth] in declared)
+    return next((spec for spec in above if spec.limits_values), None)
 
 
 class Match:
