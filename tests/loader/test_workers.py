@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from examples import Made, Numbers, error_of, npy_files, warnings_of
+from examples import Made, Numbers, error_of, npy_files, python, warnings_of
 from safeloader import SafeDataLoader, SampleError
 from safeloader._loader import supervise
 
@@ -65,6 +65,13 @@ def test_a_hundred_deaths_name_the_right_index_and_leave_nothing(tmp_path, monke
     for trial in range(100):
         assert error_of(Numbers(40, crash=[trial * 7 % 40]), num_workers=2).index == trial * 7 % 40
     assert resources() == before
+
+
+def test_an_iterator_that_is_alive_at_exit_prints_nothing():
+    code = "import safeloader, torch._dynamo; batches = iter(safeloader.SafeDataLoader(range(9))); next(batches)"
+    result = python("-c", code)
+    assert result.returncode == 0
+    assert "Exception ignored" not in result.stderr
 
 
 def test_an_error_that_is_kept_keeps_no_worker_alive():

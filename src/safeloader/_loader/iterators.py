@@ -67,7 +67,7 @@ class Delivering:
         raise StopIteration
 
     def __del__(self) -> None:
-        if _batches is not None:  # it is None when the interpreter is shutting down
+        if getattr(_batches, "stopped", None) is not None:  # at shutdown, a module or its names may be None
             self._end(finished=False)
         getattr(super(), "__del__", lambda: None)()
 
