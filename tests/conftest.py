@@ -14,6 +14,7 @@ def pytest_configure():
 def plain_environment(monkeypatch):
     monkeypatch.delenv("SAFELOADER_MODE", raising=False)
     monkeypatch.delenv("SAFELOADER_LOG", raising=False)
+    monkeypatch.delenv("SAFELOADER_REPLAY", raising=False)
     torch.manual_seed(0)
 
 

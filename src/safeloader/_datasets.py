@@ -7,6 +7,7 @@ import collections
 import functools
 import itertools
 import types
+import weakref
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +20,7 @@ from ._messages import brief
 
 _MOST_HELD = 2000
 _FIRST_ITEMS = 16
+_PASSED_OVER: Any = (str, int, float, *weakref.ProxyTypes)  # any question to a dead proxy raises
 _OPAQUE = (str, bytes, int, float, type, types.ModuleType, torch.Tensor, np.ndarray, np.generic, type(None))
 
 
@@ -104,11 +106,11 @@ def holdings(dataset: Any) -> Iterator[tuple[str, Any, Any]]:
     while queue:
         name, holder, value, depth = queue.popleft()
         yield name, holder, value
-        if depth == 8 or isinstance(value, _OPAQUE):
+        if depth == 8 or issubclass(type(value), _OPAQUE):
             continue
         owner = holder if isinstance(value, (list, tuple, dict)) else value
         for step, child in _parts(value):
-            if id(child) not in seen and len(seen) < _MOST_HELD and not isinstance(child, (str, int, float)):
+            if id(child) not in seen and len(seen) < _MOST_HELD and not issubclass(type(child), _PASSED_OVER):
                 seen.add(id(child))
                 queue.append((name + step, owner, child, depth + 1))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import dataclasses
 import errno
 import functools
@@ -13,9 +14,9 @@ import traceback
 import warnings
 from typing import Any
 
-from ._findings import Finding
+from ._findings import Finding, amend
 from ._frames import caller_level, is_ours
-from ._messages import clean, error_text, one_line
+from ._messages import brief, clean, error_text, one_line
 
 
 def _as_finding(finding: Finding | str) -> Finding:
@@ -25,6 +26,15 @@ def _as_finding(finding: Finding | str) -> Finding:
     check = re.search(r"^  check: +(\S+)$", finding, re.MULTILINE)
     headline = re.search(r"^safeloader\.\w+: (.*)$", finding, re.MULTILINE)
     return Finding(check[1] if check else "load", headline[1] if headline else finding)
+
+
+def _portable(finding: Finding) -> Finding:
+    """A sampler may yield any object as an index."""
+    try:
+        pickle.dumps(finding.index)
+    except Exception:
+        return amend(finding, index=brief(finding.index))
+    return finding
 
 
 class SafeLoaderError(RuntimeError):
@@ -46,7 +56,7 @@ class SafeLoaderError(RuntimeError):
         return str(self.args[0])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.finding,)
+        return type(self), (_portable(self.finding),)
 
 
 class SampleError(SafeLoaderError):
@@ -55,7 +65,7 @@ class SampleError(SafeLoaderError):
     _cause: Cause | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return sample_error, (self.finding, self._cause)
+        return sample_error, (_portable(self.finding), self._cause)
 
 
 class BatchAxisError(SafeLoaderError):
@@ -74,7 +84,7 @@ class SafeLoaderWarning(UserWarning):
         self.finding = _as_finding(finding)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.finding,)
+        return type(self), (_portable(self.finding),)
 
 
 class OriginalTraceback(Exception):
@@ -128,8 +138,7 @@ class Cause:
     def of(cls, error: BaseException, *, keep_class: bool) -> Cause:
         if not keep_class:
             return cls((), {}, _trace(error), error)
-        classes = tuple((base.__module__, base.__qualname__) for base in type(error).__mro__)
-        return cls(classes, _attributes(error), _trace(error), error)
+        return cls(_class_names(type(error)), _attributes(error), _trace(error), error)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "live": None}
@@ -186,6 +195,24 @@ def _prints_safely(error: BaseException) -> bool:
         return False
 
 
+def _class_names(cls: type) -> tuple[tuple[str, str], ...]:
+    if cls.__bases__[:1] == (SampleError,) and len(cls.__bases__) == 2:  # from a nested loader
+        cls = cls.__bases__[1]
+    return tuple((base.__module__, base.__qualname__) for base in cls.__mro__)
+
+
+@functools.cache
+def _picklable(metaclass: type) -> Any:
+    """A metaclass whose classes pickle as their recipe. torch's `ExceptionWrapper` pickles an error's class."""
+    made = type("CombinedError", (metaclass,), {})
+    copyreg.pickle(made, lambda cls: (_class_named, (_class_names(cls),)))
+    return made
+
+
+def _class_named(names: tuple[tuple[str, str], ...]) -> type[SampleError]:
+    return type(_blank_error(Cause(names, {}, "")))
+
+
 @functools.lru_cache(maxsize=256)
 def _combined(base: type[Exception]) -> type[SampleError]:
     if issubclass(base, SampleError):
@@ -193,7 +220,10 @@ def _combined(base: type[Exception]) -> type[SampleError]:
     body: dict[str, Any] = {"__module__": "safeloader"}
     if hasattr(base, "__getattr__"):  # as HTTPError's, which needs its constructor to have run
         body["__getattr__"] = lambda self, name: object.__getattribute__(self, name)
-    return type("SampleError", (SampleError, base), body)
+    if issubclass(base, OSError):
+        body["__new__"] = lambda cls, *arguments: OSError.__new__(cls)
+    metaclass: Any = type(base)
+    return _picklable(metaclass)("SampleError", (SampleError, base), body)  # type: ignore[no-any-return]
 
 
 def _blank_error(cause: Cause | None) -> SampleError:
@@ -203,8 +233,7 @@ def _blank_error(cause: Cause | None) -> SampleError:
             with contextlib.suppress(Exception):
                 combined = _combined(base)  # type: ignore[arg-type]
                 # The original's constructor may need arguments that we do not have, so it is never run.
-                error = (OSError if issubclass(base, OSError) else combined).__new__(combined)
-                assert isinstance(error, SampleError)
+                error = combined.__new__(combined)
                 error.args = ()
                 return error
     return SampleError.__new__(SampleError)

@@ -20,6 +20,8 @@ ARRAYS = (torch.Tensor, np.ndarray)
 ARRAY_KINDS = ("tensor", "ndarray", "number", "numbers")
 LONGEST_RECORD = 4  # more numbers than this are an array, and not fields such as those of a box
 
+_EAGER_PACKAGES = ("builtins", "collections", "array", "transformers", "tensordict", "torch_geometric")
+
 Path = tuple[Any, ...]
 
 
@@ -84,6 +86,12 @@ def number_dtype(value: Any) -> str:
     return "float64" if isinstance(value, float) else "complex128"
 
 
+def _reads_on_demand(cls: type) -> bool:
+    """True for a container whose items may be made or read from disk when asked for, as an `.npz` file's are."""
+    owner = next(base for base in cls.__mro__ if "__getitem__" in vars(base) or base is object)
+    return owner.__module__.partition(".")[0] not in _EAGER_PACKAGES
+
+
 @functools.lru_cache(maxsize=1024)
 def _family(cls: type) -> str:
     if issubclass(cls, torch.Tensor):
@@ -96,6 +104,8 @@ def _family(cls: type) -> str:
         return "str" if issubclass(cls, str) else "bytes"
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return "namedtuple"
+    if issubclass(cls, (Sequence, Mapping)) and _reads_on_demand(cls):
+        return "lazy"
     if issubclass(cls, Sequence):
         return "sequence"
     # Graph samples (PyG) behave like mappings without being one.
@@ -109,6 +119,7 @@ def _family(cls: type) -> str:
 
 
 def family(value: Any) -> str:
+    """The kind of a value. The checks do not look inside a "lazy" container: see `read_out`."""
     cls: Any = value.__class__ if isinstance(value, Mapping) else type(value)
     return _family(cls)
 
@@ -153,6 +164,18 @@ def leaves(sample: Any) -> Iterator[tuple[Path, Any]]:
     return ((path, value) for path, value, inside in walk(sample) if inside is None)
 
 
+def read_out(value: Any, depth: int = 0) -> Any:
+    """A sample with its lazy containers read into plain ones. It is for samples whose collate reads them whole."""
+    if depth > MAX_DEPTH or not any(family(leaf) == "lazy" for _, leaf in leaves(value)):
+        return value
+    if isinstance(value, Mapping):
+        return {key: read_out(value[key], depth + 1) for key in value}
+    if isinstance(value, Sequence):
+        items = [read_out(item, depth + 1) for item in value]
+        return type(value)(*items) if family(value) == "namedtuple" else tuple(items) if type(value) is tuple else items
+    return value
+
+
 def value_at(sample: Any, path: Path) -> Any:
     for key in path:
         sample = getattr(sample, key) if isinstance(key, Attribute) else sample[key]
@@ -174,7 +197,7 @@ def trait_of(value: Any, inside: dict[Any, Any] | None = None) -> Trait:
         if kind == "sequence":
             dtypes = {number_dtype(item) for item in {type(item): item for item in value}.values()}
             return Trait("numbers", (len(value),), dtypes.pop() if len(dtypes) == 1 else "float64")
-        return Trait("None" if value is None else type(value).__name__ if kind == "other" else kind)
+        return Trait("None" if value is None else type(value).__name__ if kind in ("other", "lazy") else kind)
     if kind in ("sequence", "namedtuple"):
         return Trait("sequence", (len(inside),))
     return Trait("mapping" if kind == "mapping" else type(value).__name__, keys=frozenset(inside))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from ._messages import render
@@ -35,6 +35,8 @@ CHECKS = (
     "one-sample-output",
     "not-checked",
 )
+
+_MOST_OTHERS = 3
 
 Level = Literal["error", "warning"]
 Action = Literal["raised", "delivered", "replaced", "dropped"]
@@ -96,6 +98,14 @@ def amend(finding: Finding, **changes: Any) -> Finding:
     amended = object.__new__(Finding)
     vars(amended).update(vars(finding), **changes)
     return amended
+
+
+def with_others(finding: Finding, others: Sequence[Finding]) -> Finding:
+    """One finding for a sample that has several."""
+    details = [f"also, {other.field or 'it'} {other.problem}" for other in others[:_MOST_OTHERS]]
+    if len(others) > _MOST_OTHERS:
+        details.append(f"and {len(others) - _MOST_OTHERS:,} more of its fields are bad")
+    return amend(finding, details=(*finding.details, *details)) if others else finding
 
 
 def names_a_sample(finding: Finding) -> bool:

@@ -65,13 +65,19 @@ def dumps(value: Any) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text)
 
 
-def append(path: str, findings: Iterable[Finding], dataset: dict[str, Any] | None = None) -> None:
-    """Each line is one unbuffered write in append mode, so the lines of several ranks do not mix."""
+def append(path: str, findings: Iterable[Finding], dataset: dict[str, Any] | None = None) -> Finding | None:
+    """Each line is one unbuffered write in append mode, so the lines of several ranks do not mix.
+
+    Returns the warning to give if the log cannot be written, which must not stop a run.
+    """
     now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
     head = {"format": FORMAT, "version": VERSION, "time": now, "host": socket.gethostname(), "rank": rank()}
-    descriptor = _open(path)
     try:
-        for finding in findings:
-            os.write(descriptor, dumps({**head, "dataset": dataset, **to_record(finding)}).encode() + b"\n")
-    finally:
-        os.close(descriptor)
+        with open(_open(path), "wb", buffering=0) as file:
+            for finding in findings:
+                file.write(dumps({**head, "dataset": dataset, **to_record(finding)}).encode() + b"\n")
+    except OSError as error:
+        problem = f"the log {path} cannot be written ({os.strerror(error.errno or 0)}), so findings are missing from it"
+        advice = "free some space or set SAFELOADER_LOG to another path; .findings still has them"
+        return Finding("not-checked", problem, "warning", action="delivered", help=(advice,))
+    return None

@@ -15,10 +15,11 @@ from ._messages import brief
 
 MODES = ("strict", "warn", "off")
 POLICIES = ("raise", "replace", "drop")
-NAMES = ("schema", "mode", "on_error", "max_errors", "source", "ignore")
+NAMES = ("schema", "mode", "on_error", "max_errors", "source", "ignore", "replay")
 LEFT_OUT = ("replaced", "dropped")
 
 _ACTIONS: dict[str, Action] = {"raise": "raised", "replace": "replaced", "drop": "dropped"}
+_SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 _FREE_ERRORS = 10
 
 
@@ -37,6 +38,14 @@ def read_mode(mode: str | None) -> str:
     if mode is not None:
         return _choice("mode", mode, MODES)
     return _choice("SAFELOADER_MODE", os.environ.get("SAFELOADER_MODE", "").strip() or "strict", MODES)
+
+
+def read_replay(replay: Any) -> bool | None:
+    if replay is not None and not isinstance(replay, bool):
+        raise ValueError(f"replay is {brief(replay)}, but must be True, False or None")
+    if replay is not None or not (text := os.environ.get("SAFELOADER_REPLAY", "").strip()):
+        return replay
+    return _SWITCH[_choice("SAFELOADER_REPLAY", text, list(_SWITCH))]
 
 
 def read_log_path() -> str | None:
@@ -81,12 +90,18 @@ class Options:
     on_error: str | None
     max_errors: int | float
     ignore: frozenset[str]
+    replay: bool | None
     log: str | None
 
     @classmethod
-    def read(cls, mode: str | None, on_error: str | None, max_errors: Any, ignore: Any) -> Options:
+    def read(cls, mode: str | None, on_error: str | None, max_errors: Any, ignore: Any, replay: Any) -> Options:
         policy = None if on_error is None else _choice("on_error", on_error, POLICIES)
-        return cls(read_mode(mode), policy, _read_max_errors(max_errors), read_ignore(ignore), read_log_path())
+        bound = _read_max_errors(max_errors)
+        return cls(read_mode(mode), policy, bound, read_ignore(ignore), read_replay(replay), read_log_path())
+
+    def replays(self, raising: bool) -> bool:
+        """May a bad sample be loaded again? By default, only for an error that is about to be raised."""
+        return raising if self.replay is None else self.replay
 
     @property
     def rescue(self) -> Action:

@@ -81,8 +81,11 @@ class Epoch:
         kept.extend(news)
         # The first findings have the fullest diagnosis, and the latest may be what stopped the run.
         del kept[KEPT // 2 : max(KEPT // 2, len(kept) - KEPT // 2)]
-        if self._options.log and news:
-            _log.append(self._options.log, news, self.dataset)
+        failure = _log.append(self._options.log, news, self.dataset) if self._options.log and news else None
+        if failure and "not-checked" not in self._options.ignore and ("not-checked", "log") not in self._ledger.said:
+            self._ledger.said.add(("not-checked", "log"))
+            kept.append(failure)
+            warn(failure)
         return news
 
     def report(

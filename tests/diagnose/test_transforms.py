@@ -60,5 +60,5 @@ def test_the_step_that_made_a_nan_is_named(T):
         return (x - x.min()) / (x.max() - x.min())
 
     chain = T.Compose([torch.abs, stretch, torch.neg])
-    (finding,) = warnings_of(Made(16, lambda i: chain(torch.rand(3, 4, 4) * (i != 9))))
+    (finding,) = warnings_of(Made(16, lambda i: chain(torch.rand(3, 4, 4) * (i != 9))), replay=True)
     assert (finding.index, finding.transform) == (9, "stretch")

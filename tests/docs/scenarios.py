@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 import threading
 import time
 
@@ -105,5 +106,7 @@ def message(check):
         except SafeLoaderError as error:
             findings.append(error.finding)
     assert findings[0].check == check
-    lines = [line for line in str(findings[0]).splitlines() if not line.startswith("  at:")]
+    lines = [
+        line for line in re.sub(r"pid \d+", "pid 1234", str(findings[0])).splitlines() if not line.startswith("  at:")
+    ]
     return "\n".join(line.split(" at ")[0] if "scenarios.py" in line else line for line in lines)

@@ -81,7 +81,7 @@ def test_an_error_that_is_kept_keeps_no_worker_alive():
     assert error.index == 5
 
 
-def test_a_death_in_the_training_step_goes_to_its_own_iterator(tmp_path):
+def test_a_death_in_the_training_step_is_raised_at_the_next_batch(tmp_path):
     def late_crash():
         while not (tmp_path / "go").exists():
             time.sleep(0.01)
@@ -90,11 +90,12 @@ def test_a_death_in_the_training_step_goes_to_its_own_iterator(tmp_path):
     healthy = iter(SafeDataLoader(Numbers(400), 4, num_workers=2))
     doomed = iter(SafeDataLoader(files_with(late_crash, tmp_path, at=6), 4, num_workers=2))
     next(healthy), next(doomed)
-    with pytest.raises(SampleError) as caught:
-        (tmp_path / "go").touch()
-        time.sleep(20)
-    assert caught.value.index == 6
+    (tmp_path / "go").touch()
+    doomed._workers[1].join(20)
     assert len(list(healthy)) == 99
+    with pytest.raises(SampleError) as caught:
+        next(doomed)
+    assert caught.value.index == 6
 
 
 def test_an_idle_worker_blames_no_sample():

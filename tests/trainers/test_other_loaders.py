@@ -85,3 +85,20 @@ def test_a_web_loader(tmp_path):
     with warned():
         assert sum(len(batch["npy"]) for batch in loader) == 15
     assert loader.findings[0].member == "clip13"
+
+
+@pytest.mark.parametrize(("per_worker", "workers"), [(True, 0), (False, 0), (False, 1)])
+def test_a_node_loader_can_be_wrapped(per_worker, workers):
+    from torch_geometric import data, loader, sampler
+
+    class Seeds(sampler.BaseSampler):
+        edge_permutation = sample_from_edges = None
+
+        def sample_from_nodes(self, index, **_):
+            none = torch.zeros(0, dtype=torch.long)
+            return sampler.SamplerOutput(index.node, none, none, none, metadata=(index.input_id, index.time))
+
+    graph = data.Data(x=torch.rand(8, 4), edge_index=torch.tensor([[0, 1], [1, 2]]))
+    nodes = wrap(loader.NodeLoader(graph, Seeds(), batch_size=4, filter_per_worker=per_worker, num_workers=workers))
+    assert torch.equal(torch.cat([batch.x for batch in nodes]), graph.x)
+    assert nodes.indices == [4, 5, 6, 7]

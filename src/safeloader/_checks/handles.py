@@ -42,15 +42,17 @@ def open_handles(dataset: Any) -> list[Handle]:
     return list(found.values())
 
 
-def own_position(descriptor: int) -> bool:
+def own_position(descriptor: int, flags: int | None = None) -> bool:
     """Give this process a position of its own in a file that it has inherited. It needs Linux's /proc."""
     import fcntl
 
     try:
-        fresh = os.open(f"{_DESCRIPTORS}/{descriptor}", fcntl.fcntl(descriptor, fcntl.F_GETFL))
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) if flags is None else flags
+        position = os.lseek(descriptor, 0, os.SEEK_CUR)
+        fresh = os.open(f"{_DESCRIPTORS}/{descriptor}", flags)
     except OSError:
         return False
-    os.lseek(fresh, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+    os.lseek(fresh, position, os.SEEK_SET)
     os.dup2(fresh, descriptor, inheritable=False)
     os.close(fresh)
     return True

@@ -22,7 +22,8 @@ class Opinion(NamedTuple):
     variants: int
 
 
-AskOthers = Callable[[Path, Mapping[int, Trait]], Opinion | None]
+# The last argument is True if two forms are tied, so that nothing else can tell which is the odd one.
+AskOthers = Callable[[Path, Mapping[int, Trait], bool], Opinion | None]
 
 
 class Dispute(NamedTuple):
@@ -59,56 +60,60 @@ class Referee:
         if layout in self._history or len(self._history) < _MOST_LAYOUTS:
             self._history[layout] = self._history.get(layout, 0) + samples
 
-    def remembered(self, path: Path) -> collections.Counter[Trait]:
-        votes: collections.Counter[Trait] = collections.Counter()
+    def _remembered(self) -> dict[Path, collections.Counter[Trait]]:
+        votes: dict[Path, collections.Counter[Trait]] = collections.defaultdict(collections.Counter)
         for layout, samples in self._history.items():
-            for where, trait in layout:
-                if where == path:
-                    votes[comparable(trait)] += samples
+            for path, trait in layout:
+                votes[path][comparable(trait)] += samples
         return votes
 
     def disputes(self, layouts: Mapping[int, Layout], misfits: Collection[int], ask: AskOthers) -> Iterator[Dispute]:
         """`layouts` maps each entry of the batch to its layout; `misfits` are the entries that fail the schema."""
-        distinct = {tuple(layout.items()) for layout in layouts.values()}
-        if len(distinct) < 2:
+        if len({tuple(layout.items()) for layout in layouts.values()}) < 2:
             return
-        explained: dict[int, list[Path]] = collections.defaultdict(list)
-        for path in sorted(dict.fromkeys(path for layout in layouts.values() for path in layout), key=len):
+        columns: dict[Path, dict[int, Trait]] = collections.defaultdict(dict)
+        for entry, layout in layouts.items():
+            for path, trait in layout.items():
+                columns[path][entry] = trait
+        remembered = self._remembered()
+        explained: set[tuple[int, Path]] = set()
+        for path in sorted(columns, key=len):
             traits = {
-                entry: layout[path]
-                for entry, layout in layouts.items()
-                if path in layout and not any(path[: len(above)] == above for above in explained.get(entry, ()))
+                entry: trait
+                for entry, trait in columns[path].items()
+                if not any((entry, path[:depth]) in explained for depth in range(len(path)))
             }
             if len({comparable(trait) for trait in set(traits.values())}) < 2:
                 continue
             plain = {entry: comparable(trait) for entry, trait in traits.items()}
-            usual = self._usual(path, plain, misfits, ask)
+            usual = self._usual(path, plain, misfits, remembered[path], ask)
             reference = usual or collections.Counter(plain.values()).most_common(1)[0][0]
-            for entry, trait in plain.items():
-                if trait != reference:
-                    explained[entry].append(path)
+            explained.update((entry, path) for entry, trait in plain.items() if trait != reference)
             shown = next((traits[entry] for entry, trait in plain.items() if trait == reference), reference)
             yield Dispute(path, traits, shown, usual is None)
 
-    def _usual(self, path: Path, traits: dict[int, Trait], misfits: Collection[int], ask: AskOthers) -> Trait | None:
+    def _usual(
+        self,
+        path: Path,
+        traits: dict[int, Trait],
+        misfits: Collection[int],
+        history: collections.Counter[Trait],
+        ask: AskOthers,
+    ) -> Trait | None:
         fitting = {trait for entry, trait in traits.items() if entry not in misfits}
         if misfits and len(fitting) == 1:
             return fitting.pop()
-        history = self.remembered(path)
         remembered = usual_of(history)
         if remembered is not None and history.total() >= _SURE_HISTORY:
             return remembered
         # A short history may itself come from adjacent bad files, which can also outvote the good ones in a batch.
-        others = ask(path, traits)
-        if others is not None and others.usual is not None:
-            return others.usual
-        if others is not None and others.variants > 2:
-            return None
-        if history:
-            return remembered
         votes = collections.Counter(traits.values())
         commonest, number = votes.most_common(1)[0]
-        return commonest if number >= 3 * (votes.total() - number) else None
+        guess = remembered if history else commonest if number >= 3 * (votes.total() - number) else None
+        others = ask(path, traits, guess is None and len(votes) == 2)
+        if others is not None and others.usual is not None:
+            return others.usual
+        return None if others is not None and others.variants > 2 else guess
 
 
 def difference(path: Path, got: Trait, usual: Trait, others: str = "other samples") -> Fault:
@@ -139,6 +144,7 @@ def difference(path: Path, got: Trait, usual: Trait, others: str = "other sample
 
 def odd_samples(dispute: Dispute) -> list[Fault]:
     faults = []
+    advice = variable_field(dispute.path, dispute.traits.values()).finding.help
     for entry, trait in dispute.traits.items():
         if comparable(trait) != comparable(dispute.usual):
             others = "the samples that it is batched with" if dispute.variable else "other samples"
@@ -146,7 +152,7 @@ def odd_samples(dispute: Dispute) -> list[Fault]:
             fault.entry = entry
             if dispute.variable:
                 fault.aspect = "other"
-                fault.amend(help=variable_field(dispute.path, dispute.traits.values()).finding.help)
+                fault.amend(help=advice)
             faults.append(fault)
     return faults
 

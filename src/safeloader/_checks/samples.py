@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from .._fields import LONGEST_RECORD, Layout, TooDeep, field_name, leaves, trait_of
+from .._fields import LONGEST_RECORD, Layout, TooDeep, family, field_name, leaves, read_out, trait_of
 from .._findings import Fault, Finding
 from .._messages import error_text
 from .._schema.values import describe, non_finite
@@ -42,10 +42,10 @@ def transposed_lists(layout: Layout) -> list[Fault]:
     return faults
 
 
-def uncollatable(sample: Any) -> Fault | None:
+def uncollatable(sample: Any, lazy_too: bool = False) -> Fault | None:
     """The fault of a sample that the default collate refuses even on its own."""
     try:
-        fields = list(leaves(sample))
+        fields = [pair for pair in leaves(read_out(sample) if lazy_too else sample) if family(pair[1]) != "lazy"]
     except TooDeep as error:
         return Fault(Finding("collate", f"{error}, so it cannot be collated"))
     for path, value in fields:

@@ -21,6 +21,8 @@ def digest(sample: Any) -> int | None:
     total = 0
     try:
         for _, value in leaves(sample):
+            if family(value) == "lazy":
+                return None
             if isinstance(value, ARRAYS) and (array := as_numpy(value)) is not None:
                 data = array.tobytes()
             else:

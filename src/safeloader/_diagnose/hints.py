@@ -6,15 +6,17 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .._datasets import holdings
+from .._datasets import holdings, length
 from .._findings import Fault
 from .._messages import shape_text
+from .patterns import Tail
 from .sources import frames_of
 
 
 class Case(NamedTuple):
     fault: Fault
     dataset: Any  # the innermost one, or None
+    key: Any  # the sample's key in that dataset, or None
     value: Any  # the field at fault, or None
     batch_size: int | None
 
@@ -39,6 +41,17 @@ def _batch_axis_in_schema(case: Case) -> str | None:
     if batch and _fits(got, wanted[1:]):
         return f'a schema describes one sample, without the batch axis: write "{shape_text(wanted[1:])}"'
     return None
+
+
+def _window_off_the_end(case: Case) -> str | None:
+    """A window that starts at its index and ends with the data: its index and its rows add up to `__len__`."""
+    if case.shapes is None or type(case.key) is not int or len(case.shapes[0]) != len(case.shapes[1]):
+        return None
+    short = [(size, want) for size, want in zip(*case.shapes) if isinstance(want, int) and size != want]
+    claimed = length(case.dataset)
+    if len(short) != 1 or not claimed or not 1 < short[0][0] == claimed - case.key < short[0][1] < claimed:
+        return None
+    return Tail(claimed - short[0][1] + 1, claimed, short[0][1]).advice(case.dataset)
 
 
 def _missing_channel(case: Case) -> str | None:
@@ -165,6 +178,7 @@ _HINTS: tuple[Callable[[Case], str | None], ...] = (
     _missing_channel,
     _channels_last,
     _colours,
+    _window_off_the_end,
     _not_a_tensor_yet,
     _unscaled_pixels,
     _negative_stride,

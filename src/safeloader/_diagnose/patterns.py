@@ -9,10 +9,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._checks.aliasing import all_alike
 from .._checks.mismatch import Opinion, comparable, usual_of
-from .._datasets import innermost, length, load_one, loads_in_bulk, spread
-from .._fields import Layout, Path, Trait, layout_of, trait_of, value_at
+from .._datasets import innermost, length, spread
+from .._fields import Layout, Path, Trait, layout_of, read_out, trait_of, value_at
+from .apart import load_again
 
 _SURVEYED = 16
 
@@ -24,10 +24,10 @@ def keys_across(dataset: Any, like: Any, most: int) -> list[Any]:
 
 
 def survey(dataset: Any, like: Any, known: Sequence[Any]) -> list[tuple[Any, Layout]]:
-    layouts, bulk = [], loads_in_bulk(dataset)
+    layouts = []
     for key in keys_across(dataset, like, _SURVEYED) or known[:_SURVEYED]:
         with contextlib.suppress(Exception):
-            layouts.append((key, layout_of(load_one(dataset, key, bulk))))
+            layouts.append((key, layout_of(read_out(load_again(dataset, key)))))
     return layouts
 
 
@@ -92,7 +92,7 @@ def bad_tail(dataset: Any, key: int, path: Path | None) -> Tail | None:
 
     def shape(index: int) -> tuple[int, ...] | None:
         try:
-            sample = dataset[index]
+            sample = load_again(dataset, index)
             return () if path is None else trait_of(value_at(sample, path)).shape
         except IndexError:
             return None
@@ -114,8 +114,3 @@ def bad_tail(dataset: Any, key: int, path: Path | None) -> Tail | None:
     widths = [full[axis], *(each[axis] for each in short)]
     shrinking = all(later < earlier or later == 0 for earlier, later in itertools.pairwise(widths))
     return Tail(right, size, full[axis]) if shrinking else None
-
-
-def ignores_index(dataset: Any) -> bool:
-    """False if samples far apart are different memory, as when neighbours rightly share one cached image."""
-    return all_alike([dataset[key] for key in spread(len(dataset), 4)])

@@ -1,13 +1,11 @@
-"""The file and line behind a crash or a hang, from a replay in a child that reports as it goes."""
+"""The file and line behind a crash, from a replay in a child that reports as it goes."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from .._datasets import load_one, loads_in_bulk
 from .._findings import Fault
 from .._frames import is_users, line_text
 from . import apart, files, sources
@@ -53,22 +51,27 @@ class _Reporter(Tracer):
                 self._send(("at", line_text(code.co_filename, frame.f_lineno, code.co_name)))
 
 
-def examine(fault: Fault, dataset: Any, key: Any, known_good: Sequence[Any], prepare: Callable[[], None]) -> None:
-    """`prepare` makes the child look like a worker. `known_good` are keys that have been seen to load."""
+def examine(fault: Fault, dataset: Any, key: Any, known_good: Sequence[Any], prepare: Callable[[], None]) -> bool:
+    """True if the replay has judged the file. `prepare` makes the child look like a worker, and `known_good` load."""
 
     def job(send: apart.Send) -> None:
         prepare()
         for other in known_good[:2]:
             trace = trace_of(dataset, other)
             send(("good", Trace(trace.reads, trace.seen)))
-        trace = _Reporter(send).run(lambda: load_one(dataset, key, loads_in_bulk(dataset)))
+        send(("began", None))
+        trace = _Reporter(send).run(lambda: apart.load_again(dataset, key))
         send(("listed", trace.listed))
+        send(("loaded", trace.error is None))
 
-    if not apart.can_fork() or (fault.finding.file and fault.finding.at):
-        return
-    with contextlib.suppress(Exception):
-        messages, finished = apart.in_child(job, dataset, _SECONDS)
-        _conclude(fault, messages, finished)
+    if fault.finding.file and fault.finding.at:
+        return False
+    outcome = apart.in_child(job, _SECONDS)
+    loaded = ("loaded", True) in outcome.messages
+    if not (loaded or (outcome.stopped == apart.DIED and ("began", None) in outcome.messages)):
+        return False
+    _conclude(fault, outcome.messages, loaded)
+    return True
 
 
 def _conclude(fault: Fault, messages: Sequence[tuple[str, Any]], finished: bool) -> None:

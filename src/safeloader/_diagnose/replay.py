@@ -6,21 +6,25 @@ import contextlib
 import dataclasses
 import math
 import os
-import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._datasets import innermost, load_one, loads_in_bulk
-from .._fields import trait_of, value_at
+from .._datasets import innermost
+from .._fields import read_out, trait_of, value_at
 from .._findings import Fault, Finding
+from .._messages import error_text
 from .._randomness import RandomState
-from . import files, origin, patterns, sources
+from . import apart, files, origin, patterns, sources
 from .looks import look_at
 from .trace import Trace, trace_of
 
 GOODS = 3
-_MOST_TRIES = 30
-_RETRY_SECONDS = 1.0
+_TRIES = 2  # `_steady` may need a third
+
+
+class Replayed(NamedTuple):
+    finding: Finding
+    reproduced: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,12 +38,15 @@ class Rewind:
 def shows(fault: Fault, trace: Trace) -> bool:
     """True if this load went wrong in the way that `fault` did."""
     if fault.aspect == "raised" or trace.error is not None:
-        return fault.aspect == "raised" and type(trace.error).__name__ == fault.finding.cause
+        same = type(trace.error).__name__ == fault.finding.cause
+        # In a confined child, an inherited pipe or socket raises an OSError of its own.
+        same = same and getattr(trace.error, "errno", None) == getattr(fault.error or trace.error, "errno", None)
+        return fault.aspect == "raised" and same
     if fault.got is None:
         return True
     try:
         value = value_at(trace.sample, fault.path)
-        alike = trait_of(value)
+        alike = trait_of(read_out(value) if fault.got.kind in ("mapping", "sequence", "numbers") else value)
         same = alike == fault.got or (fault.got.kind == "numbers" and alike.kind == "sequence")
         return same and (fault.violates is None or fault.violates(value))
     except Exception:
@@ -62,35 +69,32 @@ def good_traces(dataset: Any, key: Any, known: Sequence[Any], fault: Fault) -> l
     return traces
 
 
-def _reproduce(fault: Fault, dataset: Any, key: Any, rewind: Rewind | None, retry: bool) -> Trace:
+def _reproduce(fault: Fault, dataset: Any, key: Any, rewind: Rewind | None) -> Trace:
     if rewind is not None:
         rewind.state.restore()
         for earlier in rewind.earlier:
             with contextlib.suppress(Exception):
-                load_one(dataset, earlier, loads_in_bulk(dataset))
-    deadline = time.monotonic() + _RETRY_SECONDS
-    for _ in range(_MOST_TRIES if retry else 1):
-        trace = trace_of(dataset, key, fault.violates)
-        if shows(fault, trace) or time.monotonic() > deadline:
+                apart.load_again(dataset, earlier)
+    for _ in range(_TRIES):
+        if shows(fault, trace := trace_of(dataset, key, fault.violates)) or trace.error is not None:
             break
     return trace
 
 
-def replay(
-    dataset: Any, key: Any, fault: Fault, goods: Callable[[], list[Trace]], rewind: Rewind | None, retry: bool
-) -> Finding:
+def replay(dataset: Any, key: Any, fault: Fault, goods: Callable[[], list[Trace]], rewind: Rewind | None) -> Replayed:
     """The finding with its file and origin."""
     fault = dataclasses.replace(fault)
-    bad = _reproduce(fault, dataset, key, rewind, retry)
+    bad = _reproduce(fault, dataset, key, rewind)
+    if not shows(fault, bad):
+        if bad.error is None:
+            origin_text = "not reproduced when loaded again, so it may be random or transient"
+            fault.amend(origin=fault.finding.origin or origin_text)
+        else:
+            detail = f"it could not be loaded again in a confined child: {error_text(bad.error)}"
+            fault.amend(details=(*fault.finding.details, detail))
+        return Replayed(fault.finding, reproduced=False)
     others = goods()
     candidates, firm = files.particular(bad, others)
-    if not shows(fault, bad):
-        fault.amend(origin=fault.finding.origin or "not reproduced when loaded again, so it may be random or transient")
-        # The file is still known if the frames that did fail hold the one that this sample reads.
-        held = {source.path for source in files.from_frames(fault.error, stream=False)[0]} if fault.error else set()
-        if fault.finding.file is None and firm and (both := [s for s in candidates if s.path in held]):
-            files.name_files(fault, candidates, both[0] if len(candidates) == 1 else None, "frames")
-        return fault.finding
     if fault.finding.file is None and candidates and firm:
         candidates, firm = _steady(dataset, key, fault, candidates, bad, others)
     source = _settle_file(fault, candidates, firm, bad, others)
@@ -101,7 +105,7 @@ def replay(
     has_own_file = source is not None and not any(read.source.path == source.path for t in others for read in t.reads)
     if not has_own_file:
         _look_at_the_tail(fault, *innermost(dataset, key))
-    return fault.finding
+    return Replayed(fault.finding, reproduced=True)
 
 
 def _kind(source: sources.Source) -> tuple[str, str]:

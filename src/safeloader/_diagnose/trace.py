@@ -15,9 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from .._datasets import load_one, loads_in_bulk
 from .._frames import is_ours, is_standard, is_users
-from . import chains, sources
+from . import apart, chains, sources
 from .looks import Look, look_at
 from .sources import Source
 
@@ -241,7 +240,7 @@ class Tracer:
 
 
 def trace_of(dataset: Any, key: Any, violates: Callable[[Any], bool] | None = None) -> Trace:
-    return Tracer(violates).run(functools.partial(load_one, dataset, key, loads_in_bulk(dataset)))
+    return Tracer(violates).run(functools.partial(apart.load_again, dataset, key))
 
 
 def _container_read(frame: FrameType) -> Source | None:

@@ -53,13 +53,14 @@ class Reporter:
             self._issue(Finding("not-checked", problem, "warning", action="delivered", help=(advice,)))
 
     def _issue(self, finding: Finding) -> None:
-        key = (finding.check, finding.layer, finding.level)
+        key = (finding.check, finding.layer, finding.level, finding.help if finding.layer is None else None)
         news = key not in self._said
         if news:
             self._said.add(key)
             self.findings.append(finding)
-            if self.log:
-                _log.append(self.log, [finding])
+            if self.log and (failure := _log.append(self.log, [finding])):
+                self.log = None
+                self.not_checked(failure.problem, failure.help[0])
         if finding.action == "raised":
             raise BatchAxisError(finding)
         if news:

@@ -55,8 +55,8 @@ class Checking(DataLoader[_T_co]):
         super().__setattr__(name, value)
 
     def __iter__(self) -> Any:
-        if getattr(getattr(self, "_iterator", None), "death", None) is not None:
-            self._iterator = None  # its persistent workers are gone
+        if getattr(getattr(self, "_iterator", None), "has_lost_workers", False):
+            self._iterator = None
         return super().__iter__()
 
     def _get_iterator(self) -> Any:
@@ -81,6 +81,8 @@ class SafeDataLoader(Checking[_T_co]):
         max_errors: How many samples may be left out in an epoch: a count, or 10 plus a share of those seen (0.05).
         source: A function from index to file path, where the file is not found without it.
         ignore: The id of a check to switch off, or several.
+        replay: Whether a bad sample may be loaded again, in a child process, to find its file and transform. By default
+            `SAFELOADER_REPLAY`, else only for an error that is about to be raised.
     """
 
     __module__ = "safeloader"
@@ -107,11 +109,12 @@ class SafeDataLoader(Checking[_T_co]):
         max_errors: int | float | None = None,
         source: Callable[[Any], Any] | None = None,
         ignore: str | Iterable[str] = (),
+        replay: bool | None = None,
         **others: Any,
     ) -> None:
         if isinstance(ignore, Iterator):
             ignore = tuple(ignore)
-        given = dict(zip(NAMES, (schema, mode, on_error, max_errors, source, ignore)))
+        given = dict(zip(NAMES, (schema, mode, on_error, max_errors, source, ignore, replay)))
         earlier = _unwrapped(collate_fn)[1]
         self._settings = Settings.read(given, earlier.settings if earlier else None)
         # A trainer's rebuild passes our collate back in, with the same dataset.
@@ -145,7 +148,7 @@ class SafeDataLoader(Checking[_T_co]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in NAMES:
-            self._settings = Settings.read({option: vars(self)[option] for option in NAMES} | {name: value})
+            self._settings = Settings.read({option: vars(self).get(option) for option in NAMES} | {name: value})
             self.collate_fn = self.collate_fn
             self._iterator = None
         super().__setattr__(name, value)

@@ -9,21 +9,21 @@ from torch.utils.data import default_collate, default_convert, get_worker_info
 
 from .._checks.samples import transposed_lists
 from .._diagnose.culprit import Diagnoser
-from .._fields import Layout, Path, TooDeep, walk
+from .._fields import Layout, Path, TooDeep, copy_containers, walk
 from .._findings import Fault
 from . import compat
 from .buffers import Pool
 from .context import Context
 from .explain import explain
-from .parcel import Draft, Parcel
-from .plan import Plan, Suspect
+from .parcel import MISSING, Draft, Parcel
+from .plan import Plan, Suspect, default_is_cpu
 from .review import Review
 from .settings import Settings
 from .transport import Unsendable
 
 
 class Assembler:
-    """One for each fetcher. `spares` yields drafts from neighbouring batches, and `seal` readies a batch to travel."""
+    """One for each fetcher. `spares` loads drafts from neighbouring batches, and `seal` readies a batch to travel."""
 
     def __init__(
         self, collate: Any, settings: Settings, dataset: Any, *, batched: bool, stream: bool, pool: Pool | None
@@ -42,12 +42,29 @@ class Assembler:
         self.spares: Callable[[int], Iterable[Draft]] = lambda size: ()
         self.seal: Callable[[Any], Any] = lambda batch: batch
         self.on_stage: Callable[[int], None] = lambda stage: None
+        self.wait_for_turn: Callable[[], bool] = lambda: True
+        self.last_good: Draft | None = None  # one sample, to stand in where a whole batch is bad
         self.plan: Plan | None = None
         self._registered = compat.registered_types() if self.default else ()
         self._noted: set[Any] = set()
         self._examined: Layout | None = None
 
     def assemble(self, draft: Draft) -> Parcel:
+        rescuing = self.options.rescue != "raised"
+        entries = sorted({0, len(draft.samples) - 1}) if rescuing and draft.samples else []
+        copies = {entry: copy_containers(draft.samples[entry]) for entry in entries}  # a collate may pop from them
+        parcel = self._assemble(draft)
+        if draft.opened is not None:
+            draft.opened.settle()
+        for entry, sample in copies.items():
+            if entry not in draft.faulty and parcel.size and sample is not MISSING:
+                start = None if draft.start is None else draft.start + entry
+                self.last_good = (
+                    Draft([sample], draft.keys and [draft.keys[entry]], start=start) if draft.whole is None else None
+                )
+        return parcel
+
+    def _assemble(self, draft: Draft) -> Parcel:
         if "same-object" not in self.options.ignore and (alias := self.context.same_object(draft, len(draft.samples))):
             draft.faults.append(alias)
         if self._registered and any(map(self.holds_registered, draft.samples[:1])):
@@ -65,7 +82,7 @@ class Assembler:
             try:
                 if fresh:
                     self.plan = self.make_plan(samples[0])
-                if self.plan is not None:
+                if self.plan is not None and self.plan.on_cpu == default_is_cpu():
                     if self.pool is not None:
                         self.pool.begin()
                     return self.plan.stack(samples), self.plan
@@ -74,6 +91,10 @@ class Assembler:
             except Exception:
                 continue
         return None
+
+    def may_replay(self, raising: bool) -> bool:
+        """A worker runs ahead of the training loop, which may stop before it gets to this batch's error."""
+        return self.options.replays(raising) and (self.options.replay or self.wait_for_turn())
 
     def make_plan(self, sample: Any) -> Plan:
         return Plan(sample, self.spec, self.finite, self.pool)

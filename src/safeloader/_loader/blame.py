@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,12 +12,12 @@ from .._checks.mismatch import Dispute, odd_samples, variable_field
 from .._checks.samples import uncollatable
 from .._diagnose.culprit import line_of
 from .._errors import is_machine_fault, is_out_of_shared_memory
-from .._fields import Layout, TooDeep, copy_containers, field_name, layout_of, leaves
+from .._fields import Layout, TooDeep, copy_containers, field_name, layout_of, leaves, read_out
 from .._findings import Fault, Finding
 from .._messages import clean, error_text
 from .transport import Unsendable, pickling_error
 
-_MOST_LEFT_OUT_SINGLY = 64
+_MOST_LEFT_OUT_SINGLY = _MOST_FULL_BATCHES = 64  # each of these tries collates a whole batch
 SHARED_MEMORY = (
     "shared memory is full (see df -h /dev/shm): enlarge it (docker run --shm-size=8g), "
     "or lower num_workers, prefetch_factor or batch_size"
@@ -35,11 +36,11 @@ def attribute(fault: Fault, name: str | None, error: Exception) -> None:
     fault.amend(check="collate", level="error", cause=type(error).__name__, details=(detail,), at=line_of(error))
 
 
-def layouts_of(samples: Mapping[int, Any]) -> dict[int, Layout]:
+def layouts_of(samples: Mapping[int, Any], lazy_too: bool = False) -> dict[int, Layout]:
     layouts = {}
     for entry, sample in samples.items():
         try:
-            layouts[entry] = layout_of(sample)
+            layouts[entry] = layout_of(read_out(sample) if lazy_too else sample)
         except TooDeep:
             layouts[entry] = {}
     return layouts
@@ -60,7 +61,7 @@ class Inquiry:
     def culprits(self) -> list[Fault]:
         """Faults of single samples, or else one fault of the batch."""
         if not is_machine_fault(self._cause):
-            layouts = layouts_of(self.samples)
+            layouts = layouts_of(self.samples, lazy_too=self.name is None)
             if isinstance(self.error, Unsendable):
                 found = self._alone()
             elif self.name is None:
@@ -71,8 +72,9 @@ class Inquiry:
             for fault in found:
                 fault.deliverable, fault.error = False, fault.error or self._cause
                 fault.amend(level="error")
+            kept = {id(fault.error) for fault in found}
             while self._retries:  # their tracebacks lead back here, and would keep the samples until a collection
-                if (retry := self._retries.pop()) not in [fault.error for fault in found]:
+                if id(retry := self._retries.pop()) not in kept:
                     retry.__traceback__ = None
             if found:
                 return found
@@ -126,7 +128,7 @@ class Inquiry:
         for entry, layout in layouts.items():
             key = tuple(layout.items())
             if key not in verdicts:
-                verdicts[key] = uncollatable(self.samples[entry])
+                verdicts[key] = uncollatable(self.samples[entry], lazy_too=True)
             if (fault := verdicts[key]) is not None:
                 found.append(dataclasses.replace(fault, entry=entry))
         return found
@@ -135,7 +137,8 @@ class Inquiry:
         """With `surely`, fields that vary are passed over: a custom collate may be there to handle them."""
         disputes = [dispute for dispute in self.disputes(layouts) if not (surely and dispute.variable)]
         odd = [(dispute, fault) for dispute in disputes for fault in odd_samples(dispute)]
-        usual = [entry for entry in self.samples if all(fault.entry != entry for _, fault in odd)]
+        odd_entries = {fault.entry for _, fault in odd}
+        usual = [entry for entry in self.samples if entry not in odd_entries]
         if not odd or (self.name is not None and (not usual or self._failure(usual))):
             return []
         if usual:
@@ -159,7 +162,9 @@ class Inquiry:
         failures = {entry: error for entry in self.samples if (error := self._failure([entry]))}
         if len(failures) == len(self.samples) > 1:
             # It may just need a full batch.
-            failures = {entry: error for entry in failures if (error := self._failure([entry] * len(self.samples)))}
+            tried = list(failures)[:: math.ceil(len(failures) / _MOST_FULL_BATCHES)]
+            full = {entry: error for entry in tried if (error := self._failure([entry] * len(self.samples)))}
+            failures = failures | full if len(full) == len(tried) else full
             if len(failures) == len(self.samples) and not (self.rescuing or isinstance(self.error, Unsendable)):
                 return []
         elif (good := next((entry for entry in self.samples if entry not in failures), None)) is not None:

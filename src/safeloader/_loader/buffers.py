@@ -6,7 +6,7 @@ DLPack export of it is gone. Its first byte holds its state, which the main proc
 
 from __future__ import annotations
 
-import ctypes
+import functools
 import os
 import weakref
 from collections.abc import Hashable
@@ -14,31 +14,27 @@ from typing import Any
 
 import torch
 
-from . import compat
+from . import shared
 
 LARGE = 256 * 1024
 CPU = torch.device("cpu")
 _HEADER = 64  # keeps the data aligned as torch's allocator would
 FREE, LEASED, RETIRED = 0, 1, 2
 
-_leases: dict[int, Buffer] = {}
+Place = tuple[Hashable, int]
+
+# The state that each leased buffer returns to. A forked child may keep a batch after its parent has let go of it, so a
+# fork empties this table, and those buffers are retired.
+_after_lease: dict[int, int] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_after_lease.clear)
 
 
 class Buffer:
     def __init__(self, storage: torch.UntypedStorage) -> None:
-        self.storage = storage
         self.size = storage.nbytes() - _HEADER
         self.address = storage.data_ptr() + _HEADER
-        memory: Any = (ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())
-        memory.owner = storage  # whatever is made on this memory keeps it mapped
-        self.bytes = memoryview(memory).cast("B")
-        self.announced = False
-
-    @classmethod
-    def new(cls, size: int, shared: bool) -> Buffer:
-        buffer = cls(compat.shared_bytes(size + _HEADER) if shared else torch.UntypedStorage(size + _HEADER))
-        buffer.state = FREE
-        return buffer
+        self.bytes = shared.bytes_of(storage)
 
     @property
     def state(self) -> int:
@@ -56,29 +52,13 @@ class Buffer:
         return torch.frombuffer(self.data(size), dtype=dtype)
 
     def lease_to(self, storage: torch.UntypedStorage) -> None:
-        # Watch the storage, not the memory under it: sending a tensor to another process moves the storage elsewhere
-        # while NumPy arrays made from it still point here.
-        _leases[id(self)] = self
-        self.state = LEASED
-        weakref.finalize(storage, _release, self, os.getpid()).atexit = False
-
-
-def _release(buffer: Buffer, pid: int) -> None:
-    if pid == os.getpid():
-        _leases.pop(id(buffer), None)
-        if buffer.state == LEASED:
-            buffer.state = FREE
-
-
-def _retire_leases() -> None:
-    """A forked child sees shared memory live, and may keep a batch after the parent has let go of it."""
-    for buffer in list(_leases.values()):
-        if buffer.storage.is_shared():
-            buffer.state = RETIRED
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_retire_leases)
+        """Watch the storage, not the memory under it: sending a tensor to another process moves the storage elsewhere
+        while NumPy arrays made from it still point here."""
+        self.state, _after_lease[self.address] = LEASED, FREE
+        # This is `self.state = _after_lease.pop(self.address, RETIRED)`, put together from builtins. In a callback
+        # that runs Python code, a Ctrl-C would be raised and then ignored.
+        release = map(self.bytes.__setitem__, [0], map(_after_lease.pop, [self.address], [RETIRED]))
+        vars(storage)["_lease"] = weakref.ref(storage, functools.partial(next, release))
 
 
 class Pool:
@@ -88,14 +68,19 @@ class Pool:
         self._depth, self.shared = depth, shared
         self._shelves: dict[Hashable, dict[int, Buffer]] = {}
         self._field = 0
-        self.taken: dict[int, tuple[tuple[Hashable, int], Buffer]] = {}  # by address, for this batch
+        self.taken: dict[int, tuple[Place, Buffer]] = {}  # by address, for this batch
+        self.unannounced: list[tuple[Place, Any]] = []  # the handles of new shared buffers
 
     def begin(self) -> None:
         self._field = 0
         self.taken.clear()
 
-    def take(self, size: int, shelf: Hashable = None, evict: bool = True) -> Buffer | None:
-        """A free buffer. When all are leased, the one leased longest is left to its holder, if `evict` allows."""
+    def clear(self) -> None:
+        self._shelves.clear()
+        self.taken.clear()
+
+    def take(self, size: int, shelf: Hashable = None) -> Buffer | None:
+        """A free buffer, or None if none can be made. When all are leased, the oldest is left to its holder."""
         if shelf is None:
             shelf = self._field = self._field + 1
         buffers = self._shelves.setdefault(shelf, {})
@@ -105,26 +90,38 @@ class Pool:
             place = fitting[-1]  # the latest is likeliest to be in the cache
             buffer = buffers.pop(place)
         else:
-            if not idle and len(buffers) == self._depth and not evict:
-                return None
             place = idle[0] if idle else len(buffers) if len(buffers) < self._depth else next(iter(buffers))
-            buffer = Buffer.new(size, self.shared)
+            if (storage := self._allocate(size + _HEADER, (shelf, place))) is None:
+                return None
+            buffer = Buffer(storage)
+            buffer.state = FREE
             buffers.pop(place, None)
         buffers[place] = buffer
         self.taken[buffer.address] = (shelf, place), buffer
         return buffer
 
+    def _allocate(self, size: int, place: Place) -> torch.UntypedStorage | None:
+        if not self.shared:
+            return torch.UntypedStorage(size)
+        if not shared.is_available():
+            return None
+        try:
+            descriptor = shared.create(size)
+            try:
+                storage = shared.mapped(descriptor)
+                self.unannounced.append((place, shared.handle_of(descriptor)))
+            finally:
+                os.close(descriptor)
+        except (OSError, RuntimeError):  # descriptors or memory have run short
+            return None
+        return storage
+
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, size: int) -> torch.Tensor:
         """Like `torch.empty`, for `size` bytes."""
-        buffer = self.take(size, evict=self.must_share(size) or not self.shared) if size >= LARGE else None
+        buffer = self.take(size) if size >= LARGE else None
         if buffer is None:
             return torch.empty(*shape, dtype=dtype, device=CPU)
         tensor = buffer.tensor(size, dtype).resize_(shape)
         if not self.shared:  # a shared buffer is leased where it arrives
             buffer.lease_to(tensor.untyped_storage())
         return tensor
-
-    @staticmethod
-    def must_share(size: int) -> bool:
-        """A kept shared buffer holds a file descriptor, so all but the largest batches are rather copied."""
-        return size > 16 * LARGE

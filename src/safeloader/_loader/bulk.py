@@ -50,10 +50,13 @@ class Bulk:
     def _load(self, keys: list[Any]) -> Any:
         return self._dataset.__getitems__(keys)
 
-    def after_failure(self, keys: list[Any], error: Exception, stop_at_first: bool) -> Draft:
-        """Find the culprits by loading one key at a time."""
+    def after_failure(self, keys: list[Any], error: Exception, stop_at_first: bool, singly: bool = True) -> Draft:
+        """Find the culprits by loading one key at a time, if `singly` allows it."""
         draft = Draft([MISSING] * len(keys), keys)
-        for entry, key in enumerate(keys if not is_machine_fault(error) else ()):
+        if len(keys) == 1:
+            draft.faults.append(load_fault(error))
+            draft.faults[0].entry = 0
+        for entry, key in enumerate(keys if singly and len(keys) > 1 and not is_machine_fault(error) else ()):
             try:
                 loaded = self._load([key])
             except Exception as single:
@@ -71,7 +74,7 @@ class Bulk:
         if not draft.faults:
             fault = load_fault(error)
             fault.amend(problem=f"__getitems__ {fault.finding.problem}")
-            if not fault.fatal:
+            if singly and not fault.fatal:
                 fault.amend(details=("each of its samples loads on its own",))
             if not (stop_at_first or fault.fatal):  # they have all loaded by now, so nothing need be left out
                 fault.amend(level="warning")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import os
 import threading
@@ -11,7 +10,6 @@ import weakref
 from typing import Any
 
 from .._checks.drift import Steadiness
-from .._fields import copy_containers
 from .._policy import Ledger
 from . import compat, spares
 from .assemble import Assembler
@@ -107,11 +105,9 @@ class _Direct:
     """The checks with nothing to go by but the samples: they are named by their place in the batch."""
 
     def __init__(self, checked: Checked, batched: bool) -> None:
-        self.pid = os.getpid()
+        self.pid, self._lock = os.getpid(), threading.RLock()
         self.assembler = Assembler(checked.collate, checked.settings, None, batched=batched, stream=False, pool=None)
-        earlier: list[Any] = []
-        self.assembler.spares = lambda size: [Draft(copy.copy(earlier))] if earlier else []
-        self._earlier, self._checked = earlier, weakref.ref(checked)
+        self._checked = weakref.ref(checked)
         self._delivery: Delivery | None = None
 
     def run(self, samples: Any) -> Any:
@@ -119,8 +115,5 @@ class _Direct:
             self._delivery = Delivery(self._checked())  # type: ignore[arg-type]
             weakref.finalize(self, self._delivery.abandon)
         draft = Draft(list(samples) if self.assembler.batched else [samples])
-        first = copy_containers(draft.samples[:1]) if self.assembler.options.rescue != "raised" else []
-        parcel = self.assembler.assemble(draft)
-        if not parcel.findings:
-            self._earlier[:] = first
-        return self._delivery.open(parcel)
+        with self._lock:
+            return self._delivery.open(self.assembler.assemble(draft))

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import multiprocessing.context
+import os
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -95,8 +98,29 @@ def pose_as_worker(dataset: Any, number: int, workers: int, seed: int) -> None:
     _utils.worker._worker_info = _utils.worker.WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset)
 
 
-def install_death_handler() -> None:
-    _utils.signal_handling._set_SIGCHLD_handler()
+_starting = threading.local()
+
+
+@functools.cache
+def _route_worker_pids() -> None:
+    handling: Any = _utils.signal_handling
+    stock = handling._set_worker_pids
+
+    def set_worker_pids(key: int, pids: tuple[int, ...]) -> None:
+        stock(key, () if getattr(_starting, "pid", None) == os.getpid() else pids)
+
+    handling._set_worker_pids = set_worker_pids
+
+
+@contextlib.contextmanager
+def deaths_unsignalled() -> Iterator[None]:
+    """Keep the workers that start now out of torch's SIGCHLD table, whose handler raises wherever the program is."""
+    _route_worker_pids()
+    _starting.pid = os.getpid()
+    try:
+        yield
+    finally:
+        _starting.pid = None
 
 
 def stop_signalling(iterator: Any) -> None:

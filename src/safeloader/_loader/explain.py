@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._datasets import plain_key
 from .._diagnose import streams
-from .._diagnose.culprit import conclude
-from .._findings import Fault, Finding
+from .._diagnose.culprit import Suspect, conclude
+from .._findings import Fault, Finding, with_others
 from .._messages import brief
 from .._options import LEFT_OUT, Options
 from .parcel import Draft
@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 def explain(assembler: Assembler, draft: Draft, stuck: bool = False) -> list[Finding]:
-    faults = _reportable(draft, assembler.options)
+    faults = _one_for_each_sample(_reportable(draft, assembler.options))
+    draft.faulty = {fault.entry for fault in draft.faults}
+    if draft.opened is not None:
+        draft.opened.settle(draft.faulty)
     for fault in faults:
         action = assembler.options.action(fault)
         if action in LEFT_OUT:
@@ -47,12 +50,27 @@ def _diagnose(fault: Fault, entry: int, draft: Draft, assembler: Assembler) -> N
     if key is None:
         fault.amend(**({"entry": entry} if draft.start is None else {"position": draft.start + entry}))
     diagnoser.note(fault, key, draft.samples[entry], len(draft.samples))
+    replays = key is None or assembler.may_replay(raising=fault.finding.action == "raised")
     if key is not None:
-        known_good = functools.partial(assembler.context.known_keys, draft)
-        diagnoser.investigate(fault, key, known_good, draft.rewind(entry), fault.finding.action == "delivered")
+        known_good = functools.partial(assembler.context.known_keys, draft) if replays else None
+        diagnoser.investigate([Suspect(fault, key, draft.opened, draft.rewind(entry) if replays else None)], known_good)
     elif entry < len(draft.variables):
         diagnoser.note_sources(fault, streams.sources_of(draft.variables[entry]))
-    conclude(fault)
+    conclude(fault, offer_replay=not replays and assembler.options.replay is None)
+
+
+def _one_for_each_sample(faults: list[Fault]) -> list[Fault]:
+    """A sample's gravest fault speaks for its others. A `drift` stays apart, as the main process may yet refute it."""
+    groups: dict[Any, list[Fault]] = {}
+    for fault in faults:
+        alone = fault.entry is None or fault.finding.check == "drift"
+        groups.setdefault(-id(fault) if alone else fault.entry, []).append(fault)
+    chosen = []
+    for group in groups.values():
+        first, *others = sorted(group, key=lambda fault: fault.finding.level != "error")
+        first.finding = with_others(first.finding, [other.finding for other in others])
+        chosen.append(first)
+    return chosen
 
 
 def _reportable(draft: Draft, options: Options) -> list[Fault]:

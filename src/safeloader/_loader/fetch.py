@@ -4,27 +4,31 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import torch
 from torch.utils.data import get_worker_info
 
 from .._checks.workers import Witness
 from .._datasets import identity, loads_in_bulk, plain_key
 from .._diagnose.culprit import load_fault
+from .._diagnose.opened import BatchFiles, OpenedFiles
 from .._diagnose.streams import Provenance
-from .._fields import copy_containers
 from .._messages import error_text
-from .._randomness import RandomState
+from .._randomness import RandomState, random_state_kept
 from .assemble import Assembler
 from .buffers import Pool
 from .bulk import Bulk
 from .delivery import Delivery
 from .gather import Gather
+from .lookahead import Ahead, SavedIterator, is_stateful
 from .parcel import MISSING, Draft, Parcel
-from .slots import COLLATING, ENTRY, IDLE, LOADING, LOADING_BULK, Slot
+from .slots import COLLATING, ENTRY, IDLE, INTERRUPTED, LOADING, LOADING_BULK, Slot
 from .spares import Neighbours
 from .transport import Sender
 
@@ -41,15 +45,17 @@ def make_fetcher(stream: bool, dataset: Any, batched: bool, checked: Checked, dr
 
 class Fetcher:
     def __init__(self, dataset: Any, batched: bool, checked: Checked, stream: bool) -> None:
-        self.dataset = dataset
+        self.dataset = self._dataset = dataset
+        self._lock = threading.RLock()  # threads that share an iterator load side by side, and stack one at a time
         self._checked, self._batched, self._options = checked, batched, checked.settings.options
         self._slot: Slot | None = None
         self._witness: Witness | None = None
         self._first = True
+        self._keys: list[Any] = []
         link, info = checked.link, get_worker_info()
         if info is not None and info.dataset is not dataset:
             info = None  # that worker belongs to an outer loader
-        pool = Pool(2, shared=False) if info is None else None
+        pool = None if info is not None else (link and link.pool) or Pool(2, shared=False)
         if info is not None and link is not None:
             self._slot, pool = link.worker_end(info.id, info.num_workers)
         self._assembler = Assembler(
@@ -63,7 +69,7 @@ class Fetcher:
             sender = Sender(link.token if link else checked.token, info.id, pool)
             self._assembler.seal, self._hand_over = sender.seal, sender.send
             if self._slot is not None:
-                self._assembler.on_stage = self._slot.set_stage
+                self._assembler.on_stage, self._assembler.wait_for_turn = self._slot.set_stage, self._slot.wait_for_turn
             if info.num_workers > 1:
                 with contextlib.suppress(Exception):
                     self._witness = Witness(dataset, stream, link.handles if link else (), self._options.ignore)
@@ -77,15 +83,18 @@ class Fetcher:
             with self._checked.in_charge:
                 parcel = self._parcel(keys)
         except SystemExit as error:
-            link, worker = self._checked.link, self._assembler.worker
-            if link and link.board and worker is not None:
-                link.board.note_exit(worker, error)
+            if self._slot is not None:
+                self._slot.note_exit(error)
+            raise
+        except KeyboardInterrupt:
+            if self._slot is not None:
+                self._slot.set_stage(INTERRUPTED)
             raise
         parcel.worker = self._assembler.worker
         if parcel.keys and type(parcel.keys[0]) is not int:
             parcel.keys = plain_key(parcel.keys)
         if self._first:
-            self._first, parcel.first_of = False, identity(self.dataset) if self._options.log else {}
+            self._first, parcel.first_of = False, identity(self._dataset) if self._options.log else {}
         handed = self._hand_over(parcel)
         if self._slot is not None:
             self._slot.set_stage(IDLE)
@@ -99,7 +108,9 @@ class Fetcher:
             self._witness = None if signs is None or self._witness.done else self._witness
         if self._slot is not None:
             self._slot.set_stage(COLLATING)
-        parcel = self._assembler.assemble(draft)
+        with self._lock:
+            self._keys = draft.keys or []
+            parcel = self._assembler.assemble(draft)
         parcel.signs = signs
         return parcel
 
@@ -117,24 +128,31 @@ class MapFetcher(Fetcher):
         self._rescuing = self._options.rescue != "raised"
         self._bulk = Bulk(dataset, assembler.default) if batched and loads_in_bulk(dataset) else None
         self._neighbours = Neighbours(dataset, batched, checked.sampler) if self._rescuing else None
-        self._keys: list[Any] = []
         self._slow = True
         self._gather: Gather | None = None
+        in_memory = (
+            self._bulk or type(dataset) in (list, tuple, range, np.ndarray, torch.Tensor) or Gather.parts(dataset)
+        )
+        self._opened = None if in_memory else OpenedFiles(self._slot.note_opened if self._slot else None)
         if assembler.default and assembler.pool is not None and (parts := Gather.parts(dataset)):
             with contextlib.suppress(Exception):
                 if not assembler.holds_registered(sample := parts[1][0]):
                     self._gather = Gather(*parts, assembler.make_plan(sample), assembler.pool)
 
     def _parcel(self, given: Any) -> Parcel:
-        keys = self._keys = (given if type(given) is list else list(given)) if self._batched else [given]
+        keys = (given if type(given) is list else list(given)) if self._batched else [given]
         if self._gather is not None:
-            try:
-                batch = self._assembler.seal(self._gather(keys))
-            except Exception:
-                pass  # the ordinary path finds out why
-            else:
-                return self._assembler.passed(Draft(keys, keys), batch, self._gather.plan)
-        began, state = time.perf_counter(), RandomState() if self._slow else None
+            with self._lock:
+                try:
+                    batch = self._assembler.seal(self._gather(keys))
+                except Exception:
+                    pass  # the ordinary path finds out why
+                else:
+                    if self._rescuing:
+                        self._assembler.last_good = Draft([self._dataset[keys[0]]], keys[:1])
+                    return self._assembler.passed(Draft(keys, keys), batch, self._gather.plan)
+        rewinds = self._slow and self._options.replays(raising=not self._rescuing)
+        began, state = time.perf_counter(), RandomState() if rewinds else None
         draft = self._load(keys, given)
         draft.state = state
         parcel = self._assemble(draft)
@@ -144,7 +162,7 @@ class MapFetcher(Fetcher):
         return parcel
 
     def _load(self, keys: list[Any], given: Any) -> Draft:
-        slot, dataset = self._slot, self.dataset
+        slot, dataset = self._slot, self._dataset
         if slot is not None:
             slot.begin(
                 keys if keys and type(keys[0]) is int else plain_key(keys), LOADING_BULK if self._bulk else LOADING
@@ -153,33 +171,36 @@ class MapFetcher(Fetcher):
             try:
                 loaded = dataset.__getitems__(given if hasattr(given, "__len__") else keys)
             except Exception as error:
-                return self._bulk.after_failure(keys, error, stop_at_first=not self._rescuing)
+                singly = self._rescuing or self._assembler.may_replay(raising=True)
+                return self._bulk.after_failure(keys, error, stop_at_first=not self._rescuing, singly=singly)
             return self._bulk.draft(loaded, keys)
         draft = Draft([], keys)
-        samples, keep = draft.samples, draft.samples.append
-        while (done := len(samples)) < len(keys):
-            try:
-                if slot is None:
-                    for key in keys[done:]:
-                        keep(dataset[key])
-                else:
-                    words = slot.words
-                    for words[ENTRY], key in enumerate(keys[done:], done):
-                        keep(dataset[key])
-            except Exception as error:
-                if is_a_workers_death(error):
-                    raise
-                fault = load_fault(error)
-                fault.entry = len(samples)
-                draft.faults.append(fault)
-                samples += [MISSING] * (len(keys) - len(samples) if self._options.action(fault) == "raised" else 1)
+        draft.opened = BatchFiles(self._opened, draft.samples) if self._opened else None
+        samples, keep, left = draft.samples, draft.samples.append, iter(keys)
+        with draft.opened or contextlib.nullcontext():
+            while len(samples) < len(keys):
+                try:
+                    if slot is None:
+                        for key in left:
+                            keep(dataset[key])
+                    else:
+                        words = slot.words
+                        for words[ENTRY], key in enumerate(left, len(samples)):
+                            keep(dataset[key])
+                except Exception as error:
+                    if is_a_workers_death(error):
+                        raise
+                    fault = load_fault(error)
+                    fault.entry = len(samples)
+                    draft.faults.append(fault)
+                    samples += [MISSING] * (len(keys) - len(samples) if self._options.action(fault) == "raised" else 1)
         return draft
 
     def _spares(self, size: int) -> Iterator[Draft]:
-        if earlier := self._assembler.context.last_keys[:size]:
-            yield self._load(earlier, earlier)
         for keys in self._neighbours.batches(self._keys) if self._neighbours else ():
-            yield self._load(keys[:size], keys[:size])
+            with random_state_kept():  # later samples get the augmentations that they would have got
+                spare = self._load(keys[:size], keys[:size])
+            yield spare
 
 
 def is_a_workers_death(error: Exception) -> bool:
@@ -193,33 +214,37 @@ def is_a_workers_death(error: Exception) -> bool:
 
 
 class StreamFetcher(Fetcher):
-    """`dataset_iter` and `ended` are named as in torch's fetcher, because `StatefulDataLoader` saves them."""
+    """`dataset`, `dataset_iter` and `ended` are named as in torch's fetcher: `StatefulDataLoader` saves them."""
 
     def __init__(self, dataset: Any, batched: bool, checked: Checked, drop_last: bool) -> None:
         super().__init__(dataset, batched, checked, stream=True)
         self._drop_last = drop_last
         self._position = 0
         self._provenance: Provenance | None = None
-        self._ahead: collections.deque[tuple[Any, Any] | Exception] = collections.deque()
-        self._earlier: Draft | None = None
+        self._ahead: Ahead = collections.deque()
         self.ended = False
         try:
-            self.dataset_iter = iter(dataset)
+            self._iterator = iter(dataset)
         except Exception as error:
-            self.dataset_iter = iter(())
+            self._iterator = iter(())
             self._ahead.append(error)
+        self.dataset_iter: Any = self._iterator
+        if self._options.rescue != "raised" and (is_stateful(dataset) or is_stateful(self._iterator)):
+            self.dataset_iter = SavedIterator(self._iterator, self._ahead)
+            self.dataset = self.dataset_iter if self._iterator is dataset else dataset
 
     def _next(self) -> tuple[Any, Any]:
-        sample = next(self.dataset_iter)
+        sample = next(self._iterator)
         if self._provenance is None:
-            self._provenance = Provenance(self.dataset_iter)
+            self._provenance = Provenance(self._iterator)
         return sample, self._provenance.snapshot()
 
     def _parcel(self, given: Any) -> Parcel:
-        if self.ended:
-            raise StopIteration
         size = len(given) if self._batched else 1
-        draft = self._read(size)
+        with self._lock:
+            if self.ended:
+                raise StopIteration
+            draft = self._read(size)
         if not draft.faults and (not draft.samples or (self._drop_last and len(draft.samples) < size)):
             if self._slot is not None:
                 self._slot.set_stage(IDLE)
@@ -235,7 +260,7 @@ class StreamFetcher(Fetcher):
         try:
             for words[ENTRY] in range(self._position, self._position + size):
                 if self._provenance is not None and not self._provenance and not self._ahead:
-                    samples.append(next(self.dataset_iter))
+                    samples.append(next(self._iterator))
                     continue
                 item = self._ahead.popleft() if self._ahead else self._next()
                 if isinstance(item, Exception):
@@ -253,17 +278,7 @@ class StreamFetcher(Fetcher):
         self._position += len(samples)
         return draft
 
-    def _assemble(self, draft: Draft) -> Parcel:
-        rescuing = self._options.rescue != "raised"
-        last = copy_containers(draft.samples[-1]) if rescuing else None
-        parcel = super()._assemble(draft)
-        if rescuing and not any(finding.position == self._position - 1 for finding in parcel.findings):
-            self._earlier = Draft([last], start=self._position - 1)
-        return parcel
-
     def _spares(self, size: int) -> Iterator[Draft]:
-        if self._earlier is not None:
-            yield self._earlier
         for ahead in range(_FARTHEST_LOOK_AHEAD):
             if ahead == len(self._ahead):
                 try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
@@ -21,7 +22,8 @@ class Delivering:
     _auto_collation: bool
 
     def _adopt(self, loader: Any, checked: Checked, link: Link) -> None:
-        self._checked, self._shuffles = checked, _shuffles(loader)
+        self._checked, self._link, self._shuffles = checked, link, _shuffles(loader)
+        self._delivering = threading.RLock()
         self._identity = identity(loader.dataset) if checked.settings.options.log else None
         self._plain = compat.is_plain_iterator(self)
         self._delivery: Delivery | None = None
@@ -33,8 +35,11 @@ class Delivering:
         _batches.started(self._checked.ledger.yielded)
 
     def _end(self, finished: bool) -> None:
-        delivery, self._delivery = self._delivery, None
+        with self._delivering:
+            delivery, self._delivery = self._delivery, None
         if delivery is not None:
+            if self._link.pool is not None:
+                self._link.pool.clear()
             _batches.stopped(self._checked.ledger.yielded)
             delivery.finish() if finished else delivery.abandon()
 
@@ -52,17 +57,21 @@ class Delivering:
             return None
 
     def __next__(self) -> Any:
-        while (parcel := self._next_parcel()) is not None and self._delivery is not None:
+        # Another thread may end the epoch while this one is still loading its last batch.
+        while (delivery := self._delivery) is not None and (parcel := self._next_parcel()) is not None:
             try:
-                batch = self._delivery.open(parcel)
+                with self._delivering:
+                    batch = delivery.open(parcel)
+                    if parcel.size:
+                        size, yielded = parcel.size if self._auto_collation else None, self._checked.ledger.yielded
+                        yielded.indices.append(parcel.keys)
+                        yielded.add(batch, size, parcel.stacked, self._shuffles)
+                        return batch
             except Exception:
                 del self  # or an error that is kept, as a notebook keeps its last, would keep the workers alive
                 raise
-            if parcel.size:
-                yielded = self._checked.ledger.yielded
-                yielded.indices.append(parcel.keys)
-                yielded.add(batch, parcel.size if self._auto_collation else None, parcel.stacked, self._shuffles)
-                return batch
+        if delivery is None:
+            self._next_parcel()  # a death is raised again
         self._end(finished=True)
         raise StopIteration
 

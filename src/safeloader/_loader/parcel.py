@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from .._checks.drift import Shapes
 from .._checks.workers import Signs
 from .._datasets import plain_key
+from .._diagnose.opened import BatchFiles
 from .._diagnose.replay import Rewind
 from .._diagnose.streams import Snapshot
 from .._errors import Cause
@@ -28,6 +29,8 @@ class Draft:
     start: int | None = None  # a stream's position
     variables: Sequence[Snapshot | None] = ()  # those of a stream's generator as it yielded each sample
     state: RandomState | None = None  # from before the first sample was loaded
+    opened: BatchFiles | None = None
+    faulty: Collection[int | None] = ()  # the entries that had a fault, once those are reported
     # Where `__getitems__` gives finished batches: the one for some keys.
     whole: Callable[[list[Any]], Any] | None = None
 

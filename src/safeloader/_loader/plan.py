@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from .._fields import Path, family, is_numbers, layout_of
+from .._fields import Path, family, is_numbers, layout_of, named_fields
 from .._schema.match import Match, limits_on
 from .._schema.specs import Array, Spec
 from .._schema.values import FINITE, offenders, surely_fits
@@ -71,6 +71,11 @@ def _gather_rows(column: Column, batch: torch.Tensor) -> bool:
     return True
 
 
+def default_is_cpu() -> bool:
+    """`default_collate` puts numbers and NumPy arrays on the default device."""
+    return torch.empty(0).is_cpu
+
+
 def standard_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -85,7 +90,7 @@ class Plan:
         if match.faults:
             raise Unplanned
         self.declared = match.arrays
-        self._finite, self._pool = finite, pool
+        self._finite, self._pool, self.on_cpu = finite, pool, default_is_cpu()
         self.stack = self._node(sample, ())
 
     def _node(self, value: Any, path: Path) -> Stack:
@@ -94,13 +99,13 @@ class Plan:
             stack = self._tensors(value, path)
         elif kind == "ndarray":
             stack = self._arrays(value, path)
-        elif cls is int and default_collate([value]).is_cpu:
+        elif cls is int and self.on_cpu:
             stack = self._integers(path)
         elif kind == "number" or is_numbers(value):
             stack = self._numbers(value, path)
         elif cls in (str, bytes):
             stack = default_collate  # type: ignore[assignment]
-        elif isinstance(value, MutableMapping):
+        elif kind == "mapping" and isinstance(value, MutableMapping):
             stack = self._mapping(value, path)
         elif cls in (tuple, list) or kind == "namedtuple":
             stack = self._sequence(value, path)
@@ -132,7 +137,7 @@ class Plan:
         return stack
 
     def _sequence(self, value: Sequence[Any], path: Path) -> Stack:
-        names = [where[-1] for where in self.layout if where and where[:-1] == path]
+        names = named_fields(value) or range(len(value))
         fields = [self._node(item, (*path, name)) for name, item in zip(names, value)]
         named = type(value) if hasattr(value, "_fields") else None
 
@@ -221,7 +226,7 @@ class Plan:
         shape, size, dtype = value.shape, value.nbytes, _NUMPY_DTYPES.get(value.dtype)
         steps = [stride / value.itemsize for stride in value.strides] if dtype else []
         wrappable = all(step >= 0 and step.is_integer() for step in steps)  # torch refuses other strides
-        ordinary = type(value) is np.ndarray and size > 0 and bool(shape) and wrappable
+        ordinary = type(value) is np.ndarray and size > 0 and bool(shape) and wrappable and self.on_cpu
         ordinary = ordinary and (len(shape) <= 2 or tuple(steps) == standard_strides(shape))
         # The batch is in this core's cache, and torch would wake other cores to sum it. BLAS is kept out of forks.
         rules, in_main = self._rules(path), pool is not None and not pool.shared

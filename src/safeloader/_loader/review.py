@@ -8,15 +8,17 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._checks import aliasing
-from .._checks.mismatch import Dispute, odd_samples, variable_field
+from .._checks.mismatch import Dispute, Opinion, odd_samples, variable_field
 from .._checks.samples import non_finite_fields
+from .._datasets import plain_key
 from .._errors import Cause, warn
-from .._fields import Layout, TooDeep, copy_containers, family, leaves
+from .._fields import Layout, Path, TooDeep, Trait, copy_containers, family, leaves, read_out
 from .._findings import Fault, Finding
 from .._options import LEFT_OUT
 from .._schema.match import Match
 from .._schema.values import non_finite
 from .blame import Inquiry, collate_name, layouts_of
+from .context import Survey
 from .explain import explain
 from .parcel import MISSING, Draft, Parcel
 from .slots import COLLATING, DIAGNOSING
@@ -25,10 +27,12 @@ from .transport import pickling_error
 if TYPE_CHECKING:
     from .assemble import Assembler
 
+_TIE_BREAKERS = 2
+
 
 def surely_finite(batch: Any) -> bool:
     try:
-        return all(family(value) != "other" and non_finite(value) is None for _, value in leaves(batch))
+        return all(family(value) not in ("other", "lazy") and non_finite(value) is None for _, value in leaves(batch))
     except TooDeep:
         return False
 
@@ -41,6 +45,7 @@ class Review:
         self._options = assembler.options
         self._faults = draft.faults
         self._declared: dict[Any, Any] = {}
+        self._tried_spares = self._surveyed = False
 
     def run(self) -> Parcel:
         draft = self._draft
@@ -107,7 +112,9 @@ class Review:
         assembler, draft, kept = self._assembler, self._draft, self.kept()
         samples, keys = self._fill(kept)
         if not samples:
-            parcel.stuck = bool(draft.samples) and (self._options.rescue == "replaced" or assembler.refills)
+            # Where no other sample could even be tried, the batch is dropped if the iterator can skip it.
+            replacing = self._options.rescue == "replaced" and self._tried_spares
+            parcel.stuck = bool(draft.samples) and (replacing or assembler.refills)
             if draft.samples:
                 return True
         assembler.on_stage(COLLATING)
@@ -139,7 +146,7 @@ class Review:
         assembler = self._assembler
         if parcel.stacked and kept:
             layouts = layouts_of(kept)
-            disputes = [] if "mismatch" in self._options.ignore else list(self._disputes(layouts))
+            disputes = [] if "mismatch" in self._options.ignore else list(self._disputes(layouts, failed=False))
             misfits = {fault.entry for fault in self._faults}
             for dispute in disputes:
                 if dispute.variable:
@@ -150,25 +157,43 @@ class Review:
                 layout = next(iter(layouts.values()))
                 assembler.context.referee.saw(tuple(layout.items()), len(kept))
                 self._faults += assembler.remarks(parcel, layout, self._declared)
-        if assembler.finite and not surely_finite(batch):
+        if assembler.finite and not surely_finite(read_out(batch) if parcel.stacked else batch):
             reported = {(fault.entry, fault.path) for fault in self._faults if fault.aspect == "values"}
             try:
                 for entry, sample in kept.items():
-                    for fault in non_finite_fields(sample):
+                    for fault in non_finite_fields(read_out(sample) if parcel.stacked else sample):
                         fault.entry = entry
                         self._faults += [fault] if (entry, fault.path) not in reported else []
             except TooDeep as error:
                 self._not_checked(f"values are not checked: a sample {error}")
 
-    def _disputes(self, layouts: Mapping[int, Layout]) -> Iterable[Dispute]:
-        context = self._assembler.context
+    def _disputes(self, layouts: Mapping[int, Layout], failed: bool = True) -> Iterable[Dispute]:
+        """`failed` means that the samples cannot be collated."""
+        assembler, draft = self._assembler, self._draft
         misfits = {
             f.entry
             for f in self._faults
             if f.entry is not None and f.finding.check == "schema" and f.aspect != "values"
         }
-        self._assembler.on_stage(DIAGNOSING)
-        return context.referee.disputes(layouts, misfits, lambda *dispute: context.ask_others(self._draft, *dispute))
+
+        def survey(tied: bool) -> Survey:
+            if assembler.may_replay(raising=failed and self._options.rescue == "raised"):
+                return assembler.context.survey_apart(draft)
+            # Some sample must be left out, and only others can tell which.
+            spares = itertools.islice(assembler.spares(_TIE_BREAKERS), 4 if failed and tied else 0)
+            loaded = [
+                pair for spare in spares for pair in zip(spare.keys or (), spare.samples) if pair[1] is not MISSING
+            ]
+            return [(plain_key(key), layouts_of({0: sample}, assembler.default)[0]) for key, sample in loaded]
+
+        def ask(path: Path, traits: Mapping[int, Trait], tied: bool) -> Opinion | None:
+            if not self._surveyed:
+                self._surveyed = True
+                return assembler.context.ask_others(draft, path, traits, lambda: survey(tied))
+            return assembler.context.ask_others(draft, path, traits, list)
+
+        assembler.on_stage(DIAGNOSING)
+        return assembler.context.referee.disputes(layouts, misfits, ask)
 
     def _blame(self, kept: dict[int, Any], error: Exception) -> None:
         assembler = self._assembler
@@ -211,9 +236,12 @@ class Review:
         return samples, None if draft.keys is None else [source.keys[at] for _, (source, at) in places if source.keys]
 
     def _spares(self) -> list[tuple[Draft, int]]:
-        """Good samples of a neighbouring batch. Their own faults are reported when their own turn comes."""
+        """An earlier good sample, or else those of a neighbouring batch, whose own faults wait for their own turn."""
         assembler = self._assembler
+        if assembler.last_good is not None:
+            return [(assembler.last_good, 0)]
         for spare in assembler.spares(len(self._draft.samples)):
+            self._tried_spares = True
             Review(assembler, spare).check_schema()
             faulty = {
                 fault.entry
@@ -229,6 +257,10 @@ class Review:
             if spare.whole is None:
                 good = {entry: sample for entry, sample in good.items() if self._collates(sample)}
             if good:
+                if spare.whole is None:
+                    first = next(iter(good))
+                    assembler.last_good = Draft([copy_containers(good[first])], spare.keys and [spare.keys[first]])
+                    assembler.last_good.start = None if spare.start is None else spare.start + first
                 return [(spare, entry) for entry in good]
         return []
 

@@ -27,9 +27,10 @@ class Settings:
                 )
         values = dict.fromkeys(NAMES) if inherited is None else inherited._as_given()
         values |= {name: value for name, value in given.items() if value is not None and (name != "ignore" or value)}
-        options = Options.read(values["mode"], values["on_error"], values["max_errors"], values["ignore"])
+        options = Options.read(*(values[name] for name in ("mode", "on_error", "max_errors", "ignore", "replay")))
         spec = inherited.spec if inherited and given.get("schema") is None else parse(values["schema"])
-        if options.mode != "off":
+        already = inherited and inherited.options.mode != "off" and inherited.options.log == options.log
+        if options.mode != "off" and not already:  # a trainer may rebuild a loader in mid-run
             _log.start(options.log)
         return cls(options, spec, read_source(values["source"]))
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
-import gc
-import multiprocessing
 import os
 import pickle
 import re
@@ -15,16 +13,19 @@ import traceback
 from typing import Any, NamedTuple
 
 from .._frames import users_line
-from . import compat
-from .buffers import Buffer
+from . import compat, shared
 
-STARTING, IDLE, LOADING, LOADING_BULK, COLLATING, DIAGNOSING = range(6)
-STAGE, ENTRY, SERIAL, KEYS_SIZE = range(4)
+STARTING, IDLE, LOADING, LOADING_BULK, COLLATING, DIAGNOSING, WAITING, INTERRUPTED = range(8)
+STAGE, ENTRY, SERIAL, KEYS_SIZE, OPENED_ENTRY, OPENED_SIZE, TURN = range(7)
+UNWATCHED, NOT_YET, NOW, NEVER = range(4)  # is the main process waiting for this worker's batch?
 
-_WORDS = 4 * 8
-SLOT_SIZE = 128 * 1024
-_STACK_SIGNAL = getattr(signal, "SIGVTALRM", None)  # trainers and schedulers have their own uses for SIGUSR1 and 2
+_OPENED, _STACK, _KEYS = 64, 8 * 1024, 136 * 1024  # where each part starts; faulthandler writes at most 100 frames
 _STACK_LINE = re.compile(r'File "(.*)", line (\d+),? in (.*)')
+_UNWATCHED_SECONDS = 2.0  # a StatefulDataLoader that resumes reads batches before its iterator can be watched
+
+
+def slot_size() -> int:
+    return (4 << 20) if shared.is_available() else (256 << 10)
 
 
 class Activity(NamedTuple):
@@ -37,15 +38,18 @@ class Slot:
     """One worker's part of the board."""
 
     def __init__(self, memory: memoryview) -> None:
-        self.words = memory[:_WORDS].cast("q")
-        self._keys = memory[_WORDS:]
+        self.words = memory[:_OPENED].cast("q")
+        self._opened, self._stack, self._keys = memory[_OPENED:_STACK], memory[_STACK:_KEYS], memory[_KEYS:]
+        self._stack_file: tuple[int, int] | None = None
 
     def begin(self, keys: Any, stage: int) -> None:
         words = self.words
-        words[ENTRY] = words[KEYS_SIZE] = 0
+        words[ENTRY] = words[KEYS_SIZE] = words[OPENED_SIZE] = 0
         if keys is not None and len(data := pickle.dumps(keys)) <= len(self._keys):
             self._keys[: len(data)] = data
             words[KEYS_SIZE] = len(data)
+        if self._stack[0]:
+            self._clear_stack()
         words[SERIAL] += 1
         words[STAGE] = stage
 
@@ -61,70 +65,110 @@ class Slot:
         except Exception:  # none were stored, or the worker died while it wrote them
             return None
 
+    def note_opened(self, path: str) -> None:
+        words, data = self.words, os.fsencode(path) + b"\0"
+        start = words[OPENED_SIZE] if words[OPENED_ENTRY] == words[ENTRY] else 0
+        if start + len(data) <= len(self._opened):
+            self._opened[start : start + len(data)] = data
+            words[OPENED_SIZE], words[OPENED_ENTRY] = start + len(data), words[ENTRY]
 
-class Board:
-    """A slot for each worker of one iterator, and a pipe that takes its last stack."""
+    def opened(self) -> list[str]:
+        """The files that the sample in progress has opened, and earlier ones had not."""
+        size = self.words[OPENED_SIZE] if self.words[OPENED_ENTRY] == self.words[ENTRY] else 0
+        return [os.fsdecode(path) for path in bytes(self._opened[:size]).split(b"\0")[:-1]]
 
-    def __init__(self, workers: int) -> None:
-        self._storage = compat.shared_bytes(workers * SLOT_SIZE + 64)
-        pipes = [multiprocessing.Pipe(duplex=False) for _ in range(workers if _STACK_SIGNAL else 0)]
-        self._readers = [reader for reader, _ in pipes]
-        self._writers = [writer for _, writer in pipes]
+    def wait_for_turn(self) -> bool:
+        """In the worker: wait until the training loop wants this batch. False if it has stopped before that."""
+        words, parent, began = self.words, os.getppid(), time.monotonic()
+        stage, words[STAGE] = words[STAGE], WAITING
+        while words[TURN] < NOW and os.getppid() == parent:
+            if words[TURN] == UNWATCHED and time.monotonic() - began > _UNWATCHED_SECONDS:
+                break
+            time.sleep(0.01)
+        words[STAGE] = stage
+        return words[TURN] == NOW
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_readers": []}
+    def write_stacks_to(self, descriptor: int, slot_start: int) -> None:
+        """In the worker: `descriptor` is the board's file."""
+        self._stack_file = descriptor, slot_start + _STACK
+        self._clear_stack()
+        faulthandler.disable()  # an inherited one would not be installed again, in front of torch's handlers
+        faulthandler.enable(descriptor, all_threads=False)
+        # Trainers and schedulers have their own uses for SIGUSR1 and SIGUSR2.
+        faulthandler.register(signal.SIGVTALRM, descriptor, all_threads=False)
 
-    def slot(self, worker: int) -> Slot:
-        return Slot(Buffer(self._storage).data((worker + 1) * SLOT_SIZE)[worker * SLOT_SIZE :])
+    def _clear_stack(self) -> None:
+        if self._stack[0]:
+            self._stack[:] = bytes(len(self._stack))
+        if self._stack_file is not None:
+            os.lseek(*self._stack_file, os.SEEK_SET)
 
-    def take_up(self, worker: int) -> Slot:
-        """In the worker."""
-        if _STACK_SIGNAL:
-            descriptor = self._writers[worker].fileno()
-            os.set_blocking(descriptor, False)
-            faulthandler.disable()  # an inherited one would not be installed again, in front of torch's handlers
-            faulthandler.enable(descriptor, all_threads=False)
-            faulthandler.register(_STACK_SIGNAL, descriptor, all_threads=False)
-        slot = self.slot(worker)
-        slot.set_stage(IDLE)
-        return slot
-
-    def note_exit(self, worker: int, error: BaseException) -> None:
+    def note_exit(self, error: BaseException) -> None:
         """In the worker: `sys.exit` leaves no stack unless we write one."""
         frames = reversed(traceback.extract_tb(error.__traceback__, -50))
         text = "".join(f'File "{frame.filename}", line {frame.lineno} in {frame.name}\n' for frame in frames)
-        with contextlib.suppress(OSError, IndexError):
-            os.write(self._writers[worker].fileno(), text.encode("utf-8", "replace"))
+        data = text.encode("utf-8", "replace")[: len(self._stack) - 1] + b"\0"
+        self._stack[: len(data)] = data
 
-    def workers_started(self) -> None:
-        _close(self._writers)
-
-    def last_line(self, worker: int, ask: int | None = None) -> str | None:
+    def last_line(self, ask: int | None = None) -> str | None:
         """The user's line in the stack that a dead worker left, or that the live process `ask` gives now."""
-        if not self._readers or _STACK_SIGNAL is None:
-            return None
-        reader, data = self._readers[worker], b""
-        with contextlib.suppress(OSError):
-            if ask is not None:
-                os.kill(ask, _STACK_SIGNAL)
-                if reader.poll(1):
-                    time.sleep(0.05)  # the stack is written piece by piece
-            while reader.poll(0) and (chunk := os.read(reader.fileno(), 65536)):
-                data += chunk
-        lines = _STACK_LINE.findall(data.decode("utf-8", "replace"))
+        known = 0
+        if ask is not None and shared.is_available():
+            known, deadline = len(self._stack_text()), time.monotonic() + 1
+            with contextlib.suppress(OSError):
+                os.kill(ask, signal.SIGVTALRM)
+            while len(self._stack_text()) == known and time.monotonic() < deadline:
+                time.sleep(0.01)
+            time.sleep(0.05)  # the stack is written piece by piece
+        lines = _STACK_LINE.findall(self._stack_text()[known:])
         return users_line((_unescape(file), int(number), function) for file, number, function in lines)
 
+    def _stack_text(self) -> str:
+        return bytes(self._stack).partition(b"\0")[0].decode("utf-8", "replace")
+
+
+class Board:
+    """A slot for each worker of one iterator. It holds one descriptor, and only until the workers have started."""
+
+    def __init__(self, workers: int) -> None:
+        self._descriptor = shared.create(workers * slot_size()) if shared.is_available() else None
+        self._storage: Any = None
+        try:
+            size = workers * slot_size()
+            self._storage = compat.shared_bytes(size) if self._descriptor is None else shared.mapped(self._descriptor)
+        except BaseException:
+            self.close()
+            raise
+
+    def __getstate__(self) -> Any:
+        return (self._storage, None) if self._descriptor is None else (None, shared.handle_of(self._descriptor))
+
+    def __setstate__(self, state: Any) -> None:
+        storage, handle = state
+        self._descriptor = handle and handle.detach()
+        self._storage = storage if self._descriptor is None else shared.mapped(self._descriptor)
+
+    def slot(self, worker: int) -> Slot:
+        return Slot(shared.bytes_of(self._storage)[worker * slot_size() : (worker + 1) * slot_size()])
+
+    def take_up(self, worker: int) -> Slot:
+        """In the worker."""
+        slot = self.slot(worker)
+        if self._descriptor is not None:
+            own = os.open(shared.path_of(self._descriptor), os.O_WRONLY)  # with a position of its own
+            self.workers_started()
+            slot.write_stacks_to(own, worker * slot_size())
+        slot.set_stage(IDLE)
+        return slot
+
+    def workers_started(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
     def close(self) -> None:
-        _close(self._writers)
-        _close(self._readers)
-        self._storage = None  # type: ignore[assignment]
-
-
-def _close(pipes: list[Any]) -> None:
-    while pipes:
-        # The collector closes a pipe without marking it, and its descriptor may belong to another file by now.
-        if not gc.is_finalized(pipe := pipes.pop()):
-            pipe.close()
+        self.workers_started()
+        self._storage = None
 
 
 def _unescape(path: str) -> str:

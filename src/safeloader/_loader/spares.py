@@ -1,18 +1,19 @@
-"""Keys from which to refill a batch that has no good sample. They come from the loader's own sampler."""
+"""Keys from which to refill a batch that has no good sample. They come from a copy of the loader's own sampler."""
 
 from __future__ import annotations
 
+import copy
 import io
 import itertools
 import pickle
-from collections.abc import Iterator
 from typing import Any
 
 from .._datasets import plain_key
-from .._diagnose import apart
+from .._randomness import random_state_kept
 from . import compat
 
-_FARTHEST = 4096
+_FARTHEST = 4096  # batches
+_MOST_KEYS = 1 << 18
 
 
 class _WithoutDataset(pickle.Pickler):
@@ -43,28 +44,31 @@ def pickled_sampler() -> bytes | None:
 
 
 class Neighbours:
-    """Looks along a copy of the sampler, so that the epoch's own order is untouched."""
+    """Looks along a copy of the sampler and of its generator, so that the order of every epoch is untouched."""
 
     def __init__(self, dataset: Any, batched: bool, pickled: bytes | None) -> None:
         self._dataset, self._batched, self._pickled = dataset, batched, pickled
         self._sampler = None if pickled else getattr(compat.starting_iterator(), "_index_sampler", None)
+        self._drawn: list[list[Any]] | None = None
 
     def batches(self, besides: list[Any]) -> list[list[Any]]:
         """The sampler's first few batches, and then single keys ever farther on, to get past a run of bad ones."""
+        if self._drawn is None:
+            try:
+                with random_state_kept():
+                    most = max(8, min(_FARTHEST, _MOST_KEYS // max(len(besides), 1)))
+                    drawn = itertools.islice(self._copy(), most)
+                    self._drawn = [plain_key(list(keys) if self._batched else [keys]) for keys in drawn]
+            except Exception:  # a generator, say, cannot be copied
+                self._drawn = []
         besides = plain_key(besides)
-
-        def look() -> list[list[Any]]:
-            batches = (plain_key(list(keys) if self._batched else [keys]) for keys in self._copy())
-            others = [keys for keys in itertools.islice(batches, _FARTHEST) if keys and keys != besides]
-            far = [others[min(1 << power, len(others) - 1)][-1:] for power in range(1, len(others).bit_length() + 1)]
-            return others[:2] + far
-
-        once_only = isinstance(self._sampler, Iterator)
-        return apart.apart(look, self._dataset, or_here=not once_only) or []
+        others = [keys for keys in self._drawn if keys and keys != besides]
+        far = [others[min(1 << power, len(others) - 1)][-1:] for power in range(1, len(others).bit_length() + 1)]
+        return others[:2] + far
 
     def _copy(self) -> Any:
         if self._pickled is None:
-            return self._sampler if self._sampler is not None else ()
+            return () if self._sampler is None else copy.deepcopy(self._sampler, {id(self._dataset): self._dataset})
         unpickler = _WithDataset(io.BytesIO(self._pickled))
         unpickler.dataset = self._dataset
         return unpickler.load()

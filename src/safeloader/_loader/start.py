@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import uuid
 from collections.abc import Callable
@@ -10,7 +11,8 @@ from typing import Any
 import torch
 
 from .._checks.handles import open_handles
-from . import signals
+from . import compat
+from .buffers import Pool
 from .collate import Checked
 from .iterators import Delivering
 from .link import Link
@@ -30,19 +32,32 @@ def start(loader: Any, checked: Checked, make_stock: Callable[[], Any]) -> Any:
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     link = Link(uuid.uuid4().hex, skips_empty=not distributed)
     if not loader.num_workers:
-        iterator = _make(loader, checked.linked(link), make_stock)
-        iterator.__class__ = _extended(Delivering, iterator.__class__)
-        iterator._adopt(loader, checked, link)
-        return iterator
+        link.pool = Pool(2, shared=False)
+        outer = _make(loader, checked.linked(link), make_stock)
+        _extend(outer, Delivering)._adopt(loader, checked, link)
+        return outer
+    ignore = checked.settings.options.ignore
     link.board, link.prefetch = Board(loader.num_workers), loader.prefetch_factor
-    if "shared-handle" not in checked.settings.options.ignore:
+    link.persistent, link.in_order = loader.persistent_workers, getattr(loader, "in_order", True)
+    if "shared-handle" not in ignore:
         link.handles = open_handles(loader.dataset)
     receiver = Receiver(link.token, functools.partial(_address, device=loader.pin_memory_device or None))
-    with signals.starting_workers():
-        iterator = _make(loader, checked.linked(link), make_stock)
-        iterator.__class__ = _extended(Supervising, iterator.__class__)
-        iterator._receiver = receiver
-        iterator._adopt(loader, checked, link)
+    try:
+        with contextlib.nullcontext() if "worker-died" in ignore else compat.deaths_unsignalled():
+            outer = _make(loader, checked.linked(link), make_stock)
+    finally:
+        link.board.workers_started()
+    iterator = _extend(outer, Supervising)
+    iterator._receiver = receiver
+    iterator._adopt(loader, checked, link)
+    return outer
+
+
+def _extend(outer: Any, mixin: type) -> Any:
+    """The iterator that fetches. PyG's node loaders put it inside one of their own."""
+    inside = (value for value in getattr(outer, "__dict__", {}).values() if isinstance(value, compat.BaseIterator))
+    iterator: Any = outer if isinstance(outer, compat.BaseIterator) else next(inside, outer)
+    iterator.__class__ = _extended(mixin, iterator.__class__)
     return iterator
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing.connection
 import os
+import signal
 import threading
 import time
 from typing import Any
@@ -12,23 +14,23 @@ from torch.utils.data import IterableDataset
 
 from .._errors import sample_error
 from .._findings import Finding, amend
-from . import compat, signals
+from . import compat, slots
 from .collate import Checked
 from .delivery import Delivery
 from .iterators import Delivering
-from .link import Link
+from .link import EPOCH_OVER, Link
 from .parcel import Parcel
-from .slots import DIAGNOSING, IDLE
 from .transport import Receiver
 from .watch import Watch
 
 STALL_SECONDS = 60.0
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.1
+_CHECK_SECONDS = 0.02  # between looks for a dead worker while batches keep coming
 _LONGEST_DIAGNOSIS = 60.0
 
 
-class _Died(BaseException):
-    """Takes the main thread out of torch's queues, whose locks it may hold, before the death is looked into."""
+class _Died(Exception):
+    """Leaves torch's wait for a batch."""
 
 
 class Supervising(Delivering):
@@ -42,50 +44,61 @@ class Supervising(Delivering):
     _receiver: Receiver
 
     def _adopt(self, loader: Any, checked: Checked, link: Link) -> None:
-        super()._adopt(loader, checked, link)
         assert link.board is not None
-        link.board.workers_started()
         stream = isinstance(loader.dataset, IterableDataset)
-        self._watch = Watch(link.board, loader.dataset, stream, loader.num_workers, loader.worker_init_fn)
-        self._ignore = checked.settings.options.ignore
+        options, context = checked.settings.options, loader.multiprocessing_context
+        replays = options.replays(raising=True) and (context is None or context.get_start_method() == "fork")
+        self._watch = Watch(link.board, loader.dataset, stream, loader.num_workers, loader.worker_init_fn, replays)
+        self._slots = [link.board.slot(number) for number in range(loader.num_workers)]
+        self._ignore = options.ignore
         self._pid = os.getpid()
-        self._inside: int | None = None
+        self._lock = threading.RLock()  # torch's iterator is not made for threads
+        self._checked_at = 0.0
         self._waiting_since: float | None = None
         self._warned = self._stalled = False
         self._progress: dict[int, tuple[Any, float]] = {}
         self.death: Finding | None = None
-        if "worker-died" not in self._ignore:
-            signals.watch(self)
+        super()._adopt(loader, checked, link)
 
-    def worker_signalled(self, pid: int) -> bool:
-        worker = next((number for number, process in enumerate(self._workers) if process.pid == pid), None)
-        if worker is None or self._shutdown:
-            return worker is not None
-        if self._inside == threading.get_ident():
-            raise _Died
-        if self._inside is not None:
-            return True  # the thread that is waiting for this iterator will find it
-        raise self._died(worker)
+    def _begin(self) -> None:
+        super()._begin()
+        self._set_turns(slots.NOT_YET if self._link.in_order else slots.NOW)
+
+    def _end(self, finished: bool) -> None:
+        if finished and self._link.persistent and self._delivery is not None:
+            self._receiver.close()
+            for process in self._workers if EPOCH_OVER is not None else ():
+                if process.exitcode is None:
+                    os.kill(process.pid, signal.SIGURG)
+        super()._end(finished)
+
+    def _set_turns(self, turn: int) -> None:
+        for slot in self._slots:
+            slot.words[slots.TURN] = turn
+
+    @property
+    def has_lost_workers(self) -> bool:
+        """True after a death has been raised, or Ctrl-C has ended the workers."""
+        return self.death is not None or any(map(self._was_interrupted, range(len(self._slots))))
 
     def _next_parcel(self) -> Parcel | None:
-        if self.death is not None:
-            raise sample_error(self.death)
-        return self._guarded(super()._next_parcel)  # type: ignore[no-any-return]
+        with self._lock:
+            if self.death is not None:
+                raise sample_error(self.death)
+            now = time.monotonic()
+            due = now - self._checked_at > _CHECK_SECONDS and not self._shutdown and "worker-died" not in self._ignore
+            if due:
+                self._checked_at = now
+            if not due or self._find_dead(0.0) is None:
+                with contextlib.suppress(_Died):
+                    return super()._next_parcel()
+            raise self._died()
 
     def _reset(self, *arguments: Any, **options: Any) -> None:
-        reset = super()._reset
-        self._guarded(lambda: reset(*arguments, **options))
-
-    def _guarded(self, wait: Any) -> Any:
-        try:
-            self._inside = threading.get_ident()
-            try:
-                return wait()
-            finally:
-                self._inside = None
-        except _Died:
-            pass
-        raise self._died(self._find_dead(1.0) or 0)
+        self._set_turns(slots.NEVER)
+        with contextlib.suppress(_Died):
+            return super()._reset(*arguments, **options)
+        raise self._died()
 
     def _try_get_data(self, timeout: float = 5.0) -> tuple[bool, Any]:
         began = time.monotonic()
@@ -103,28 +116,33 @@ class Supervising(Delivering):
             if self._waited(began, timeout):
                 return False, None
 
+    def _was_interrupted(self, worker: int) -> bool:
+        """torch's worker answers Ctrl-C by exiting with status 0."""
+        stage = self._slots[worker].activity().stage
+        clean = self._workers[worker].exitcode == 0 and stage in (slots.IDLE, slots.INTERRUPTED)
+        return clean and (self._workers_status[worker] or stage == slots.INTERRUPTED or self._link.persistent)
+
     def _find_dead(self, patience: float) -> int | None:
         deadline = time.monotonic() + patience
         while True:
             for number, process in enumerate(self._workers):
+                # A worker also exits cleanly at the end of its stream, and at Ctrl-C.
                 code = process.exitcode
-                # A stream's worker that has reached its end exits cleanly, and while idle.
-                retired = code == 0 and self._watch.stream and not self._workers_status[number]
-                if code is not None and not (retired and self._watch.board.slot(number).activity().stage == IDLE):
+                if code or (code == 0 and self._slots[number].activity().stage not in (slots.IDLE, slots.INTERRUPTED)):
                     return number
             if (left := deadline - time.monotonic()) <= 0:
                 return None
             multiprocessing.connection.wait([p.sentinel for p in self._workers if p.exitcode is None], min(left, 0.05))
 
-    def _died(self, worker: int) -> Exception:
-        signals.unwatch(self)
+    def _died(self) -> Exception:
+        worker = self._find_dead(1.0) or 0
         process = self._workers[worker]
-        process.join(1.0)
         self._stop_workers()
         try:
             finding = self._watch.death(worker, process.exitcode or 0, self._known_good())
         except Exception:
             finding = Finding("worker-died", f"worker {worker} died", worker=worker, action="raised")
+        finding = amend(finding, details=(*finding.details, _as_torch_says(process.pid, process.exitcode or 0)))
         self.death = (self._delivery or Delivery(self._checked)).epoch.record([finding])[0]
         self._shutdown_workers()
         self._end(finished=False)
@@ -148,25 +166,26 @@ class Supervising(Delivering):
         if self._waiting_since is None:
             self._waiting_since, self._warned = began, False
             self._progress.clear()
-        activities = [self._watch.board.slot(number).activity() for number in range(len(self._workers))]
+        activities = [slot.activity() for slot in self._slots]
         for number, activity in enumerate(activities):
             if self._progress.get(number, (None,))[0] != activity:
                 self._progress[number] = activity, now if number in self._progress else self._waiting_since
         waited = now - self._waiting_since
-        if "worker-stalled" in self._ignore or self._delivery is None:
-            return now - began >= timeout
-        busy = [number for number, activity in enumerate(activities) if activity.stage != IDLE]
         awaited = self._task_info.get(self._rcvd_idx, (0,))[0]
+        if self._delivery is not None and activities[awaited].stage == slots.WAITING:
+            self._slots[awaited].words[slots.TURN] = slots.NOW
+        busy = [number for number, activity in enumerate(activities) if activity.stage != slots.IDLE]
         worker = awaited if awaited in busy or not busy else busy[0]
         since = now - self._progress[worker][1]
-        if activities[worker].stage == DIAGNOSING and since < _LONGEST_DIAGNOSIS:
+        if activities[worker].stage in (slots.DIAGNOSING, slots.WAITING) and since < _LONGEST_DIAGNOSIS:
             return False  # the user's own error is on its way
+        if "worker-stalled" in self._ignore or self._delivery is None:
+            return now - began >= timeout
         timed_out = 0 < self._timeout <= waited
         if timed_out or (waited >= STALL_SECONDS and not self._warned):
             self._warned, self._stalled = True, True
             limit = self._timeout if timed_out else STALL_SECONDS
-            moving = since < limit / 2
-            finding = self._watch.stall(worker, self._workers[worker].pid, limit, moving, self._known_good())
+            finding = self._watch.stall(worker, self._workers[worker].pid, limit, moving=since < limit / 2)
             if timed_out:
                 self._waiting_since = None
                 finding = amend(finding, action="raised", details=(f"DataLoader timed out after {limit} seconds",))
@@ -176,13 +195,21 @@ class Supervising(Delivering):
         return not self._timeout and now - began >= timeout
 
     def _shutdown_workers(self) -> None:
-        if self._pid != os.getpid() or signals is None:
+        if getattr(slots, "NEVER", None) is None or self._pid != os.getpid():  # at exit, a module may be emptied
             return
+        self._set_turns(slots.NEVER)
         if not self._shutdown and (self._stalled or compat.cannot_tell_workers(self)):
             self._stop_workers()  # torch would wait five seconds for each one
         try:
             super()._shutdown_workers()  # type: ignore[misc]
         finally:
-            signals.unwatch(self)
-            self._watch.board.close()
             self._receiver.close()
+
+
+def _as_torch_says(pid: int, exit_code: int) -> str:
+    """Retry code and log alerts look for these words."""
+    if exit_code < 0:
+        return f"DataLoader worker (pid {pid}) is killed by signal: {signal.strsignal(-exit_code)}."
+    if exit_code:
+        return f"DataLoader worker (pid {pid}) exited unexpectedly with exit code {exit_code}."
+    return f"DataLoader worker (pid(s) {pid}) exited unexpectedly"

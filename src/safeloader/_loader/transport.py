@@ -7,6 +7,7 @@ that what goes down the pipe is short enough to be written whole or not at all, 
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import io
 import operator
@@ -22,7 +23,8 @@ import torch
 from .._errors import Cause
 from .._findings import Finding
 from .._messages import error_text
-from .buffers import FREE, LARGE, LEASED, Buffer, Pool
+from . import shared
+from .buffers import FREE, LARGE, LEASED, Buffer, Place, Pool
 from .parcel import Parcel
 
 _ATOMIC = 3500  # below PIPE_BUF
@@ -65,7 +67,7 @@ class _Packer(ForkingPickler):
     def __init__(self, file: io.BytesIO, pool: Pool) -> None:
         super().__init__(file)
         self._pool = pool
-        self._storages: dict[tuple[int, int], _Call] = {}
+        self._storages: dict[tuple[int, int], _Call | None] = {}
         self.used: list[Buffer] = []
 
     def reducer_override(self, value: Any) -> Any:
@@ -80,35 +82,36 @@ class _Packer(ForkingPickler):
         key = address, size
         if key not in self._storages:  # tensors that share memory still do when they arrive
             self._storages[key] = self._pack(address, size)
-        return _tensor_on, (
-            self._storages[key],
-            value.dtype,
-            value.storage_offset(),
-            tuple(value.shape),
-            value.stride(),
-        )
+        if self._storages[key] is None:
+            return NotImplemented
+        form = value.dtype, value.storage_offset(), tuple(value.shape), value.stride()
+        return _tensor_on, (self._storages[key], *form)
 
-    def _pack(self, address: int, size: int) -> _Call:
+    def _pack(self, address: int, size: int) -> _Call | None:
         pool = self._pool
         if address not in pool.taken:
-            spare = pool.take(size, evict=pool.must_share(size)) if size >= LARGE else None
-            if spare is None:
+            if size < LARGE:
                 return _Call(_storage_from, ctypes.string_at(address, size))
+            if (spare := pool.take(size)) is None:
+                return None
             ctypes.memmove(spare.address, address, size)
             address = spare.address
         place, buffer = pool.taken[address]
         self.used.append(buffer)
-        return _Call(_leased_storage, place, None if buffer.announced else buffer.storage, size)
+        return _Call(_leased_storage, place, size)
 
 
 def _storage_from(data: bytes) -> torch.UntypedStorage:
-    storage = torch.UntypedStorage(len(data))
-    ctypes.memmove(storage.data_ptr(), data, len(data))
+    memory = torch.UntypedStorage(len(data))
+    ctypes.memmove(memory.data_ptr(), data, len(data))
+    # Sending a tensor to another process moves its storage, while NumPy arrays made from it still point here.
+    storage: torch.UntypedStorage = memory[:]
+    vars(storage)["_memory"] = memory
     return storage
 
 
-def _leased_storage(place: Any, new: torch.UntypedStorage | None, size: int) -> torch.UntypedStorage:
-    buffer: Buffer = _opening.buffer(place, new)
+def _leased_storage(place: Any, size: int) -> torch.UntypedStorage:
+    buffer: Buffer = _opening.buffers[place]
     storage = buffer.tensor(size, torch.uint8).untyped_storage()
     buffer.lease_to(storage)
     return storage
@@ -137,23 +140,26 @@ class Sender:
             if self._pool is not None:
                 self._pool.begin()
         for buffer in packer.used:
-            buffer.state, buffer.announced = LEASED, True
+            buffer.state = LEASED
         return file.getvalue()
 
     def send(self, parcel: Parcel) -> Any:
         """What the fetcher returns. It turns back into the parcel when the main process takes it off the queue."""
-        data = pickle.dumps(_contents(parcel), 5)
-        if len(data) <= _ATOMIC or self._pool is None:
-            return _Call(_receive, self._token, self._worker, data)
-        try:
-            mailbox = self._pool.take(max(_SMALLEST_MAILBOX, 1 << len(data).bit_length()), shelf="mail")
-            assert mailbox is not None
-            new = None if mailbox.announced else bytes(ForkingPickler.dumps(mailbox.storage))
-        except (RuntimeError, OSError):  # this may be the very report that shared memory is full
+        pool = self._pool
+        data = pickle.dumps((self._announcements(), _contents(parcel)), 5)
+        size = max(_SMALLEST_MAILBOX, 1 << len(data).bit_length())
+        if pool is None or len(data) <= _ATOMIC or (mailbox := pool.take(size, shelf="mail")) is None:
             return _Call(_receive, self._token, self._worker, data)
         mailbox.data(len(data))[:] = data
-        mailbox.state, mailbox.announced = LEASED, True
-        return _Call(_receive, self._token, self._worker, (self._pool.taken[mailbox.address][0], new, len(data)))
+        mailbox.state = LEASED
+        place = pool.taken[mailbox.address][0]
+        return _Call(_receive, self._token, self._worker, (place, self._announcements(), len(data)))
+
+    def _announcements(self) -> list[tuple[Place, Any]]:
+        if self._pool is None:
+            return []
+        new, self._pool.unannounced = self._pool.unannounced, []
+        return new
 
 
 class Receiver:
@@ -161,26 +167,25 @@ class Receiver:
 
     def __init__(self, token: str, arrived: Callable[[Parcel], Any]) -> None:
         self._arrived = arrived
-        self._buffers: dict[Any, Buffer] = {}
+        self._buffers: dict[int, dict[Place, Buffer]] = collections.defaultdict(dict)
         _receivers[token] = self
 
     def close(self) -> None:
         self._buffers.clear()
 
     def open(self, worker: int, data: Any) -> Any:
-        def buffer(place: Any, new: torch.UntypedStorage | None) -> Buffer:
-            if new is not None:
-                self._buffers[worker, place] = Buffer(new)
-            return self._buffers[worker, place]
-
+        buffers = self._buffers[worker]
         if isinstance(data, bytes):
-            parcel = Parcel(*pickle.loads(data))
+            new, contents = pickle.loads(data)
         else:
             place, new, size = data
-            mailbox = buffer(place, new and pickle.loads(new))
-            parcel = Parcel(*pickle.loads(mailbox.data(size)))
-            mailbox.state = FREE
-        _opening.buffer = buffer
+            buffers.update((place, Buffer(shared.receive(handle))) for place, handle in new)
+            new, contents = pickle.loads(buffers[place].data(size))
+            buffers[place].state = FREE
+        for place, handle in new:
+            buffers[place] = Buffer(shared.receive(handle))
+        parcel = Parcel(*contents)
+        _opening.buffers = buffers
         try:
             parcel.batch = pickle.loads(parcel.batch) if parcel.size else None
         except (OSError, EOFError):
@@ -191,7 +196,7 @@ class Receiver:
             parcel.batch, parcel.size, parcel.findings = None, 0, [finding]
             parcel.cause = Cause.of(error, keep_class=False)
         finally:
-            _opening.buffer = None
+            _opening.buffers = None
         return self._arrived(parcel)
 
 

@@ -11,6 +11,8 @@ from typing import Any
 
 from .._diagnose import postmortem
 from .._diagnose.culprit import conclude, identify
+from .._diagnose.files import name_files
+from .._diagnose.sources import Source, existing
 from .._findings import Fault, Finding
 from .._messages import brief
 from . import compat
@@ -50,21 +52,23 @@ class Watch:
     dataset: Any
     stream: bool
     workers: int
-    init: Callable[[int], None] | None = None
+    init: Callable[[int], None] | None
+    replays: bool
 
     def death(self, worker: int, exit_code: int, known_good: Sequence[Any]) -> Finding:
-        fault = Fault(Finding("worker-died", worker=worker, action="raised", at=self.board.last_line(worker)))
+        fault = Fault(Finding("worker-died", worker=worker, action="raised", at=self.board.slot(worker).last_line()))
         fault.advise(*_signal_advice(exit_code))
         # After a kill, loading the sample again could exhaust memory a second time.
         killed = exit_code in (-getattr(signal, "SIGKILL", 9), -signal.SIGTERM)
-        self._describe(fault, worker, f"worker {worker} {ending(exit_code)}", None if killed else known_good)
+        replays = self.replays and not killed
+        self._describe(fault, worker, f"worker {worker} {ending(exit_code)}", known_good if replays else None)
         return fault.finding
 
-    def stall(self, worker: int, pid: int, waited: float, moving: bool, known_good: Sequence[Any]) -> Finding:
-        """If the worker is `moving` from sample to sample, the batch is just slow."""
+    def stall(self, worker: int, pid: int, waited: float, moving: bool) -> Finding:
+        """If the worker is `moving` from sample to sample, the batch is just slow. A stall is never replayed."""
         ready = self.board.slot(worker).activity().stage != STARTING
         fault = Fault(
-            Finding("worker-stalled", worker=worker, at=self.board.last_line(worker, ask=pid) if ready else None)
+            Finding("worker-stalled", worker=worker, at=self.board.slot(worker).last_line(ask=pid) if ready else None)
         )
         event = f"worker {worker} had not answered for {waited:.3g} s"
         if moving:
@@ -74,7 +78,7 @@ class Watch:
             fault.advise(
                 "look at this line for an endless loop, a lock taken before the fork, or a read that never returns"
             )
-            self._describe(fault, worker, event, known_good)
+            self._describe(fault, worker, event, None)
         return fault.finding
 
     def _describe(self, fault: Fault, worker: int, event: str, known_good: Sequence[Any] | None) -> None:
@@ -86,10 +90,18 @@ class Watch:
             fault.amend(problem=f"was loading when {event}", position=entry if self.stream else None)
             if keys:
                 identify(fault, self.dataset, keys[entry])
+                replayed = False
                 if known_good is not None:
                     goods = [*keys[:entry][-1:], *known_good[:1], *keys[: max(entry - 1, 0)]]
                     goods = [key for key in goods if key != keys[entry]]
-                    postmortem.examine(fault, self.dataset, keys[entry], goods, lambda: self._pose(worker))
+                    replayed = postmortem.examine(fault, self.dataset, keys[entry], goods, lambda: self._pose(worker))
+                if not replayed and fault.finding.file is None:
+                    # The first samples of a worker also open the files that all samples share.
+                    opened = [Source(path) for path in slot.opened() if existing(path)]
+                    if entry or slot.activity().serial > 1:
+                        name_files(fault, opened, None, "opened")
+                    else:
+                        fault.amend(files=tuple(source.path for source in opened[:3]))
             conclude(fault)
             return
         batch = f"samples {brief(keys)}" if keys else "a batch"

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .._datasets import identity, length, load_one, loads_in_bulk, spread
+from .._diagnose.apart import why_no_fork
 from .._messages import brief, printable
 from .._randomness import random_state_kept
 from . import probes, ranks
@@ -42,6 +43,7 @@ def scan(
     source: Callable[[Any], Any] | None = None,
     ignore: str | Iterable[str] = (),
     progress: bool | None = None,
+    replay: bool | None = None,
 ) -> Report:
     """Load every sample of a dataset, a loader or a folder, and report all that are bad.
 
@@ -55,9 +57,10 @@ def scan(
         source: A function from index to file path, where the file is not found without it.
         ignore: The id of a check to switch off, or several.
         progress: False prints nothing, neither progress nor the summary at the end.
+        replay: False never loads a sample again. By default the loader's, or `SAFELOADER_REPLAY`, or True.
     """
     with ranks.joined() as peers:
-        target = read_target(dataset_or_loader, schema, source, ignore, shared_by_ranks=peers.size > 1)
+        target = read_target(dataset_or_loader, schema, source, ignore, peers.size > 1, replay)
         report = run_scan(target, peers, num_workers, limit, timeout, progress)
     if progress is not False and peers.rank == 0:
         print(printable(str(report), sys.stdout))
@@ -177,10 +180,13 @@ class _Scan:
         return [batches[n] for n in sorted(chosen)], [batch for n, batch in enumerate(batches) if n not in chosen]
 
     def _probe(self, position: int) -> None:
-        if "in-place" not in self._job.ignore:
-            with contextlib.suppress(Exception):
-                if finding := probes.in_place(self._job.dataset, self._target.keys[position]):
-                    self._tally.findings.append((NOWHERE, finding))
+        dataset, key = self._job.dataset, self._target.keys[position]
+        if "in-place" in self._job.ignore or not probes.may_change_in_place(dataset, key):
+            return
+        if reason := why_no_fork() if self._job.replay else "replay is off":
+            self._tally.notes.append(f"Changes in place were not looked for: {reason}.")
+        elif finding := probes.in_place(dataset, key):
+            self._tally.findings.append((NOWHERE, finding))
 
     def _all_fail_alike(self, pilot: list[int]) -> bool:
         odd = [(position, fault.finding) for position, fault in Verdict(self._target, self._tally).odd.items()]

@@ -51,7 +51,7 @@ class Collator:
 
     def _blame(self, samples: dict[int, Any], error: Exception) -> list[Fault]:
         def disputes(layouts: Any) -> Any:
-            return Referee().disputes(layouts, (), lambda path, traits: None)
+            return Referee().disputes(layouts, (), lambda *dispute: None)
 
         inquiry = Inquiry(samples, error, self._collate, self._name, disputes, rescuing=False)
         if not samples:

@@ -12,7 +12,7 @@ import numpy as np
 from .._datasets import identity
 from .._diagnose.culprit import SCAN_ADVICE
 from .._fields import Path, field_name
-from .._findings import Finding, amend
+from .._findings import Finding, amend, with_others
 from .._messages import error_text
 from .._policy import with_source
 from .._schema.api import Schema
@@ -43,10 +43,14 @@ def compose(target: Target, tally: Tally, verdict: Verdict, total: int | None, s
         if dataset.mixed:
             root = (dataset.kinds.most_common(1)[0][0],)
             notes.append(f"Each kind of file is compared with its own kind. The schema is that of the {root[0]} files.")
-    findings: dict[Any, Finding] = {}
-    for position, finding in sorted(pairs, key=lambda pair: pair[0]):
+    groups: dict[Any, dict[Any, Finding]] = collections.defaultdict(dict)
+    for position, finding in sorted(pairs, key=lambda pair: (pair[0], pair[0] != NOWHERE and pair[1].level != "error")):
         if finding.check not in job.ignore:
-            findings.setdefault((position, cause_of(finding)), _completed(finding, position, target))
+            groups[position, position == NOWHERE and cause_of(finding)].setdefault(cause_of(finding), finding)
+    findings: dict[Any, Finding] = {}
+    for (position, cause), group in groups.items():
+        first, *others = group.values()
+        findings[position, cause] = _completed(with_others(first, others), position, target)
     spec = tally.census.spec(root, verdict.free_axes(root) if job.stacks else None)
     fields = [(path, field) for path, field in tally.census.fields.items() if not (field.keys or _is_container(field))]
     return Report(

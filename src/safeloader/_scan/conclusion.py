@@ -43,7 +43,7 @@ class Conclusion:
         found = self._explained(
             {position: odd[position] for position in sorted(odd)[self._peers.rank :: self._peers.size]}
         )
-        whole = not (self._job.stream or tally.stopped) and self._peers.rank == 0
+        whole = self._job.replay and not (self._job.stream or tally.stopped) and self._peers.rank == 0
         if whole and (finding := probes.windows_off_the_end(self._job.dataset, self.verdict.variable)):
             found.findings.append((NOWHERE, finding))
         tally.findings += [pair for part in self._peers.gather(found.findings) for pair in part]
@@ -82,7 +82,8 @@ class Conclusion:
             if position in self.tally.sources:
                 files.name_files(fault, [], self.tally.sources[position], "frames")
         work = Explaining(self._target, explained, self._progress, faults, self._good[:: len(self._good) // 8 or 1])
-        self._run(work)
+        if self._job.replay:
+            self._run(work)
         work.keep_the_rest()
         return explained
 

@@ -19,11 +19,12 @@ import torch
 
 from .._checks.handles import open_handles
 from .._checks.workers import Witness
+from .._diagnose import apart
 from .._diagnose.culprit import load_fault
 from .._errors import Cause, sample_error
 from .._findings import Finding, amend
 from .._loader import compat
-from .._loader.slots import DIAGNOSING, IDLE, SLOT_SIZE, STARTING, Activity, Board, Slot
+from .._loader.slots import DIAGNOSING, IDLE, STARTING, Activity, Board, Slot, slot_size
 from .._loader.watch import Watch, ending
 from .._messages import error_text
 from .isolation import own_positions, protect_files
@@ -58,7 +59,7 @@ class Alone:
     size = 1
 
     def __init__(self, job: Job, first: int) -> None:
-        self._reader = Reader(job, Slot(memoryview(bytearray(SLOT_SIZE))), first, None, in_process=True)
+        self._reader = Reader(job, Slot(memoryview(bytearray(slot_size()))), first, None, in_process=True)
         self.close = protect_files(job.dataset)
 
     def run(self, work: Work) -> None:
@@ -100,7 +101,7 @@ def _work(job: Job, pipe: Any, board: Board, handles: Any, number: int, size: in
             try:
                 tally = pipe.recv()(reader)
             except SystemExit as error:
-                board.note_exit(number, error)
+                slot.note_exit(error)
                 raise
             slot.set_stage(IDLE)
             for output in (sys.stdout, sys.stderr):
@@ -125,7 +126,14 @@ class Crew:
         method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
         self._context: Any = context or multiprocessing.get_context(method)
         self._board = Board(size)
-        self._watch = Watch(self._board, job.dataset, job.stream, size, job.init)
+        self._watch = Watch(
+            self._board,
+            job.dataset,
+            job.stream,
+            size,
+            job.init,
+            job.replay and self._context.get_start_method() == "fork",
+        )
         self._workers: dict[int, _Worker] = {}
         self._started = 0
 
@@ -186,7 +194,7 @@ class Crew:
         patience = {
             STARTING: _LONGEST_START,
             IDLE: _LONGEST_START,
-            DIAGNOSING: _LOADS_IN_A_DIAGNOSIS * self._timeout + 2,
+            DIAGNOSING: _LOADS_IN_A_DIAGNOSIS * self._timeout + 2 * apart.SECONDS,
         }
         if alive and now - worker.since < patience.get(activity.stage, self._timeout):
             return
@@ -196,12 +204,11 @@ class Crew:
 
         def describe(known_good: list[Any]) -> Finding:
             if alive:
-                return self._watch.stall(number, pid, self._timeout, False, known_good)
+                return self._watch.stall(number, pid, self._timeout, moving=False)
             return self._watch.death(number, code, known_good)
 
         work.lost(number, activity, describe)
         self._dismiss(number)
-        self._board.last_line(number)  # or its successor would be given this one's stack
 
     def _dismiss(self, number: int) -> None:
         worker = self._workers.pop(number)

@@ -37,11 +37,14 @@ def _checksum(stored: Any) -> int | None:
     return None if array is None else zlib.crc32(array.tobytes())
 
 
+def may_change_in_place(dataset: Any, key: Any) -> bool:
+    inner, place = innermost(dataset, key)
+    return type(place) is int and bool(_stores(inner))
+
+
 def in_place(dataset: Any, key: Any) -> Finding | None:
     """Does loading a sample change what is stored for it, and so what the next visit returns?"""
     inner, place = innermost(dataset, key)
-    if type(place) is not int or not _stores(inner):
-        return None
 
     def changed_store() -> str | None:
         protect_files(inner)
@@ -50,17 +53,17 @@ def in_place(dataset: Any, key: Any) -> Finding | None:
         changing = range(len(stores))
         for _ in range(2):  # a cache changes only once
             with random_state_kept():
-                visits.append(digest(dataset[key]))
+                visits.append(digest(apart.load_again(dataset, key)))
             after = [_checksum(store[place]) for _, store in stores]
             changing, before = [n for n in changing if before[n] != after[n]], after  # type: ignore[assignment]
             if not changing:
                 return None
         name, store = stores[changing[0]]
-        inner[(place + len(inner) // 2) % len(inner)]
+        apart.load_again(inner, (place + len(inner) // 2) % len(inner))
         scratch = len(store) != len(inner) and _checksum(store[place]) != before[changing[0]]
         return name if visits[0] != visits[1] and not scratch else None
 
-    name = apart.apart(changed_store, dataset, or_here=False)
+    name = apart.apart(changed_store)
     if name is None:
         return None
     problem = f"loading a sample changes the stored data ({name}) in place, so each visit returns other values"
@@ -72,7 +75,7 @@ def windows_off_the_end(dataset: Any, paths: Sequence[Path]) -> Finding | None:
     """Where short windows are the majority, no sample stands out as odd."""
     size = length(dataset) or 0
     for path in paths[:4]:
-        tail = apart.apart(lambda path=path: patterns.bad_tail(dataset, size - 1, path), dataset, or_here=False)  # type: ignore[misc]
+        tail = apart.apart(lambda path=path: patterns.bad_tail(dataset, size - 1, path))  # type: ignore[misc]
         if tail is not None and tail.width is not None and tail.claimed - tail.right in (tail.width - 1, tail.width):
             problem = f"{field_name(path)} gets shorter with each index from {tail.right} on"
             return Finding("mismatch", problem, field=field_name(path), help=(tail.advice(dataset),))

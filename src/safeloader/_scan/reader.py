@@ -11,7 +11,8 @@ from typing import Any
 from .._checks.workers import Witness
 from .._datasets import loads_in_bulk
 from .._diagnose import sources, streams
-from .._diagnose.culprit import Diagnoser, conclude, load_fault
+from .._diagnose.culprit import Diagnoser, Suspect, conclude, load_fault
+from .._diagnose.opened import BatchFiles, OpenedFiles
 from .._findings import Fault
 from .._loader.bulk import Bulk
 from .._loader.context import Context
@@ -43,7 +44,8 @@ class Reader:
         self._examiner = Examiner(job)
         self._collator = Collator(job) if job.collate is not None else None
         self._context = Context(job.dataset, 1)
-        self._diagnoser = Diagnoser(job.dataset, stream=job.stream, disposable=True)
+        self._diagnoser = Diagnoser(job.dataset, stream=job.stream, thorough=True, disposable=not in_process)
+        self._opened = OpenedFiles(slot.note_opened)
         bulk = job.batched and not job.stream and loads_in_bulk(job.dataset)
         self._bulk = Bulk(job.dataset, job.has_loader and job.collate is None) if bulk else None
         self._held = _HELD_SAMPLES if self._collator is None and not bulk else job.batch_size
@@ -71,21 +73,23 @@ class Reader:
         forms: list[Form | None] = []
         dataset, words, form_of = self._job.dataset, self._slot.words, self._examiner.form
         self._slot.set_stage(LOADING)
-        for words[ENTRY], key in enumerate(keys, first):
-            try:
-                sample = dataset[key]
-                form = form_of(sample)
-            except self._caught as error:
-                sample, form = MISSING, None
-                draft.faults.append(load_fault(error))
-                draft.faults[-1].entry = len(forms)
-            except KeyboardInterrupt:
-                tally.stopped = INTERRUPTED
-                break
-            draft.samples.append(sample)
-            forms.append(form)
-            if form is not None and (weight := weight + form.weight) > _HELD_BYTES and self._weighs:
-                break
+        draft.opened = BatchFiles(self._opened, draft.samples)
+        with draft.opened:
+            for words[ENTRY], key in enumerate(keys, first):
+                try:
+                    sample = dataset[key]
+                    form = form_of(sample)
+                except self._caught as error:
+                    sample, form = MISSING, None
+                    draft.faults.append(load_fault(error))
+                    draft.faults[-1].entry = len(forms)
+                except KeyboardInterrupt:
+                    tally.stopped = INTERRUPTED
+                    break
+                draft.samples.append(sample)
+                forms.append(form)
+                if form is not None and (weight := weight + form.weight) > _HELD_BYTES and self._weighs:
+                    break
         draft.keys = keys[: len(forms)]
         return draft, forms
 
@@ -171,6 +175,8 @@ class Reader:
         tally.good += [positions[entry] for entry in good[: 64 - len(tally.good)]]
         self._context.delivered(draft.keys and [draft.keys[entry] for entry in good])
         self._keep_unusual(draft, forms, positions, tally)
+        if draft.opened is not None:
+            draft.opened.settle(faulty)
         self._report_all(plain, draft, positions, tally, replays)
         if refused:  # within one batch, the odd samples may be the majority
             before = len(tally.findings)
@@ -181,9 +187,16 @@ class Reader:
     def _report_all(
         self, faults: list[Fault], draft: Draft, positions: Sequence[int], tally: Tally, replays: bool
     ) -> None:
+        wanted = [fault for fault in faults if fault.finding.check not in self._job.ignore]
+        named = [
+            (fault, entry) for fault in wanted if (entry := self._note(fault, draft, positions, tally)) is not None
+        ]
+        if draft.keys:
+            suspects = [Suspect(fault, draft.keys[entry], draft.opened) for fault, entry in named]
+            self._investigate(suspects, (lambda: self._context.known_keys(draft)) if replays else None)
+        for fault, entry in named:
+            self._finish(fault, positions[entry], tally)
         for fault in faults:
-            if fault.finding.check not in self._job.ignore:
-                self._report(fault, draft, positions, tally, replays)
             fault.error = None
 
     def _keep_unusual(self, draft: Draft, forms: list[Form | None], positions: Sequence[int], tally: Tally) -> None:
@@ -211,7 +224,8 @@ class Reader:
             except ImportError:
                 tally.notes = [pictures.NEEDS_PILLOW]
 
-    def _report(self, fault: Fault, draft: Draft, positions: Sequence[int], tally: Tally, replays: bool) -> None:
+    def _note(self, fault: Fault, draft: Draft, positions: Sequence[int], tally: Tally) -> int | None:
+        """Returns the entry of the sample at fault. A fault of no one sample is finished here."""
         entry, error = fault.entry, fault.error
         if error is not None and fault.finding.check == "load" and fault.fatal:
             if fault.aspect == "other" and not isinstance(error, MemoryError):  # a damaged header can ask for any size
@@ -221,7 +235,7 @@ class Reader:
                 tally.notes.append("A stream cannot go on after an exception, so the rest of it was not read.")
         if entry is None:
             tally.findings.append((NOWHERE, fault.finding))
-            return
+            return None
         sample, key = draft.samples[entry], draft.keys[entry] if draft.keys else None
         if sample is not MISSING:
             self._picture((fault.finding.check, fault.path), sample, positions[entry], tally)
@@ -229,15 +243,14 @@ class Reader:
         if self._job.stream:
             variables = draft.variables[entry] if entry < len(draft.variables) else None
             self._diagnoser.note_sources(fault, streams.sources_of(variables))
-        elif replays:
-            self._investigate(fault, key, lambda: self._context.known_keys(draft))
-        self._finish(fault, positions[entry], tally)
+        return entry
 
-    def _investigate(self, fault: Fault, key: Any, known_good: Callable[[], list[Any]]) -> None:
-        if not isinstance(self._job.dataset, Folder):  # there, the file is known and nothing else can be the cause
+    def _investigate(self, suspects: list[Suspect], known_good: Callable[[], list[Any]] | None) -> None:
+        # In a folder, the file is known and nothing else can be the cause.
+        if suspects and not isinstance(self._job.dataset, Folder):
             self._slot.set_stage(DIAGNOSING)
             self._slot.words[SERIAL] += 1  # each replay has the whole time limit
-            self._diagnoser.investigate(fault, key, known_good, None, delivered=False)
+            self._diagnoser.investigate(suspects, known_good if self._job.replay else None)
 
     def _finish(self, fault: Fault, position: int, tally: Tally) -> None:
         if isinstance(self._job.dataset, Folder):
@@ -259,7 +272,7 @@ class Reader:
     def explain(self, faults: Sequence[tuple[int, Any, Fault]], known_good: list[Any]) -> Tally:
         """Find the file and the origin of samples that turned out to be odd."""
         tally = Tally()
-        for position, key, fault in faults:
-            self._investigate(fault, key, lambda: known_good)
+        self._investigate([Suspect(fault, key) for _, key, fault in faults], lambda: known_good)
+        for position, _, fault in faults:
             self._finish(fault, position, tally)
         return tally

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 from typing import Any
@@ -11,8 +10,10 @@ from .._datasets import length, spread
 from .._diagnose import apart, files
 from .._diagnose.sources import Source, same_file
 from .._diagnose.trace import trace_of
+from .._errors import warn
 from .._findings import Finding
 from .._messages import clean
+from .._options import read_replay
 from .isolation import protect_files
 
 _SECONDS = 15.0
@@ -57,14 +58,16 @@ def changed_file(dataset: Any, findings: list[Finding]) -> str | None:
             return _change(finding, source)
         elif finding.evidence == "exception":
             hidden.append(finding)
-    if not hidden or not apart.can_fork():
+    if not hidden:
+        return None
+    if reason := "SAFELOADER_REPLAY is off" if read_replay(None) is False else apart.why_no_fork():
+        problem = f"exclude did not check that the report's samples still read the same files: {reason}"
+        warn(Finding("not-checked", problem, "warning", help=("scan again if files have been added or removed",)))
         return None
     early = set(spread(len(hidden), 16))
     order = sorted(range(len(hidden)), key=lambda n: (hidden[n].check == "worker-died", n not in early))
     job = functools.partial(_replay, dataset, [hidden[n] for n in order], set(named))
-    with contextlib.suppress(OSError):
-        return next(iter(apart.in_child(job, dataset, _SECONDS)[0]), None)
-    return None
+    return next(iter(apart.in_child(job, _SECONDS).messages), None)
 
 
 def _replay(dataset: Any, findings: list[Finding], bad: set[int], send: apart.Send) -> None:

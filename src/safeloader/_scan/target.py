@@ -16,7 +16,7 @@ from .._datasets import holdings, length, plain_key
 from .._loader.api import innermost_loader
 from .._loader.collate import Checked
 from .._messages import brief
-from .._options import read_ignore, read_source
+from .._options import read_ignore, read_replay, read_source
 from .._randomness import random_state_kept
 from .._schema.parse import parse
 from .._schema.specs import Spec
@@ -41,6 +41,7 @@ class Job:
     own_batches: bool = False  # a custom batch sampler may keep unlike samples apart
     loader_workers: int = 0
     init: Callable[[int], None] | None = None
+    replay: bool = True
 
     @property
     def stacks(self) -> bool:
@@ -62,7 +63,7 @@ class Target:
     context: Any = None
 
 
-def read_target(given: Any, schema: Any, source: Any, ignore: Any, shared_by_ranks: bool) -> Target:
+def read_target(given: Any, schema: Any, source: Any, ignore: Any, shared_by_ranks: bool, replay: Any = None) -> Target:
     loader = innermost_loader(given)
     dataset = (
         Folder(given) if isinstance(given, (str, os.PathLike)) else loader.dataset if loader is not None else given
@@ -79,7 +80,7 @@ def read_target(given: Any, schema: Any, source: Any, ignore: Any, shared_by_ran
         first = next(iter(dataset.values() if isinstance(dataset, dict) else dataset), None)
         if isinstance(first, (data.Dataset, data.DataLoader)):
             raise TypeError(f"scan takes one dataset or loader, and this is a {type(dataset).__name__} of several")
-    job = Job(dataset, parse(schema), read_ignore(ignore), stream)
+    job = Job(dataset, parse(schema), read_ignore(ignore), stream, replay=read_replay(replay) is not False)
     if loader is None:
         return Target(job, () if stream else range(len(dataset)), read_source(source))
     target = Target(job, (), read_source(source), context=loader.multiprocessing_context)
@@ -90,6 +91,7 @@ def read_target(given: Any, schema: Any, source: Any, ignore: Any, shared_by_ran
     if settings is not None:
         job.spec, job.ignore = job.spec or settings.spec, job.ignore | settings.options.ignore
         target.source = target.source or settings.source
+        job.replay = job.replay if replay is not None or settings.options.replay is None else settings.options.replay
     job.has_loader, job.loader_workers, job.init = True, loader.num_workers, loader.worker_init_fn
     job.batched = loader.batch_sampler is not None
     job.collate = None if collate in (data.default_collate, data.default_convert) else collate

@@ -160,7 +160,7 @@ class Verdict:
             # The dataset's loader may well have a collate_fn of its own.
             problem = f"{field_name(path)} is {fault.finding.got} in {count(number, 'sample')}"
             problem += ", which the default collate cannot batch"
-            hint = hint_for(Case(fault, None, None, None))
+            hint = hint_for(Case(fault, None, None, None, None))
             if refused.kind in ("image", "ndarray"):
                 advice = (*filter(None, [hint]), "if your loader has a collate_fn that handles this, scan the loader")
                 self.general.append(amend(fault.finding, problem=problem, level="warning", help=advice))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._fields import ARRAY_KINDS, MAX_DEPTH, NUMBERS, Path, TooDeep, Trait, family, field_name, named_fields, trait_of
@@ -28,6 +29,15 @@ def array_trait(value: Any, depth: int = 0) -> Trait | None:
     if shapes or shape is None:
         return None
     return Trait("numbers", (len(value), *shape), dtypes.pop() if len(dtypes) == 1 else "float64")
+
+
+def _is_sequence(value: Any) -> bool:
+    return family(value) in ("sequence", "namedtuple") or (family(value) == "lazy" and isinstance(value, Sequence))
+
+
+def _fields_of(value: Any) -> Mapping[Any, Any] | None:
+    """Of a lazy mapping, only the fields that the schema describes are read."""
+    return value if family(value) == "lazy" and isinstance(value, Mapping) else named_fields(value)
 
 
 def limits_on(path: Path, declared: dict[Path, Array]) -> Array | None:
@@ -69,7 +79,7 @@ class Match:
             whole = isinstance(value, list) or (isinstance(value[0], NUMBERS) and bool(spec.dimensions))
             if not (whole and array_trait(value)):
                 return self._one_shape(spec, value[0], (*path, 0))
-        elif (fields := named_fields(value)) is not None:
+        elif (fields := _fields_of(value)) is not None:
             keys = [key for key, field in fields.items() if (trait := array_trait(field)) and trait.shape]
             if len(keys) == 1:
                 return self._array(spec, fields[keys[0]], (*path, keys[0]))
@@ -85,23 +95,25 @@ class Match:
             if not isinstance(value, spec.cls):
                 self._wrong_type(path, value, f"an instance of {spec.cls.__name__}")
         elif isinstance(spec, Positional):
-            if family(value) not in ("sequence", "namedtuple") or len(value) != len(spec.fields):
+            if not _is_sequence(value) or len(value) != len(spec.fields):
                 self._wrong_type(path, value, f"a sequence of {count(len(spec.fields), 'field')}")
                 return
-            for key, field, item in zip(named_fields(value) or range(len(value)), spec.fields, value):
-                self._field(field, item, (*path, key))
+            for place, (key, field) in enumerate(zip(named_fields(value) or range(len(value)), spec.fields)):
+                if field is not None:
+                    self._field(field, value[place], (*path, key))
         elif isinstance(spec, Keyed):
             self._keyed(spec, value, path)
 
     def _keyed(self, spec: Keyed, value: Any, path: Path) -> None:
-        fields = named_fields(value)
+        fields = _fields_of(value)
         if fields is None:
             self._wrong_type(path, value, f"a mapping with keys {brief([key for key, _ in spec.fields])}")
             return
         spelled = {key: key for key in fields}
         for key, field in spec.fields:
-            if key in fields:
-                self._field(field, fields[key], (*path, spelled[key]))
+            if key in spelled:
+                if field is not None:
+                    self._field(field, fields[key], (*path, spelled[key]))
             else:
                 fault = self._fail(
                     path, "type", "has", f"keys {brief(list(fields))}", f"key {brief(key)}", trait_of(value)
