@@ -1,6 +1,7 @@
 PYTHON ?= python3
 CONDA ?= micromamba
 BIN := .venv/bin
+SEED ?= 1
 
 .PHONY: demo test lint bench bench-all test-versions
 
@@ -8,7 +9,7 @@ demo: .venv/.runtime
 	$(BIN)/safeloader demo
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q --randomly-seed=$(SEED)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -42,7 +43,7 @@ VERSIONS := 3.10_2.4 3.13_2.14 3.14_2.10
 test-versions: $(VERSIONS:%=test-with-%)
 
 test-with-%: .envs/%/bin/python
-	PYTHONPATH=$(CURDIR)/src $< -m pytest -q --ignore=tests/trainers --ignore=tests/docs
+	PYTHONPATH=$(CURDIR) $< -m pytest -q --ignore=tests/trainers --ignore=tests/docs
 
 .PRECIOUS: .envs/%/bin/python
 .envs/%/bin/python:

@@ -1,21 +1,36 @@
 import multiprocessing
+import os
+from unittest import mock
 
 import pytest
 import torch
+
+from safeloader._core import history
 
 
 def pytest_configure():
     # Most tests define their dataset in place, which only a fork can take along. Others name their start method.
     multiprocessing.set_start_method("fork", force=True)
-    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
-def plain_environment(monkeypatch):
+def restored_environment():
+    """Lightning leaves RANK and WORLD_SIZE behind."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def plain_environment(restored_environment, monkeypatch):
     monkeypatch.delenv("SAFELOADER_MODE", raising=False)
     monkeypatch.delenv("SAFELOADER_LOG", raising=False)
     monkeypatch.delenv("SAFELOADER_REPLAY", raising=False)
+    monkeypatch.setenv("SAFELOADER_DEBUG", "1")
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # Lightning changes it, and a thread pool does not survive a fork
+    # The guard reads the batches of every loader that is alive, and an earlier test's may not have been collected.
+    for record in (history._loaders, history._latest, history.live):
+        record.clear()
 
 
 @pytest.fixture(params=[0, 2], ids=["no-workers", "2-workers"])

@@ -1,32 +1,54 @@
 import ast
+import graphlib
 import pathlib
 
 import safeloader
 from examples import python
 
 PACKAGE = pathlib.Path(safeloader.__file__).parent
-ROOMS = ["_cli", "_scan", "_loader", "_diagnose", "_checks", "_schema"]
+LAYERS = ["_core", "_workers", "_schema", "_checks", "_diagnose", "_loader", "_report", "_scan", "_guard", "_cli"]
+TREES = {
+    path.relative_to(PACKAGE).with_suffix("").parts: ast.parse(path.read_text(encoding="utf-8"))
+    for path in PACKAGE.rglob("*.py")
+}
 
 
-def rooms_imported_by(path):
-    home = path.relative_to(PACKAGE).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.ImportFrom) and node.level:
-            base = [*home[: len(home) - node.level + 1], *filter(None, (node.module or "").split("."))]
-            yield from ((base or [name.name])[0] for name in node.names)
+def imports_of(module):
+    """Every module of the package that it imports, also inside a function or behind TYPE_CHECKING."""
+    for node in ast.walk(TREES[module]):
+        if isinstance(node, ast.ImportFrom):
+            named = tuple(filter(None, (node.module or "").split(".")))
+            if node.level or named[0] == "safeloader":
+                base = module[: -node.level] + named if node.level else named[1:]
+                for name in node.names:
+                    yield next(each for each in ((*base, name.name), base, (*base, "__init__")) if each in TREES)
 
 
-def test_imports_point_one_way():
-    paths = [path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE or not path.name.startswith("__")]
-    assert len(paths) > 50
-    for path in paths:
-        room = path.relative_to(PACKAGE).parts[0]
-        allowed = {room, *(ROOMS[ROOMS.index(room) :] if room in ROOMS else ()), *(["_guard"] * (room == "_cli"))}
-        assert set(rooms_imported_by(path)) & {*ROOMS, "_guard"} <= allowed, path
+def test_imports_point_one_way_and_never_in_a_circle():
+    graph = {module: set(imports_of(module)) for module in TREES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 100
+    for module, imported in graph.items():
+        if len(module) > 1:
+            allowed = ["_core", "_checks", "_guard"] if module[0] == "_guard" else LAYERS[: LAYERS.index(module[0]) + 1]
+            assert {other[0] for other in imported} <= set(allowed), module
+
+
+def test_no_exception_is_swallowed_outside_the_boundary():
+    for module, tree in TREES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ExceptHandler) and ast.unparse(node.type) in ("Exception", "BaseException"):
+                assert node.name or any(isinstance(each, ast.Raise) for each in ast.walk(node)), (module, node.lineno)
+            if isinstance(node, ast.Call) and ast.unparse(node) == "contextlib.suppress(Exception)":
+                assert module == ("_core", "foreign")
+
+
+def test_the_loader_does_not_walk_the_stack():
+    for module, tree in TREES.items():
+        assert module[0] not in ("_loader", "_workers", "_scan") or "_getframe" not in ast.unparse(tree), module
 
 
 def test_importing_loads_no_optional_package_and_no_compiler():
     code = "import sys, torch; before = set(sys.modules); import safeloader; print(*set(sys.modules) - before)"
     loaded = set(python("-c", code).stdout.split())
     assert "safeloader._scan.api" in loaded
-    assert not loaded & {"PIL", "h5py", "tqdm", "pandas", "torchvision", "torch._dynamo"}
+    assert not loaded & {"PIL", "h5py", "tqdm", "pandas", "torchvision", "torch._dynamo", "safeloader._guard.compat"}

@@ -8,6 +8,7 @@ import zipfile
 import numpy as np
 import pytest
 import test_files
+import torch
 from test_files import BAD, FAULTS, SIZE
 
 from examples import Made, npy_files, warnings_of
@@ -74,3 +75,15 @@ def test_a_file_that_is_not_the_samples_own_is_not_named(read, tmp_path):
     }
     (finding,) = warnings_of(Made(SIZE, lambda i: nan_at_bad(i, reads[read](i))))
     assert (finding.index, finding.file) == (BAD, None)
+
+
+def test_a_mask_is_not_named_for_an_array_that_is_read_in_c(tmp_path):
+    volumes, masks = npy_files(tmp_path / "volumes"), npy_files(tmp_path / "masks")
+    dataset = Made(SIZE, lambda i: (nan_at_bad(i, torch.from_file(str(volumes[i]), size=4)), np.load(masks[i])))
+    (finding,) = warnings_of(dataset)
+    assert (finding.file, finding.files) == (None, (str(masks[BAD]),))
+
+
+def test_an_image_is_not_named_for_its_label(tmp_path):
+    paths = npy_files(tmp_path)
+    assert warnings_of(Made(SIZE, lambda i: (np.load(paths[i]), np.nan if i == BAD else 0.0)))[0].file is None

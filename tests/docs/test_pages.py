@@ -8,10 +8,12 @@ import torch
 import torch_geometric
 from torch import nn
 
+import safeloader
 from examples import Made, warned
 from safeloader import Finding, SafeLoaderError, SchemaError
+from safeloader._checks.table import CHECKS
 from safeloader._cli.arguments import main
-from safeloader._findings import CHECKS
+from safeloader._loader.options import NAMES
 from scenarios import message
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -76,3 +78,8 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.MULTILINE)
             assert anchor in [heading.lower().replace(",", "").replace(" ", "-") for heading in headings]
+
+
+def test_each_public_name_and_option_is_described():
+    text = (ROOT / "docs" / "api.md").read_text("utf-8")
+    assert [name for name in (*safeloader.__all__, *NAMES) if f"`{name}" not in text] == []

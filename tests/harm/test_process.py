@@ -1,7 +1,9 @@
 """Signals, threads, memory and exit: the process is left as DataLoader leaves it."""
 
 import gc
+import itertools
 import math
+import multiprocessing
 import os
 import pickle
 import re
@@ -110,7 +112,7 @@ def test_an_idle_loader_holds_no_buffers_and_no_descriptors_of_its_own():
         gc.collect()
         before = psutil.Process().num_fds()
         loader = cls(IMAGES, 4, num_workers=2, persistent_workers=True)
-        assert [sum(1 for _ in loader) for _ in range(2)] == [12, 12]
+        assert [sum(1 for _ in itertools.islice(loader, 12)) for _ in range(2)] == [12, 12]
         return loader, psutil.Process().num_fds() - before
 
     (_, stock), inherited = idle(DataLoader), buffer_bytes(psutil.Process())
@@ -141,7 +143,7 @@ def test_batches_still_arrive_when_no_buffer_can_be_made(monkeypatch):
         def refuse(size):
             raise OSError(24, "Too many open files")
 
-        monkeypatch.setattr("safeloader._loader.shared.create", refuse)
+        monkeypatch.setattr("safeloader._workers.shared.create", refuse)
 
     batches = list(SafeDataLoader(IMAGES, 4, num_workers=2, worker_init_fn=no_buffers))
     assert [rows[:, 0, 0, 0].tolist() for rows, _ in batches] == torch.arange(48).view(12, 4).tolist()
@@ -204,7 +206,7 @@ def test_a_log_that_can_no_longer_be_written_gives_one_warning(trouble, tmp_path
     shutil.rmtree(tmp_path)
     with warned() as findings:
         rnn(torch.rand(8, 5, 4))
-        assert len(list(loader)) == 6
+        assert len(list(loader)) == len(SafeDataLoader(Numbers(), 4)) == 6
     assert sorted(each.check for each in findings) == ["batch-as-time", *["non-finite"] * 2, *["not-checked"] * 2]
 
 
@@ -259,3 +261,36 @@ JOBS = {
 @pytest.mark.parametrize("job", JOBS)
 def test_work_grows_no_faster_than_the_job(job):
     assert JOBS[job](512) < 5 * JOBS[job](128)
+
+
+def test_an_abandoned_epoch_runs_no_python_code_that_could_swallow_ctrl_c():
+    loader, calls = SafeDataLoader(Numbers(), 4), []
+    next(batches := iter(loader))
+    sys.setprofile(lambda frame, event, argument: event == "call" and calls.append(frame.f_code.co_filename))
+    del batches
+    sys.setprofile(None)
+    assert [name for name in calls if "safeloader" in name] == []
+
+
+def test_a_batch_of_many_large_tensors_needs_few_descriptors():
+    code = """if True:
+        import resource, torch, safeloader
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        samples = torch.utils.data.TensorDataset(torch.arange(384))
+        collate = lambda rows: [torch.full((70_000,), float(row)) for (row,) in rows]
+        torch.multiprocessing.set_start_method("fork")
+        loader = safeloader.SafeDataLoader(samples, 128, num_workers=1, collate_fn=collate)
+        print(sum(int(row[0]) for batch in loader for row in batch))
+    """
+    assert python("-c", code).stdout == f"{sum(range(384))}\n"
+
+
+def test_a_worker_that_ends_holding_the_shared_lock_does_not_hang_the_shutdown():
+    batches = iter(SafeDataLoader(Numbers(), 4, num_workers=1))
+    holder = multiprocessing.Process(target=batches._workers_done_event._cond.acquire)
+    holder.start()
+    holder.join()
+    (worker,) = batches._workers
+    del batches
+    assert worker.exitcode is not None

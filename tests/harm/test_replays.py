@@ -16,7 +16,7 @@ import torch
 
 from examples import Made, error_of, npy_files, warnings_of
 from safeloader import scan
-from safeloader._diagnose import apart
+from safeloader._diagnose import child as children
 
 
 def replayed(effect, size=8):
@@ -126,24 +126,24 @@ def test_a_failing_load_is_tried_at_most_three_times():
         dataset = Made(8, make)
         for _ in range(9):
             with pytest.raises(IndexError):
-                apart.load_again(dataset, 4)
+                children.load_again(dataset, 4)
 
-    assert apart.in_child(job).messages == [4, 4, 4]
+    assert children.stream_from_child(job).messages == [4, 4, 4]
 
 
 def test_it_stops_between_loads():
     def job(send):
         dataset = Made(99, lambda i: send("begins") or time.sleep(0.3) or send("ends"))
         for index in range(99):
-            apart.load_again(dataset, index)
+            children.load_again(dataset, index)
 
-    outcome = apart.in_child(job, 0.4)
+    outcome = children.stream_from_child(job, 0.4)
     assert (outcome.messages[-1], outcome.stopped) == ("ends", "loading is too slow")
 
 
 def test_a_load_that_outlasts_the_wait_is_left_to_finish(monkeypatch):
-    monkeypatch.setattr(apart, "_GRACE", 0.0)
-    outcome = apart.in_child(lambda send: send(os.getpid()) or threading.Event().wait(2.5), 0.5)
+    monkeypatch.setattr(children, "_GRACE", 0.0)
+    outcome = children.stream_from_child(lambda send: send(os.getpid()) or threading.Event().wait(2.5), 0.5)
     child = psutil.Process(outcome.messages[0])
     assert outcome.hangs
     assert child.status() != psutil.STATUS_ZOMBIE

@@ -66,8 +66,13 @@ def test_loads_equal_stocks(loads, fault, bad, batch_size, workers, policy, sche
     if schema and policy.get("on_error"):
         bad = bad - {0, batch_size}  # a reader's first batch, if wholly bad, is the one exception
 
+    run = time.monotonic_ns()
+
+    def counted():
+        return {key: count for key, count in loads.take().items() if key.startswith((str(run), "fork"))}
+
     def make(index):
-        loads(index)
+        loads(f"{run}:{index}")
         sample = torch.full((3,), float(index))
         return FAULTS[fault](sample) if index in bad else sample
 
@@ -75,7 +80,7 @@ def test_loads_equal_stocks(loads, fault, bad, batch_size, workers, policy, sche
     loads.take()
     try:
         list(DataLoader(Made(40, make), **common))
-        stock = loads.take()
+        stock = counted()
     except (RuntimeError, ZeroDivisionError):
         return
     try:
@@ -84,7 +89,7 @@ def test_loads_equal_stocks(loads, fault, bad, batch_size, workers, policy, sche
     except SampleError:
         assert schema and not policy
         return
-    assert loads.take() == stock
+    assert counted() == stock
 
 
 @pytest.mark.parametrize("batch_size", [1, 4])
@@ -274,3 +279,40 @@ def test_a_bad_value_for_replay_names_the_good_ones(monkeypatch):
     monkeypatch.setenv("SAFELOADER_REPLAY", "maybe")
     with pytest.raises(ValueError, match="SAFELOADER_REPLAY is 'maybe', but must be one of '1'"):
         SafeDataLoader(Numbers())
+
+
+@pytest.mark.parametrize("batch_size", [None, 1, 4])
+def test_a_replacement_is_not_the_tensor_that_the_loop_has_changed(batch_size):
+    dataset = Made(8, lambda i: torch.full((2,), 255.0) if i != 2 else 1 / 0)
+    loader = SafeDataLoader(dataset, batch_size, collate_fn=batch_size and list, on_error="replace")
+    with warned():
+        seen = [float(x.div_(255)[0]) for batch in loader for x in (batch if batch_size else [batch])]
+    assert seen == [1] * 8
+
+
+def test_the_copy_of_a_sampler_cannot_reshuffle_the_dataset():
+    class Reshuffling(torch.utils.data.SequentialSampler):
+        def __iter__(self):
+            self.data_source.reshuffle()
+            return super().__iter__()
+
+    shuffles, dataset = [], Numbers(4, unreadable=[0])
+    dataset.reshuffle = lambda: shuffles.append(1)
+    assert warnings_of(dataset, batch_size=1, sampler=Reshuffling(dataset), on_error="replace")
+    assert shuffles == [1]
+
+
+def test_a_memory_map_is_not_read_where_the_collate_does_not_read_it(tmp_path):
+    rows = np.memmap(tmp_path / "rows", np.float32, "w+", shape=(8, 1000))
+    rows[5, 900] = np.nan
+    assert warnings_of(rows, collate_fn=lambda rows: (np.stack([row[:10] for row in rows]), None, object())) == []
+
+
+class ReadOnly(dict):
+    def __setitem__(self, key, value):
+        raise TypeError("read-only")
+
+
+@pytest.mark.parametrize("sample", [ReadOnly(x=1), memoryview(np.zeros((2, 3))), range(10**12)])
+def test_unusual_containers_pass(sample):
+    assert warnings_of([sample] * 8, collate_fn=list, mode="warn") == []

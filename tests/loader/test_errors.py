@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 import safeloader
-from examples import Made, Numbers, Stream, error_of
+from examples import Made, Numbers, Stream, error_of, warned
 from safeloader import SafeDataLoader, SampleError
 
 
@@ -115,9 +115,12 @@ def test_source_names_the_file_and_may_itself_fail():
 @pytest.mark.parametrize("name", ["replay.replay", "files.from_exception", "culprit.hint_for", "trace.Tracer.run"])
 def test_a_failure_inside_diagnosis_does_not_hide_the_error(name, monkeypatch, workers):
     monkeypatch.setattr(f"safeloader._diagnose.{name}", lambda *arguments, **options: 1 / 0)
-    error = error_of(raising(KeyError("mine")), num_workers=workers)
+    monkeypatch.delenv("SAFELOADER_DEBUG")
+    with warned() as findings:
+        error = error_of(raising(KeyError("mine")), num_workers=workers)
     assert isinstance(error, KeyError)
     assert error.index == 5
+    assert "ZeroDivisionError" in str([each.details for each in (*findings, error.finding)])
 
 
 def test_good_data_is_loaded_once_and_never_diagnosed(monkeypatch):

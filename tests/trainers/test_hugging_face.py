@@ -2,10 +2,11 @@ import accelerate
 import datasets
 import pytest
 import tokenizers
+import torch
 import transformers
 from torch.utils.data import DataLoader
 
-from examples import Numbers, numbers_in, warned
+from examples import Made, Numbers, Stream, numbers_in, warned
 from safeloader import SafeDataLoader, SampleError, safe_collate, wrap
 
 
@@ -54,3 +55,58 @@ def test_the_trainer_with_a_padding_collator(policy, tmp_path, workers):
         with warned():
             assert trainer.train().global_step == 4
     assert [finding.index for finding in collate.findings] == [11]
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+
+    def forward(self, input_ids, labels=None):
+        return {"loss": (self.weight * input_ids).mean(), "logits": input_ids.float()}
+
+
+def rows(bad=None, unreadable=None):
+    def row(index):
+        return {"input_ids": [77 if index == bad else 1 // (index != unreadable)] * 3, "labels": 0, "unused": None}
+
+    return Made(40, row)
+
+
+def trainer_for(collate, train, folder, validation=None, **settings):
+    quiet = {"use_cpu": True, "report_to": [], "save_strategy": "no", "disable_tqdm": True, "logging_strategy": "no"}
+    arguments = transformers.TrainingArguments(folder, per_device_train_batch_size=4, **{**quiet, **settings})
+    return transformers.Trainer(Net(), arguments, collate, train, validation)
+
+
+def checked(**options):
+    return safe_collate(transformers.default_data_collator, schema={"input_ids": "int[T] in 0..49"}, **options)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_trainer_keeps_index_file_and_policy_for_any_dataset(stream, tmp_path, workers):
+    collate = checked(on_error="replace", source=lambda i: f"train.jsonl:{i + 1}")
+    dataset = Stream(rows(bad=26)) if stream else rows(bad=26, unreadable=9)
+    with warned():
+        trainer_for(collate, dataset, tmp_path, max_steps=10, dataloader_num_workers=min(workers, 1)).train()
+    named = sorted((each.position, each.index, each.file) for each in collate.findings)
+    assert named == ([(26, None, None)] if stream else [(None, 9, "train.jsonl:10"), (None, 26, "train.jsonl:27")])
+
+
+@pytest.mark.parametrize("table", [False, True])
+def test_epoch_and_batch_are_right_beside_evaluation_and_after_a_resume(table, tmp_path):
+    def run(**options):
+        train, validation = rows(bad=26), rows()
+        if table:
+            train, validation = (
+                datasets.Dataset.from_list([each[i] for i in range(40)]) for each in (train, validation)
+            )
+        collate = checked(on_error="replace")
+        settings = {"eval_strategy": "steps", "eval_steps": 4, "save_strategy": "steps", "save_steps": 11}
+        with warned():
+            trainer_for(collate, train, tmp_path, validation, num_train_epochs=3, **settings).train(**options)
+        return [(finding.epoch, finding.batch) for finding in collate.findings]
+
+    whole = run()
+    assert [epoch for epoch, _ in whole] == [0, 1, 2]
+    assert run(resume_from_checkpoint=str(tmp_path / "checkpoint-11")) == [place for place in whole if place >= (1, 1)]

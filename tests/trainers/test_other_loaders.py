@@ -102,3 +102,38 @@ def test_a_node_loader_can_be_wrapped(per_worker, workers):
     nodes = wrap(loader.NodeLoader(graph, Seeds(), batch_size=4, filter_per_worker=per_worker, num_workers=workers))
     assert torch.equal(torch.cat([batch.x for batch in nodes]), graph.x)
     assert nodes.indices == [4, 5, 6, 7]
+
+
+class Resumable(torch.utils.data.IterableDataset):
+    at = 0
+
+    def __iter__(self):
+        while self.at < 80:
+            self.at += 1
+            yield torch.tensor([99 if self.at == 58 else 1])
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+ROWS = [torch.tensor([99 if index == 57 else 1]) for index in range(80)]
+
+
+@pytest.mark.parametrize("dataset", [Resumable, lambda: Stream(ROWS), lambda: ROWS])
+def test_a_bad_sample_has_one_address_before_and_after_a_resume(dataset, workers):
+    def make():
+        loader = StatefulDataLoader(dataset(), 8, num_workers=workers)
+        return wrap(loader, schema="int[1] in 0..49", on_error="replace", ignore="duplicate-stream")
+
+    first, resumed = make(), make()
+    with warned():
+        list(first)
+        batches = iter(first)
+        [next(batches) for _ in range(5)]
+        resumed.load_state_dict(first.state_dict())
+        list(batches), list(resumed)
+    assert resumed.findings == [finding for finding in first.findings if finding.epoch == 1] != []

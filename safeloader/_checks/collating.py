@@ -1,0 +1,192 @@
+"""Collating or sending a batch has failed: which samples are the reason?"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from .._checks.mismatch import Disagreement, odd_samples, variable_field
+from .._checks.samples import uncollatable
+from .._core.errors import is_machine_fault, is_out_of_shared_memory
+from .._core.faults import Fault
+from .._core.fields import Layout, TooDeep, copy_containers, field_name, layout_of, leaves, read_out
+from .._core.findings import Finding
+from .._core.frames import line_of
+from .._core.text import clean, error_text
+from .._workers.transport import Unsendable, pickling_error
+
+_MOST_LEFT_OUT_SINGLY = _MOST_FULL_BATCHES = 64  # each of these tries collates a whole batch
+SHARED_MEMORY = (
+    "shared memory is full (see df -h /dev/shm): enlarge it (docker run --shm-size=8g), "
+    "or lower num_workers, prefetch_factor or batch_size"
+)
+
+
+def collate_name(collate: Any) -> str:
+    while isinstance(collate, functools.partial):
+        collate = collate.func
+    return clean(getattr(collate, "__qualname__", None) or type(collate).__name__, 120)
+
+
+def attribute(fault: Fault, name: str | None, error: Exception) -> None:
+    """Make a mismatch the reason why the custom collate raised."""
+    detail = f"collate_fn {name} raised {error_text(error)}"
+    fault.amend(check="collate", level="error", cause=type(error).__name__, details=(detail,), at=line_of(error))
+
+
+def layouts_of(samples: Mapping[int, Any], lazy_too: bool = False) -> dict[int, Layout]:
+    layouts = {}
+    for entry, sample in samples.items():
+        try:
+            layouts[entry] = layout_of(read_out(sample) if lazy_too else sample)
+        except TooDeep:
+            layouts[entry] = {}
+    return layouts
+
+
+@dataclasses.dataclass
+class CollateBisector:
+    """`samples` maps entries to the samples that were collated together."""
+
+    samples: Mapping[int, Any]
+    error: Exception
+    collate: Callable[[list[Any]], Any]
+    name: str | None  # of a custom collate_fn
+    disagreements: Callable[[Mapping[int, Layout]], Iterable[Disagreement]]
+    rescuing: bool  # samples can be left out, so it is worth choosing some even where none is to blame
+    _retries: list[Exception] = dataclasses.field(default_factory=list)
+
+    def culprits(self) -> list[Fault]:
+        """Faults of single samples, or else one fault of the batch."""
+        if not is_machine_fault(self._cause):
+            layouts = layouts_of(self.samples, lazy_too=self.name is None)
+            if isinstance(self.error, Unsendable):
+                found = self._alone()
+            elif self.name is None:
+                found = self._uncollatable(layouts) or self._odd(layouts) or self._alone()
+            else:
+                found = self._alone() or self._odd(layouts, surely=True) or self._outsiders() or self._in_the_way()
+                found = found or self._odd(layouts)
+            for fault in found:
+                fault.deliverable, fault.error = False, fault.error or self._cause
+                fault.amend(level="error")
+            kept = {id(fault.error) for fault in found}
+            while self._retries:  # their tracebacks lead back here, and would keep the samples until a collection
+                if id(retry := self._retries.pop()) not in kept:
+                    retry.__traceback__ = None
+            if found:
+                return found
+        return [self.of_the_batch()]
+
+    @property
+    def _cause(self) -> BaseException:
+        return self.error.__cause__ or self.error if isinstance(self.error, Unsendable) else self.error
+
+    def of_the_batch(self) -> Fault:
+        fault = self._fault(None, self._cause)
+        if is_out_of_shared_memory(self._cause):
+            problem = f"a worker cannot hand its batch over: {error_text(self._cause)}"
+            fault.amend(check="transfer", problem=problem, at=None, help=(SHARED_MEMORY,))
+        elif not isinstance(self.error, Unsendable) and not is_machine_fault(self._cause):
+            fault.advise(
+                "no single sample is the reason: look at the collate_fn, or at what all the samples have in common"
+            )
+        return fault
+
+    def _fault(self, entry: int | None, error: BaseException) -> Fault:
+        text = error_text(error)
+        if not isinstance(self.error, Unsendable):
+            name = f"collate_fn {self.name}" if self.name else "the default collate"
+            problem = f"{name} raised {text}" if entry is None else f"makes {name} raise {text}"
+            finding = Finding("collate", problem, cause=type(error).__name__, at=line_of(error) if self.name else None)
+            return Fault(finding, error=error, entry=entry, deliverable=False)
+        problem = f"{'a batch ' if entry is None else ''}cannot be pickled out of the worker: {text}"
+        advice = "return only tensors, arrays and plain data: no open file, lock, generator, lambda or autograd graph"
+        finding = Finding("transfer", problem, cause=type(error).__name__, help=(advice,))
+        fault = Fault(finding, error=error, entry=entry, deliverable=False)
+        if entry is not None:
+            try:
+                paths = [path for path, value in leaves(self.samples[entry]) if pickling_error(value)]
+                fault.amend(field=field_name(paths[0]) if paths else None)
+            except TooDeep:
+                pass
+        return fault
+
+    def _failure(self, entries: Sequence[int]) -> Exception | None:
+        try:
+            batch = self.collate([copy_containers(self.samples[entry]) for entry in entries])
+        except Exception as error:
+            self._retries.append(error)
+            return error
+        return pickling_error(batch) if isinstance(self.error, Unsendable) else None
+
+    def _uncollatable(self, layouts: Mapping[int, Layout]) -> list[Fault]:
+        verdicts: dict[Any, Fault | None] = {}
+        found = []
+        for entry, layout in layouts.items():
+            key = tuple(layout.items())
+            if key not in verdicts:
+                verdicts[key] = uncollatable(self.samples[entry], lazy_too=True)
+            if (fault := verdicts[key]) is not None:
+                found.append(dataclasses.replace(fault, entry=entry))
+        return found
+
+    def _odd(self, layouts: Mapping[int, Layout], surely: bool = False) -> list[Fault]:
+        """With `surely`, fields that vary are passed over: a custom collate may be there to handle them."""
+        disagreements = [
+            disagreement for disagreement in self.disagreements(layouts) if not (surely and disagreement.variable)
+        ]
+        odd = [(disagreement, fault) for disagreement in disagreements for fault in odd_samples(disagreement)]
+        odd_entries = {fault.entry for _, fault in odd}
+        usual = [entry for entry in self.samples if entry not in odd_entries]
+        if not odd or (self.name is not None and (not usual or self._failure(usual))):
+            return []
+        if usual:
+            # Some oddities stack, and those samples are delivered as they would be.
+            clash = functools.cache(lambda e: any(map(self._failure, ([usual[0], e], [e, usual[0]]))))
+            odd = [pair for pair in odd if clash(pair[1].entry)] or odd
+        odd.sort(key=lambda pair: (pair[1].aspect == "dtype", pair[0].variable))
+        disagreement = odd[0][0]
+        found = [fault for _, fault in odd]
+        if disagreement.variable and not self.rescuing:
+            found = [variable_field(disagreement.path, disagreement.field_types.values())]
+        for fault in found if self.name else ():
+            attribute(fault, self.name, self.error)
+        return found
+
+    def each_alone(self) -> list[Fault]:
+        """For a collate that is known to work on other samples."""
+        return dataclasses.replace(self, rescuing=True)._alone()
+
+    def _alone(self) -> list[Fault]:
+        failures = {entry: error for entry in self.samples if (error := self._failure([entry]))}
+        if len(failures) == len(self.samples) > 1:
+            # It may just need a full batch.
+            tried = list(failures)[:: math.ceil(len(failures) / _MOST_FULL_BATCHES)]
+            full = {entry: error for entry in tried if (error := self._failure([entry] * len(self.samples)))}
+            failures = failures | full if len(full) == len(tried) else full
+            if len(failures) == len(self.samples) and not (self.rescuing or isinstance(self.error, Unsendable)):
+                return []
+        elif (good := next((entry for entry in self.samples if entry not in failures), None)) is not None:
+            # A collate that filters a sample out fails on that one alone, for want of any other.
+            failures = {entry: error for entry, error in failures.items() if self._failure([good, entry])}
+        return [self._fault(entry, error) for entry, error in failures.items()]
+
+    def _outsiders(self) -> list[Fault]:
+        """The few samples that do not collate with one that all the rest collate with."""
+        for pivot in list(self.samples)[:4] if len(self.samples) > 3 else ():
+            failures = {e: error for e in self.samples if e != pivot and (error := self._failure([pivot, e]))}
+            rest = [entry for entry in self.samples if entry not in failures]
+            if failures and len(rest) >= 3 * len(failures) and not self._failure(rest):
+                return [self._fault(entry, error) for entry, error in failures.items()]
+        return []
+
+    def _in_the_way(self) -> list[Fault]:
+        """The one sample without which the rest collate."""
+        if not 2 < len(self.samples) <= _MOST_LEFT_OUT_SINGLY:
+            return []
+        cures = [entry for entry in self.samples if not self._failure([e for e in self.samples if e != entry])]
+        return [self._fault(cures[0], self.error)] if len(cures) == 1 else []

@@ -1,0 +1,138 @@
+"""`mismatch`: which samples of a batch are the odd ones, and whether any can be called odd."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import NamedTuple
+
+from .._core.census import Census, FieldCensus, comparable
+from .._core.faults import Fault
+from .._core.fields import FieldPath, FieldType, Layout, field_name
+from .._core.findings import Finding
+from .._core.text import brief, shape_text
+
+_SURE_HISTORY = 64
+
+
+class Opinion(NamedTuple):
+    """What samples from elsewhere in the dataset say of one field."""
+
+    usual: FieldType | None  # None if the field varies
+
+
+# The last argument is True if two forms are tied, so that nothing else can tell which is the odd one.
+AskOthers = Callable[[FieldPath, Mapping[int, FieldType], bool], Opinion | None]
+
+
+class Disagreement(NamedTuple):
+    """A field on which a batch disagrees. If it is `variable`, `usual` is merely the commonest in the batch."""
+
+    path: FieldPath
+    field_types: dict[int, FieldType]
+    usual: FieldType
+    variable: bool
+
+
+class ShapeCensus(Census):
+    """The census of one epoch's earlier samples, which judges a batch that disagrees."""
+
+    def disagreements(
+        self, layouts: Mapping[int, Layout], misfits: Collection[int | None], ask: AskOthers
+    ) -> Iterator[Disagreement]:
+        """`layouts` maps each entry of the batch to its layout; `misfits` are the entries that fail the schema."""
+        if len({tuple(layout.items()) for layout in layouts.values()}) < 2:
+            return
+        columns: dict[FieldPath, dict[int, FieldType]] = collections.defaultdict(dict)
+        for entry, layout in layouts.items():
+            for path, field_type in layout.items():
+                columns[path][entry] = field_type
+        explained: set[tuple[int, FieldPath]] = set()
+        for path in sorted(columns, key=len):
+            field_types = {
+                entry: field_type
+                for entry, field_type in columns[path].items()
+                if not any((entry, path[:depth]) in explained for depth in range(len(path)))
+            }
+            if len({comparable(field_type) for field_type in set(field_types.values())}) < 2:
+                continue
+            plain = {entry: comparable(field_type) for entry, field_type in field_types.items()}
+            usual = self._usual(path, field_types, misfits, ask)
+            reference = comparable(usual) if usual else collections.Counter(plain.values()).most_common(1)[0][0]
+            explained.update((entry, path) for entry, field_type in plain.items() if field_type != reference)
+            shown = next(
+                (field_types[entry] for entry, field_type in plain.items() if field_type == reference),
+                usual or reference,
+            )
+            yield Disagreement(path, field_types, shown, usual is None)
+
+    def _usual(
+        self, path: FieldPath, types: dict[int, FieldType], misfits: Collection[int | None], ask: AskOthers
+    ) -> FieldType | None:
+        fitting = {comparable(each): each for entry, each in types.items() if entry not in misfits}
+        if misfits and len(fitting) == 1:
+            return fitting.popitem()[1]
+        history = self.fields.get(path)
+        guess = (
+            history.settle(types.values()) if history else FieldCensus.of(types.values()).settle(types.values(), 0.74)
+        )
+        if guess is not None and history and history.count >= _SURE_HISTORY:
+            return guess
+        # A short history may itself come from adjacent bad files, which can also outvote the good ones in a batch.
+        others = ask(path, types, guess is None and len(set(map(comparable, types.values()))) == 2)
+        return guess if others is None else others.usual
+
+
+def difference(path: FieldPath, got: FieldType, usual: FieldType, others: str = "other samples") -> Fault:
+    """The fault of a sample whose field is `got` where the rule is `usual`."""
+    fault = Fault(Finding("mismatch", level="warning", field=field_name(path)), "type", path, got)
+    verb, plural = "holds" if path else "is", "hold" if path else "are"
+    ours, theirs = got.with_type, usual.with_type
+    if got.keys is not None and usual.keys is not None and got.keys != usual.keys:
+        extra, missing = sorted(got.keys - usual.keys, key=str), sorted(usual.keys - got.keys, key=str)
+        parts = [f"has the extra key {brief(extra)[1:-1]}"] * bool(extra) + [
+            f"lacks the key {brief(missing)[1:-1]}"
+        ] * bool(missing)
+        fault.amend(problem=f"{' and '.join(parts)}, unlike {others}", got=ours, expected=theirs)
+        fault.amend(field=field_name((*path, (missing or extra)[0])))
+        fault.advise("give every sample the same keys: the default collate keeps only those of a batch's first sample")
+        return fault
+    if got.kind == usual.kind and got.kind in ("tensor", "ndarray") and got.shape != usual.shape:
+        fault.aspect, fault.wanted_shape = "shape", usual.shape
+        verb, plural, ours, theirs = "has shape", "have", shape_text(got.shape or ()), shape_text(usual.shape or ())
+    elif got.kind == usual.kind and got.shape != usual.shape:
+        fault.aspect = "shape"
+    elif got.kind == usual.kind and got.dtype and usual.dtype:
+        fault.aspect, fault.wanted_dtype = "dtype", usual.dtype
+        verb, plural, ours, theirs = "has dtype", "have", got.dtype, usual.dtype
+    fault.amend(problem=f"{verb} {ours}, but {others} {plural} {theirs}", got=ours, expected=theirs)
+    return fault
+
+
+def odd_samples(disagreement: Disagreement) -> list[Fault]:
+    faults = []
+    advice = variable_field(disagreement.path, disagreement.field_types.values()).finding.help
+    for entry, field_type in disagreement.field_types.items():
+        if comparable(field_type) != comparable(disagreement.usual):
+            others = "the samples that it is batched with" if disagreement.variable else "other samples"
+            fault = difference(disagreement.path, field_type, disagreement.usual, others)
+            fault.entry = entry
+            if disagreement.variable:
+                fault.aspect = "other"
+                fault.amend(help=advice)
+            faults.append(fault)
+    return faults
+
+
+def variable_field(path: FieldPath, field_types: Collection[FieldType]) -> Fault:
+    """The fault of a field that has no usual form, which blames no sample."""
+    distinct = list(dict.fromkeys(field_types))
+    same_kind = len({field_type.kind for field_type in distinct}) == 1
+    seen = ", ".join(str(field_type) if same_kind else field_type.with_type for field_type in distinct[:4])
+    seen += ", ..." if len(distinct) > 4 else ""
+    if same_kind and len({field_type.shape for field_type in distinct}) > 1:
+        advice = "pass a collate_fn that pads this field or keeps it as a list, or crop or resize it to one size"
+    else:
+        advice = "make __getitem__ return one type, dtype and set of keys for every sample, or pass a collate_fn"
+    problem = f"{field_name(path)} varies from sample to sample ({seen}); no one sample is at fault"
+    return Fault(Finding("mismatch", problem, "warning", field=field_name(path), got=seen, help=(advice,)), path=path)

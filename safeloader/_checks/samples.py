@@ -1,0 +1,78 @@
+"""Checks of one sample's fields: `schema`, `transposed-list`, and what the default collate refuses."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from .._core.faults import Fault, new_fault
+from .._core.fields import (
+    LONGEST_RECORD,
+    FieldPath,
+    FieldType,
+    Layout,
+    TooDeep,
+    family,
+    field_name,
+    leaves,
+    read_out,
+    type_of,
+)
+from .._core.findings import Finding, amend
+from .._core.options import Options
+from .._core.text import error_text
+from .._schema.match import Match
+
+
+def schema_faults(sample: Any, options: Options) -> list[Fault]:
+    return Match(options.spec, sample).faults
+
+
+def transposed_lists(layout: Layout) -> list[Fault]:
+    faults = []
+    for path, field_type in layout.items():
+        if field_type.kind == "numbers" and field_type.shape and field_type.shape[0] > LONGEST_RECORD:
+            if (
+                path
+                and layout[path[:-1]].kind == "sequence"
+                and layout.get((*path[:-1], 0)) == field_type
+                and path[-1] != 0
+            ):
+                continue  # a later row of the same table
+            size, name = field_type.shape[0], field_name(path)
+            problem = (
+                f"{name} is a list of {size} numbers, which the default collate turns into {size} tensors, "
+                "one for each position and not one for each sample"
+            )
+            advice = f"return torch.tensor(values) from __getitem__ to get one [batch, {size}] tensor"
+            faults.append(new_fault(problem, advice, path=path))
+    return faults
+
+
+def uncollatable(sample: Any, lazy_too: bool = False) -> Fault | None:
+    """The fault of a sample that the default collate refuses even on its own."""
+    try:
+        fields = [pair for pair in leaves(read_out(sample) if lazy_too else sample) if family(pair[1]) != "lazy"]
+    except TooDeep as error:
+        return Fault(Finding("collate", f"{error}, so it cannot be collated"))
+    for path, value in fields:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # of read-only arrays, about a batch that nobody gets
+                default_collate([value])
+        except Exception as error:
+            fault = refused(path, field_type := type_of(value))
+            if not isinstance(error, TypeError) and not field_type.flipped:
+                fault.amend(details=(error_text(error),))
+            return fault
+    return None
+
+
+def refused(path: FieldPath, got: FieldType) -> Fault:
+    problem = f"{'holds' if path else 'is'} {got.with_type}, which the default collate cannot batch"
+    finding = Finding("collate", problem, field=field_name(path), got=got.with_type)
+    return Fault(
+        amend(finding, expected="a tensor, array, number or string"), "stride" if got.flipped else "type", path, got
+    )

@@ -1,0 +1,140 @@
+"""Looking into a dataset without loading from it."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import functools
+import itertools
+import types
+import weakref
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset
+
+from .text import brief
+
+_MOST_HELD = 2000
+_FIRST_ITEMS = 16
+_PASSED_OVER: Any = (str, int, float, *weakref.ProxyTypes)  # any question to a dead proxy raises
+_OPAQUE = (str, bytes, int, float, type, types.ModuleType, torch.Tensor, np.ndarray, np.generic, type(None))
+
+
+def plain_key(key: Any) -> Any:
+    """A key as users write it: samplers also yield NumPy and tensor integers."""
+    if isinstance(key, (np.generic, np.ndarray, torch.Tensor)):
+        return key.tolist()
+    return [plain_key(part) for part in key] if type(key) is list else key
+
+
+def length(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def inherits(dataset: Any, base: type, method: str = "__getitem__") -> bool:
+    """True if `dataset` is a `base` that has not overridden `method`."""
+    return isinstance(dataset, base) and getattr(type(dataset), method, None) is getattr(base, method, None)
+
+
+def is_plain_subset(dataset: Any) -> bool:
+    return inherits(dataset, Subset) and inherits(dataset, Subset, "__getitems__")
+
+
+def innermost(dataset: Any, key: Any) -> tuple[Any, Any]:
+    """The dataset and key behind any `Subset` and `ConcatDataset`."""
+    key = plain_key(key)
+    try:
+        while type(key) is int:
+            if is_plain_subset(dataset):
+                dataset, key = dataset.dataset, plain_key(dataset.indices[key])
+            elif inherits(dataset, ConcatDataset):
+                place = key + len(dataset) if key < 0 else key
+                part = bisect.bisect_right(dataset.cumulative_sizes, place)
+                dataset, key = dataset.datasets[part], place - (dataset.cumulative_sizes[part - 1] if part else 0)
+            else:
+                break
+    except IndexError:
+        pass
+    return dataset, key
+
+
+def loads_in_bulk(dataset: Any) -> bool:
+    """True if the dataset has a `__getitems__` that does more than loop, as that of `Subset` does."""
+    return bool(getattr(without_subsets(dataset), "__getitems__", None))
+
+
+def load_one(dataset: Any, key: Any, bulk: bool) -> Any:
+    if not bulk:
+        return dataset[key]
+    loaded = dataset.__getitems__([key])
+    return loaded[0] if isinstance(loaded, list) and len(loaded) == 1 else loaded
+
+
+def spread(size: int, most: int) -> list[int]:
+    """Up to `most` indices from the first to the last, with no period that the data could share."""
+    if size <= most:
+        return list(range(size))
+    edges = [size * step // most for step in range(most + 1)]
+    between = enumerate(itertools.pairwise(edges[1:-1]))
+    return [0, *(lo + step * 7919 % (hi - lo) for step, (lo, hi) in between), size - 1]
+
+
+def identity(dataset: Any) -> dict[str, Any]:
+    """Enough to tell which dataset, or which split of it, a stored index refers to."""
+    split, inner = None, dataset
+    while isinstance(inner, Subset):
+        keys = np.asarray(inner.indices)
+        data = keys.astype("<i8").tobytes() if keys.dtype.kind in "iu" else repr(keys.tolist()).encode()
+        split = zlib.crc32(data, split or 0)
+        inner = inner.dataset
+    return {"name": type(inner).__name__, "length": length(dataset), "split": split}
+
+
+def holdings(dataset: Any) -> Iterator[tuple[str, Any, Any]]:
+    """What a dataset holds, nearest first, as (expression, holder, value). Bounded, and runs no property."""
+    queue = collections.deque([("dataset", dataset, dataset, 0)])
+    seen = {id(dataset)}
+    while queue:
+        name, holder, value, depth = queue.popleft()
+        yield name, holder, value
+        if depth == 8 or issubclass(type(value), _OPAQUE):
+            continue
+        owner = holder if isinstance(value, (list, tuple, dict)) else value
+        for step, child in _parts(value):
+            if id(child) not in seen and len(seen) < _MOST_HELD and not issubclass(type(child), _PASSED_OVER):
+                seen.add(id(child))
+                queue.append((name + step, owner, child, depth + 1))
+
+
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    if type(value) in (list, tuple):
+        return [(f"[{place}]", item) for place, item in enumerate(value[:_FIRST_ITEMS])]
+    if isinstance(value, dict):
+        return [(f"[{brief(key)}]", item) for key, item in itertools.islice(dict.items(value), _FIRST_ITEMS)]
+    if isinstance(value, (types.MethodType, types.BuiltinMethodType)):
+        return [(".__self__", value.__self__)]
+    if isinstance(value, functools.partial):
+        return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
+    if isinstance(value, types.FunctionType):
+        cells = zip(value.__code__.co_freevars, value.__closure__ or ())
+        return [(f".<{name}>", cell.cell_contents) for name, cell in cells if cell != types.CellType()]
+    if type(value).__module__.startswith(("pandas", "logging", "threading", "multiprocessing")):
+        return []
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return []
+    return [(f".{name}", item) for name, item in list(attributes.items())]
+
+
+def without_subsets(dataset: Any) -> Any:
+    while is_plain_subset(dataset):
+        dataset = dataset.dataset
+    return dataset

@@ -1,0 +1,54 @@
+"""A finding while it is still being diagnosed."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal
+
+from .errors import is_machine_fault
+from .fields import FieldPath, FieldType, field_name
+from .findings import Finding, amend
+from .frames import line_of
+from .text import error_text
+
+Aspect = Literal["raised", "type", "shape", "dtype", "stride", "values", "other"]
+
+
+@dataclasses.dataclass(slots=True)
+class Fault:
+    """A finding with the live evidence that diagnosis needs. It stays in the process that found it."""
+
+    finding: Finding
+    aspect: Aspect = "other"
+    path: FieldPath = ()
+    got: FieldType | None = None
+    wanted_shape: tuple[int | str, ...] | None = None
+    wanted_dtype: str | None = None
+    wanted_ranges: tuple[tuple[float, float], ...] = ()
+    violates: Callable[[Any], bool] | None = None  # for "values": does this array show the fault?
+    error: BaseException | None = None
+    entry: int | None = None  # the sample's place in its batch; None when no one sample is at fault
+    deliverable: bool = True  # would the stock loader have delivered it?
+    fatal: bool = False  # raises whatever the mode
+    in_the_file: bool = False  # the sample was already odd when it was read from its file
+
+    def amend(self, **changes: Any) -> None:
+        self.finding = amend(self.finding, **changes)
+
+    def advise(self, *lines: str) -> None:
+        self.amend(help=tuple(dict.fromkeys((*self.finding.help, *lines))))
+
+
+def new_fault(problem: str, *advice: str, path: FieldPath | None = None) -> Fault:
+    """What a check returns. The inspector adds the check's id and level, and which sample it is."""
+    return Fault(Finding("", problem, field=None if path is None else field_name(path), help=advice), path=path or ())
+
+
+def load_fault(error: BaseException, entry: int | None = None, stream: bool = False) -> Fault:
+    finding = Finding("load", f"failed to load: {error_text(error)}", cause=type(error).__name__, at=line_of(error))
+    found = Fault(finding, "raised", error=error, entry=entry, deliverable=False, fatal=stream)
+    if is_machine_fault(error):
+        found.aspect, found.fatal = "other", True
+        found.advise("this is a fault of the machine or the installation, not of the sample, so it is never skipped")
+    return found

@@ -1,0 +1,125 @@
+"""Options and environment variables, read once into a frozen value."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from .faults import Fault
+from .findings import Action
+from .text import brief
+
+MODES = ("strict", "warn", "off")
+POLICIES = ("raise", "replace", "drop")
+LEFT_OUT = ("replaced", "dropped")
+
+_ACTIONS: dict[str, Action] = {"raise": "raised", "replace": "replaced", "drop": "dropped"}
+_SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+_FREE_ERRORS = 10
+
+
+def suggestion(word: Any, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word[:100], list(known), n=1) if isinstance(word, str) else []
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def _choice(name: str, value: Any, known: Sequence[str]) -> str:
+    if isinstance(value, str) and (word := value.strip().lower()) in known:
+        return word
+    raise ValueError(f"{name} is {brief(value)}, but must be one of {', '.join(map(repr, known))}")
+
+
+def read_mode(mode: str | None) -> str:
+    if mode is not None:
+        return _choice("mode", mode, MODES)
+    return _choice("SAFELOADER_MODE", os.environ.get("SAFELOADER_MODE", "").strip() or "strict", MODES)
+
+
+def read_replay(replay: Any) -> bool | None:
+    if replay is not None and not isinstance(replay, bool):
+        raise ValueError(f"replay is {brief(replay)}, but must be True, False or None")
+    if replay is not None or not (text := os.environ.get("SAFELOADER_REPLAY", "").strip()):
+        return replay
+    return _SWITCH[_choice("SAFELOADER_REPLAY", text, list(_SWITCH))]
+
+
+def read_log_path() -> str | None:
+    path = os.environ.get("SAFELOADER_LOG")
+    return os.path.abspath(os.path.expanduser(path)) if path else None
+
+
+def read_source(source: Any) -> Callable[[Any], Any] | None:
+    if source is None or callable(source):
+        return source  # type: ignore[no-any-return]
+    raise TypeError(f"source must be a function from index to path, such as lambda i: paths[i]; got {brief(source)}")
+
+
+def read_on_error(on_error: Any) -> str | None:
+    return None if on_error is None else _choice("on_error", on_error, POLICIES)
+
+
+def read_debug() -> bool:
+    return _SWITCH.get(os.environ.get("SAFELOADER_DEBUG", "").strip().lower(), False)
+
+
+def read_max_errors(bound: Any) -> int | float:
+    if bound is None:
+        return 0.05
+    if isinstance(bound, numbers.Real) and not isinstance(bound, bool):
+        if isinstance(bound, numbers.Integral) and int(bound) >= 0:
+            return int(bound)
+        if 0 <= float(bound) <= 1 or bound == math.inf:
+            return float(bound)
+    raise ValueError(
+        f"max_errors is {brief(bound)}, but must be a count (an int such as 100), "
+        "a share (a float from 0 to 1 such as 0.05) or math.inf"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Everything that a user can ask of the checks, parsed."""
+
+    mode: str = "strict"
+    on_error: str | None = None
+    max_errors: int | float = 0.05
+    ignore: frozenset[str] = frozenset()
+    replay: bool | None = None
+    log: str | None = None
+    spec: Any = None  # the parsed schema
+    source: Callable[[Any], Any] | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def schema(self) -> Any:
+        """The parsed schema, unless its check is off."""
+        return None if "schema" in self.ignore else self.spec
+
+    def replays(self, raising: bool) -> bool:
+        """May a bad sample be loaded again? By default, only for an error that is about to be raised."""
+        return raising if self.replay is None else self.replay
+
+    @property
+    def rescue(self) -> Action:
+        """What happens to a sample that would have crashed the stock loader."""
+        return _ACTIONS[self.on_error or ("replace" if self.mode == "warn" else "raise")]
+
+    def action(self, fault: Fault) -> Action:
+        """The one place that decides what a fault leads to."""
+        if fault.fatal:
+            return "raised"
+        if fault.finding.level == "warning" or (fault.deliverable and self.mode == "warn" and not self.on_error):
+            return "delivered"
+        # Nothing may be left out unless it is both known and reported.
+        if fault.entry is None or fault.finding.check in self.ignore:
+            return "raised"
+        return self.rescue
+
+    def allowed_errors(self, seen: int) -> float:
+        if isinstance(self.max_errors, int) or self.max_errors == math.inf:
+            return self.max_errors
+        return _FREE_ERRORS + self.max_errors * seen

@@ -1,0 +1,264 @@
+"""The way into this package: from a fault to a finding that names its culprit."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import sys
+import time
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch.utils.data import ConcatDataset, IterableDataset
+
+from .._core.boundary import Boundary
+from .._core.datasets import innermost, plain_key, without_subsets
+from .._core.errors import is_machine_fault
+from .._core.faults import Fault
+from .._core.findings import names_a_sample
+from .._core.randomness import random_state_kept
+from .._core.text import brief
+from .._workers.batch import LoadedBatch
+from .._workers.opened import BatchFiles
+from . import chains, child, files, patterns, replay, sources, streams
+from .hints import Case, hint_for
+from .replay import Replayed, Rewind
+from .sources import Source
+from .trace import Trace
+
+_FIRST_FEW = 5
+_SHARE_OF_TIME = 0.02
+SCAN_ADVICE = "safeloader.scan(dataset) lists every bad sample and groups them by cause"
+REPLAY_ADVICE = "to trace it to its file or transform by loading it again, pass replay=True or set SAFELOADER_REPLAY=1"
+
+
+def _is_decoding(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "load" and frame.f_globals.get("__name__", "").startswith("PIL.")
+
+
+def identify(fault: Fault, dataset: Any, key: Any) -> None:
+    """Add what is known of a sample without loading it again."""
+    inner, place = innermost(dataset, key)
+    fault.amend(index=plain_key(key))
+    if inner is not dataset:
+        outer = without_subsets(dataset)
+        parts = [id(part) for part in outer.datasets] if isinstance(outer, ConcatDataset) else []
+        part = f" (datasets[{parts.index(id(inner))}] of the ConcatDataset)" if id(inner) in parts else ""
+        fault.amend(inner=f"index {brief(place)} of {type(inner).__name__}{part}")
+    if fault.finding.file is None and (source := files.from_folder(dataset, key)):
+        files.name_files(fault, [], source, "folder")
+
+
+class Suspect(NamedTuple):
+    """A fault of one sample of a map-style dataset."""
+
+    fault: Fault
+    key: Any
+    opened: BatchFiles | None = None
+    rewind: Rewind | None = None
+    sample: Any = None
+
+    @property
+    def cause(self) -> tuple[Any, ...]:
+        return self.fault.finding.check, self.fault.finding.field, self.fault.finding.cause
+
+
+class Diagnoser:
+    """Diagnoses the faults of one dataset in one process. Nothing that goes wrong in here hides the fault itself.
+
+    A `thorough` one, which is a scan's, goes on replaying for as long as that finds files. In a `disposable` process,
+    whose dataset nobody trains on, it replays in place where it cannot fork.
+    """
+
+    def __init__(self, dataset: Any, boundary: Boundary, *, thorough: bool = False, disposable: bool = False) -> None:
+        self._dataset, self._boundary, self._thorough, self._disposable = dataset, boundary, thorough, disposable
+        self._stream = isinstance(dataset, IterableDataset)
+        self._first_good: list[Any] = []
+        self._last_good: list[Any] = []
+        self._replays: collections.Counter[Any] = collections.Counter()
+        self._contradicted: set[Any] = set()  # the causes for which a replay has not borne out the first load
+        self._fruitful: set[Any] = set()
+        self._reads_in_c: dict[int, bool] = {}
+        self._hangs = False
+        self._began, self._spent = time.monotonic(), 0.0
+
+    def saw_good(self, keys: list[Any] | None) -> None:
+        if keys:
+            self._first_good, self._last_good = self._first_good or keys, keys
+
+    def _known_good(self, batch: LoadedBatch) -> list[Any]:
+        """Keys that are likely to load, from places far apart where there are any."""
+        faulty = {fault.entry for fault in batch.faults}
+        here = [key for entry, key in enumerate(batch.keys or ()) if entry not in faulty]
+        keys = (*self._first_good[:1], *self._last_good[:1], *here[:8], *self._last_good[1:8])
+        return [plain_key(key) for key in keys]
+
+    def survey(self, batch: LoadedBatch) -> patterns.Survey:
+        """The layouts of samples from all over the dataset, loaded in a child."""
+        job = functools.partial(
+            patterns.survey, self._dataset, plain_key((batch.keys or [None])[0]), self._known_good(batch)
+        )
+        return child.stream_from_child(job).messages
+
+    def diagnose(self, batch: LoadedBatch, faults: Sequence[Fault], batch_size: int, replays: bool) -> None:
+        """Name the sample, file and origin of some of the faults of a batch."""
+        batch.faulty = {fault.entry for fault in batch.faults}
+        if batch.opened is not None:
+            batch.opened.settle(batch.faulty)
+        suspects = []
+        for fault in faults:
+            if (entry := fault.entry) is None:
+                self.note(fault)
+                continue
+            key = batch.keys[entry] if batch.keys is not None else None
+            if key is None:
+                fault.amend(**({"entry": entry} if batch.start is None else {"position": batch.start + entry}))
+            self.note(fault, key, batch.samples[entry], batch_size)
+            if batch.keys is not None:
+                rewind = Rewind(batch.state, batch.keys[:entry]) if batch.state and replays else None
+                suspects.append(Suspect(fault, key, batch.opened, rewind, batch.samples[entry]))
+            elif entry < len(batch.variables) and fault.finding.file is None:
+                with self._boundary.around("the search for a sample's file"):
+                    files.name_files(fault, streams.sources_of(batch.variables[entry]), None, "frames")
+        self.investigate(suspects, self._known_good(batch) if replays and suspects else None)
+
+    def note(self, fault: Fault, key: Any = None, sample: Any = None, batch_size: int | None = None) -> None:
+        """The cheap part, which every fault gets."""
+        fault.amend(index=plain_key(key))
+        with self._boundary.around("the search for a sample's file"):
+            if source := files.from_exception(fault.error if fault.finding.check == "load" else None):
+                files.name_files(fault, [], source, "exception")
+            elif source := sources.keyed_source(sample):
+                files.name_files(fault, [], source, "sample")
+            if key is not None:
+                identify(fault, self._dataset, key)
+            if fault.error is not None and fault.aspect == "raised":
+                frames = sources.frames_of(fault.error)
+                if (places := chains.failing_places(frames)) and any(map(_is_decoding, frames)):
+                    fault.amend(origin="the file does not decode; the transform is merely the first to need its pixels")
+                elif places:
+                    fault.amend(origin=f"raised in {chains.label(places)}", transform=chains.step_name(places[-1].step))
+                if self._stream and fault.finding.file is None:
+                    files.name_files(fault, *files.from_frames(fault.error, stream=True), "frames")
+        with self._boundary.around("the choice of a help line"):
+            if hint := hint_for(Case(fault, *innermost(self._dataset, key), sample, batch_size)):
+                fault.amend(help=(hint, *fault.finding.help))
+
+    def investigate(self, suspects: Sequence[Suspect], known_good: list[Any] | None) -> None:
+        """Find each one's file, and by a replay its origin. If `known_good` is None, nothing is loaded again.
+
+        The first few faults of each cause are replayed, and others as time allows.
+        """
+        suspects = [s for s in suspects if s.fault.error is None or not is_machine_fault(s.fault.error)]
+        first, rest = list[Suspect](), list[Suspect]()
+        spare_time = self._spent < _SHARE_OF_TIME * (time.monotonic() - self._began)
+        for suspect in suspects:
+            if known_good is not None and (self._replays[suspect.cause] < _FIRST_FEW or (spare_time and not first)):
+                self._replays[suspect.cause] += 1
+                first.append(suspect)
+            else:
+                rest.append(suspect)
+        if known_good is not None and first:
+            self._replay(first, known_good)
+        for suspect in rest:
+            self._from_the_first_load(suspect)
+        unnamed = [s for s in rest if self._thorough and s.fault.finding.file is None and s.cause in self._fruitful]
+        if known_good is not None and unnamed:
+            self._replay(unnamed, known_good)
+
+    def _from_the_first_load(self, suspect: Suspect) -> None:
+        fault = suspect.fault
+        if fault.finding.file is not None or suspect.cause in self._contradicted:
+            return
+        with self._boundary.around("the search for a sample's file"):
+            opened = suspect.opened
+            own = list(filter(sources.existing, opened.own(fault.entry))) if opened and fault.entry is not None else []
+            firm = opened is None or all(map(opened.is_usual_kind, own))
+            found, given = files.from_frames(fault.error, stream=False) if fault.aspect == "raised" else ([], None)  # type: ignore[arg-type]
+            held = [source for source in found if source.member or not (opened and opened.is_common(source.path))]
+            candidates = sources.narrowest([*map(Source, own), *held])
+            if given in held:
+                files.name_files(fault, candidates, given, "frames")
+            elif firm and (len(candidates) != 1 or not own or self._may_hold(candidates[0], suspect)):
+                files.name_files(fault, candidates, None, "opened" if own else "frames")
+            elif candidates:
+                fault.amend(files=tuple(source.path for source in candidates[:3]))
+
+    def _may_hold(self, source: Source, suspect: Suspect) -> bool:
+        """Can the one file that a sample was seen to open be where its fault came from?"""
+        part = innermost(self._dataset, suspect.key)[0]
+        if id(part) not in self._reads_in_c:
+            self._reads_in_c[id(part)] = files.reads_in_c(part)
+        return not self._reads_in_c[id(part)] and files.may_hold(source, suspect.fault, suspect.sample)
+
+    def _replay(self, suspects: Sequence[Suspect], known: list[Any]) -> None:
+        began, results, stopped = time.monotonic(), list[Replayed](), None
+        while len(results) < len(suspects) and not self._hangs:
+            left = suspects[len(results) :]
+            done, stopped, self._hangs = self._run(lambda send, left=left: self._job(left, known, send))
+            results += done
+            if not (done and self._thorough):
+                break
+        self._spent += time.monotonic() - began
+        for suspect, result in zip(suspects, [*results, *[None] * len(suspects)]):
+            if result is not None and result.reproduced:
+                guess = suspect._replace(fault=dataclasses.replace(suspect.fault))
+                self._from_the_first_load(guess)
+                if guess.fault.finding.file not in (None, result.finding.file):
+                    self._contradicted.add(suspect.cause)
+                self._fruitful |= {suspect.cause} if result.finding.files else set()
+                suspect.fault.finding, suspect.fault.in_the_file = result.finding, result.in_the_file
+                continue
+            if result is not None:
+                suspect.fault.finding = result.finding
+            elif stopped and suspect.fault.aspect != "other":
+                suspect.fault.amend(details=(*suspect.fault.finding.details, f"it was not loaded again: {stopped}"))
+            self._from_the_first_load(suspect)
+
+    def _run(self, job: Callable[..., None]) -> child.Outcome:
+        if not (self._disposable and child.why_no_fork()):
+            return child.stream_from_child(job)
+        messages: list[Any] = []
+        with self._boundary.around("a replay"), random_state_kept():
+            if sys.getprofile() is None:
+                job(messages.append)
+        return child.Outcome(messages, None)
+
+    def _job(self, suspects: Sequence[Suspect], known: list[Any], send: child.Send) -> None:
+        goods: dict[Any, list[Trace]] = {}
+        for suspect in suspects:
+            fault, key = suspect.fault, suspect.key
+            kind = (*suspect.cause, id(innermost(self._dataset, key)[0]))
+
+            def good_traces(kind: Any = kind, fault: Fault = fault, key: Any = key) -> list[Trace]:
+                if kind not in goods:
+                    goods[kind] = replay.good_traces(self._dataset, key, known, fault)
+                return goods[kind]
+
+            send(replay.replay(self._dataset, key, fault, good_traces, suspect.rewind))
+
+
+def conclude(fault: Fault, offer_replay: bool = False, in_a_scan: bool = False) -> None:
+    """Give a finding about one sample a next step, if no better one was found."""
+    finding = fault.finding
+    if names_a_sample(finding) and not finding.help:
+        in_the_file = fault.in_the_file or finding.check in ("load", "worker-died")
+        in_the_code = finding.cause in ("KeyError", "AttributeError", "NameError", "TypeError") and not finding.origin
+        if finding.file is not None and in_the_file and finding.transform is None and not in_the_code:
+            missing = finding.cause == "FileNotFoundError"
+            what = "this part of the file" if finding.member else "the file"
+            advice = "restore the file, or take it off the dataset's list" if missing else f"repair or remove {what}"
+            fault.advise(advice)
+        if not in_a_scan:
+            fault.advise(SCAN_ADVICE)
+        if finding.action == "raised" and not fault.fatal and finding.check != "worker-died":
+            fault.advise('to train on past bad samples, pass on_error="replace"')
+    if (
+        offer_replay
+        and names_a_sample(finding)
+        and fault.aspect != "other"
+        and (finding.file is None or fault.aspect != "raised")
+    ):
+        fault.advise(REPLAY_ADVICE)

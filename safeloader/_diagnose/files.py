@@ -1,0 +1,178 @@
+"""From evidence to a file. An unknown file is better than a wrong one."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import os
+import sys
+import types
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+from .._core.code import usage_of
+from .._core.datasets import holdings, inherits, innermost
+from .._core.faults import Fault
+from .._core.fields import LONGEST_RECORD, leaves, type_of
+from .._core.text import cut
+from . import generators, sources
+from .sources import Source
+from .summaries import is_odd
+from .trace import Read, Trace
+
+_CONTAINERS = (".npz", ".pt", ".pth", ".pkl", ".pickle", ".mat")
+_C_READERS = frozenset(
+    {"h5py", "netCDF4", "lmdb", "soundfile", "torchaudio", "librosa", "rasterio", "osgeo", "SimpleITK", "decord", "av"}
+    | {"torchcodec", "safetensors", "imread", "VideoCapture", "read_image", "decode_image", "read_video", "from_file"}
+)
+
+
+def is_label(source: Source) -> bool:
+    return source.path.lower().endswith((".txt", ".json", ".xml", ".csv", ".yaml", ".lab", ".cls"))
+
+
+def reads_in_c(dataset: Any) -> bool:
+    """True if the dataset may read files where Python's audit events do not show it."""
+    held = [value for _, _, value in holdings(dataset)]
+    packages = {type(value).__module__.partition(".")[0] for value in held}
+    functions = [value for value in held if type(value) in (types.FunctionType, types.BuiltinFunctionType)]
+    return not _C_READERS.isdisjoint(packages | usage_of(dataset.__getitem__, *functions[:20]).names)
+
+
+def may_hold(source: Source, fault: Fault, sample: Any) -> bool:
+    """False for a field that is plainly from elsewhere: too large for a text file, or a label beside an image."""
+    if fault.got is None or fault.got.shape is None or source.path.lower().endswith(_CONTAINERS):
+        return True
+    size = math.prod(fault.got.shape)
+    if is_label(source):
+        return os.path.getsize(source.path) >= size
+    others = [type_of(value).shape or () for path, value in leaves(sample) if path[: len(fault.path)] != fault.path]
+    return all(math.prod(shape) <= max(size, LONGEST_RECORD) for shape in others)
+
+
+def name_files(fault: Fault, candidates: Sequence[Source], chosen: Source | None, evidence: str) -> None:
+    """Record the files of a sample, and the one at fault if that is known."""
+    paths = list(dict.fromkeys(cut(source.path, 4096) for source in ([chosen] if chosen else []) + list(candidates)))
+    if chosen is None and len(paths) == 1:
+        chosen = candidates[0] if len(candidates) == 1 else Source(paths[0])
+        if len(candidates) > 1:
+            fault.amend(
+                details=(*fault.finding.details, "it reads " + ", ".join(s.member or "" for s in candidates[:4]))
+            )
+    if chosen is not None:
+        fault.amend(file=paths[0], member=chosen.member and cut(chosen.member), evidence=evidence)
+    fault.amend(files=tuple(paths[:3]))
+
+
+def from_exception(error: BaseException | None) -> Source | None:
+    for link in (error, error.__cause__) if error else ():
+        if link and any(frame.f_globals.get("__name__") == "subprocess" for frame in sources.frames_of(link)[:1]):
+            return None  # what is missing is a program
+        if isinstance(link, OSError) and (path := sources.as_path(link.filename)):
+            return None if os.path.isdir(path) and not isinstance(link, IsADirectoryError) else Source(path)
+        if type(link).__module__.startswith("webdataset") and isinstance(url := getattr(link, "url", None), str):
+            return Source(url, key if isinstance(key := getattr(link, "key", None), str) else None)
+    return None
+
+
+def from_folder(dataset: Any, key: Any) -> Source | None:
+    """The file of a dataset whose class is known to read just that one."""
+    inner, place = innermost(dataset, key)
+    folder = sys.modules.get("torchvision.datasets.folder")
+    try:
+        if folder is not None and inherits(inner, folder.DatasetFolder):
+            return Source(os.fsdecode(inner.samples[place][0]))
+        locate = getattr(type(inner), "_safeloader_source", None)
+        return Source(locate(inner, place)) if locate else None
+    except (IndexError, TypeError):
+        return None
+
+
+def _is_generator(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
+
+
+def from_frames(error: BaseException, stream: bool) -> tuple[list[Source], Source | None]:
+    """The files that the failing frames hold, and the one that the failing call was given."""
+    found: list[Source] = []
+    given = None
+    for frame in sources.frames_of(error):
+        if sources.is_listing(frame):
+            continue
+        if stream and _is_generator(frame):
+            if keyed := generators.keyed_sources(frame.f_locals):
+                return keyed, keyed[0] if len(keyed) == 1 else None
+            if generators.buffers(frame.f_locals):
+                break
+            found += generators.current_sources(frame.f_code, frame.f_locals)
+            continue
+        if not found and frame.f_code.co_name not in ("__getitem__", "__getitems__"):
+            passed = sources.sources_in(sources.arguments(frame))
+            given = passed[0] if len(passed) == 1 else None
+        found += sources.sources_in(frame.f_locals.values())
+    found = sources.narrowest(found)
+    inside = [source for source in found if given and sources.same_file(source.path, given.path)]
+    return found, inside[0] if len(inside) == 1 else None
+
+
+def reads_of(trace: Trace) -> list[Read]:
+    """Each source once, without the names that were tried in vain before the right one was found."""
+    stems = {os.path.splitext(read.source.path)[0] for read in trace.reads if read.exists}
+    reads = [read for read in trace.reads if read.exists or os.path.splitext(read.source.path)[0] not in stems]
+    kept = sources.narrowest(read.source for read in reads)
+    return [max((r for r in reads if r.source == source), key=lambda r: r.look is not None) for source in kept]
+
+
+def particular(bad: Trace, goods: Sequence[Trace]) -> tuple[list[Source], bool]:
+    """The sources of this sample that the good ones do not all share, and whether they are firm enough to name."""
+    ours = [read.source for read in reads_of(bad)]
+    theirs = [{read.source for read in reads_of(good)} for good in goods]
+    common = set.intersection(*theirs) if theirs else set()
+    seen_by_all = set.intersection(*(set(good.seen) for good in goods)) if goods else set()
+    read_paths = {os.path.abspath(source.path) for source in ours}
+    named = [
+        s for s in sources.narrowest(bad.seen) if s not in seen_by_all and os.path.abspath(s.path) not in read_paths
+    ]
+    named = [] if bad.listed else named
+    if own := [source for source in ours if source not in common]:
+        # If only labels were seen to be read, the array may have come from a file that was read in C.
+        unseen = bad.error is None and all(read.look is None or is_label(read.source) for read in bad.reads)
+        return own + named * unseen, True
+    reads_show = any(sources != common for sources in theirs)
+    if named and not reads_show:
+        return named, True
+    one_file = len({source.path for source in ours}) == 1
+    # Where good samples go on to read files of their own, this one may have failed after the label table, not in it.
+    return (ours, not reads_show) if one_file else ([], False)
+
+
+def single_out(fault: Fault, candidates: Sequence[Source], bad: Trace, goods: Sequence[Trace]) -> Source | None:
+    if len(candidates) == 1:
+        return candidates[0]
+    reads = reads_of(bad)
+    if bad.error is not None:
+        _, given = from_frames(bad.error, stream=False)
+        handed = [source for source in candidates if given and sources.same_file(source.path, given.path)]
+        last = bad.reads[-1].source if bad.reads else None
+        if last in handed:
+            return last
+        if len(handed) == 1 and _fails_in_image(bad.error):
+            return handed[0]
+    missing = [read.source for read in reads if not read.exists and read.source in candidates]
+    if len(missing) == 1 and all(read.exists for good in goods for read in good.reads):
+        return missing[0]
+    peers = [reads_of(good) for good in goods]
+    odd = [
+        read.source
+        for place, read in enumerate(reads)
+        if read.source in candidates
+        and is_odd(read.look, [peer[place].look for peer in peers if place < len(peer)], fault.aspect)
+    ]
+    all_seen = set(candidates) <= {read.source for read in reads}
+    return odd[0] if len(odd) == 1 and len(goods) > 1 and all_seen else None
+
+
+def _fails_in_image(error: BaseException) -> bool:
+    """PIL decodes long after it opens, so the file at fault need not be the last one opened."""
+    return any(frame.f_globals.get("__name__", "").startswith("PIL.") for frame in sources.frames_of(error)[:1])

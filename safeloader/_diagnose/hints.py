@@ -1,0 +1,199 @@
+"""Help lines for common mistakes. Each is offered only where the evidence fits it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .._core.datasets import holdings, length
+from .._core.faults import Fault
+from .._core.fields import value_at
+from .._core.text import shape_text
+from .._schema.values import as_numpy
+from .patterns import Tail
+from .sources import frames_of
+
+
+class Case(NamedTuple):
+    fault: Fault
+    dataset: Any  # the innermost one, or None
+    key: Any  # the sample's key in that dataset, or None
+    sample: Any  # or None
+    batch_size: int | None
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], tuple[int | str, ...]] | None:
+        """The shape that a field has and the one that it should have."""
+        got, wanted = self.fault.got, self.fault.wanted_shape
+        if self.fault.aspect != "shape" or got is None or got.shape is None or wanted is None or "..." in wanted:
+            return None
+        return got.shape, wanted
+
+
+def _fits(shape: Sequence[int], wanted: Sequence[int | str]) -> bool:
+    return len(shape) == len(wanted) and all(isinstance(want, str) or want == size for size, want in zip(shape, wanted))
+
+
+def _batch_axis_in_schema(case: Case) -> str | None:
+    if case.shapes is None or case.fault.finding.check != "schema":
+        return None
+    got, wanted = case.shapes
+    batch = wanted[:1] in (("B",), ("N",), ("batch",), ("batch_size",)) or (wanted[:1] == (case.batch_size,) != (1,))
+    if batch and _fits(got, wanted[1:]):
+        return f'a schema describes one sample, without the batch axis: write "{shape_text(wanted[1:])}"'
+    return None
+
+
+def _window_off_the_end(case: Case) -> str | None:
+    """A window that starts at its index and ends with the data: its index and its rows add up to `__len__`."""
+    if case.shapes is None or type(case.key) is not int or len(case.shapes[0]) != len(case.shapes[1]):
+        return None
+    short = [(size, want) for size, want in zip(*case.shapes) if isinstance(want, int) and size != want]
+    claimed = length(case.dataset)
+    if len(short) != 1 or not claimed or not 1 < short[0][0] == claimed - case.key < short[0][1] < claimed:
+        return None
+    return Tail(claimed - short[0][1] + 1, claimed, short[0][1]).advice(case.dataset)
+
+
+def _missing_channel(case: Case) -> str | None:
+    if case.shapes is None:
+        return None
+    got, wanted = case.shapes
+    if got and wanted[:1] in ((1,), ("C",), ("_",), ("channels",)) and _fits(got, wanted[1:]):
+        return "the channel axis is missing: return x[None] (or x.unsqueeze(0)) from __getitem__, and use in_channels=1"
+    return None
+
+
+def _channels_last(case: Case) -> str | None:
+    if case.shapes is None:
+        return None
+    got, wanted = case.shapes
+    if len(got) == 3 and wanted[:1] == got[-1:] and got[-1] <= 4 and _fits((got[-1], *got[:-1]), wanted):
+        return "the channels are last: return x.permute(2, 0, 1) for a tensor, or x.transpose(2, 0, 1) for an array"
+    return None
+
+
+def _colours(case: Case) -> str | None:
+    if case.shapes is None or len(case.shapes[1]) != 3:
+        return None
+    got, wanted = case.shapes
+    for order in (1, -1):  # channels first, then last
+        shape, usual = got[::order], wanted[::order]
+        channels = 1 if _fits(shape, usual[1:]) else shape[0] if shape and _fits(shape[1:], usual[1:]) else None
+        kind = {1: "grayscale", 2: "grayscale with alpha", 4: "RGBA or CMYK"}.get(channels or 0)
+        if usual[0] == 3 and kind:
+            return f'this image is {kind}, not RGB: open it with Image.open(path).convert("RGB")'
+    return None
+
+
+def _not_a_tensor_yet(case: Case) -> str | None:
+    if case.fault.aspect == "type" and case.fault.got is not None and case.fault.got.kind == "image":
+        return (
+            "end the transforms with ToTensor() (in torchvision's v2: ToImage() and ToDtype(torch.float32, scale=True))"
+        )
+    return None
+
+
+def _unscaled_pixels(case: Case) -> str | None:
+    got = case.fault.got
+    if case.fault.wanted_ranges != ((0, 1),) or got is None or len(got.shape or ()) < 2 or case.sample is None:
+        return None
+    values = as_numpy(value_at(case.sample, case.fault.path))
+    if values is None or not (values.min() >= 0 and 2 < values.max() <= 255):
+        return None
+    if (got.dtype or "").startswith("float"):
+        return "these look like pixels in 0..255: divide by 255. ToTensor does so only for uint8 input, not for floats"
+    return "this looks like a mask saved as 0 and 255: use mask > 0" if values.max() == 255 else None
+
+
+def _negative_stride(case: Case) -> str | None:
+    if case.fault.aspect == "stride":
+        return "a flip such as x[::-1] or np.flip gives a negative stride: return x.copy()"
+    return None
+
+
+def _object_array(case: Case) -> str | None:
+    if case.fault.got is not None and case.fault.got.dtype == "object":
+        return "give the array a numeric dtype: columns of mixed types need table.to_numpy(np.float32)"
+    return None
+
+
+def _dtype(case: Case) -> str | None:
+    expected = case.fault.wanted_dtype
+    if expected is None or _object_array(case):
+        return None
+    dtype = {"float": "float32", "int": "int64", "complex": "complex64"}.get(expected, expected)
+    return f'cast it in __getitem__: x.to(torch.{dtype}) for a tensor, np.asarray(x, dtype="{dtype}") otherwise'
+
+
+def _none(case: Case) -> str | None:
+    if case.fault.got is None or case.fault.got.kind != "None":
+        return None
+    if case.fault.path:
+        return "use a placeholder such as -1 or an empty string, or pass a collate_fn that handles None"
+    return 'is an error swallowed, or a return missing? To skip bad samples, let it raise and pass on_error="replace"'
+
+
+def _unknown_object(case: Case) -> str | None:
+    got = case.fault.got
+    if (
+        case.fault.finding.check == "collate"
+        and case.fault.aspect == "type"
+        and got
+        and got.kind not in ("None", "image", "ndarray")
+    ):
+        return "convert it to a tensor, number or string in __getitem__, or pass a collate_fn that handles it"
+    return None
+
+
+def _mixed_types(case: Case) -> str | None:
+    got = case.fault.got
+    if case.fault.finding.check == "mismatch" and case.fault.aspect == "type" and got and got.keys is None:
+        return "return the same type for this field from every sample"
+    return None
+
+
+def _stop_iteration(case: Case) -> str | None:
+    if isinstance(case.fault.error, StopIteration):
+        return "a next() found nothing; DataLoader would take this StopIteration for the end of the epoch, in silence"
+    return None
+
+
+def _filtered_table(case: Case) -> str | None:
+    error, pandas = case.fault.error, sys.modules.get("pandas")
+    if not isinstance(error, KeyError) or pandas is None or not error.args or not hasattr(error.args[0], "__index__"):
+        return None
+    if not any(frame.f_globals.get("__name__", "").startswith("pandas.") for frame in frames_of(error)):
+        return None
+    for name, _, table in holdings(case.dataset):
+        is_table = isinstance(table, (pandas.DataFrame, pandas.Series))
+        if is_table and 0 <= error.args[0] < len(table) and error.args[0] not in table.index:
+            return (
+                f"{name} has no row labelled {error.args[0]}, as happens after filtering or splitting: "
+                "call .reset_index(drop=True) on it, or look rows up with .iloc[i]"
+            )
+    return None
+
+
+_HINTS: tuple[Callable[[Case], str | None], ...] = (
+    _batch_axis_in_schema,
+    _missing_channel,
+    _channels_last,
+    _colours,
+    _window_off_the_end,
+    _not_a_tensor_yet,
+    _unscaled_pixels,
+    _negative_stride,
+    _object_array,
+    _dtype,
+    _none,
+    _unknown_object,
+    _mixed_types,
+    _stop_iteration,
+    _filtered_table,
+)
+
+
+def hint_for(case: Case) -> str | None:
+    return next(filter(None, (hint(case) for hint in _HINTS)), None)

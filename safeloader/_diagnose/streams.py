@@ -1,0 +1,59 @@
+"""The file behind a sample of a stream. A stream cannot be replayed, so its generators are read as they yield."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from .._core.foreign import may_fail
+from .._workers.batch import Variables
+from . import generators
+from .sources import Source
+
+_DEEPEST = 12
+
+
+def generators_in(iterator: Any) -> list[Any]:
+    """The suspended generators that feed one another, outermost first."""
+    chain: list[Any] = []
+    while inspect.isgenerator(iterator) and iterator.gi_frame is not None and len(chain) < _DEEPEST:
+        chain.append(iterator)
+        # The generator that a `for` loop draws from is on the frame's stack, where only the collector can see it.
+        held = gc.get_referents(iterator)
+        held += [item for frame in held if inspect.isframe(frame) for item in gc.get_referents(frame)]
+        inner = {id(item): item for item in held if inspect.isgenerator(item) and item.gi_frame is not None}
+        iterator = inner.popitem()[1] if len(inner) == 1 else None
+    return chain
+
+
+class Provenance:
+    """Keeps the variables of the one generator that knows the file. Streams that show no file pay nothing."""
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator = iterator
+        self._generator = self._find()
+
+    def __bool__(self) -> bool:
+        return self._generator is not None
+
+    def _find(self) -> Any:
+        for generator in generators_in(self._iterator):
+            values = dict(generator.gi_frame.f_locals)
+            if sources_of((generator.gi_code, values)):
+                return generator
+            if generators.buffers(values):
+                break
+        return None
+
+    def snapshot(self) -> Variables | None:
+        if self._generator is not None and self._generator.gi_frame is None:  # on to the next shard
+            self._generator = self._find()
+        return None if self._generator is None else (self._generator.gi_code, dict(self._generator.gi_frame.f_locals))
+
+
+def sources_of(snapshot: Variables | None) -> Sequence[Source]:
+    with may_fail():
+        return generators.current_sources(*snapshot) if snapshot else []
+    return []

@@ -1,0 +1,134 @@
+"""`worker-died` and `worker-stalled`: what a worker was doing, in words."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import shutil
+import signal
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from .._checks.collating import SHARED_MEMORY
+from .._core.datasets import innermost
+from .._core.faults import Fault
+from .._core.findings import Finding
+from .._core.text import brief
+from .._diagnose import postmortem
+from .._diagnose.culprit import conclude, identify
+from .._diagnose.files import name_files
+from .._diagnose.sources import Source, existing
+from .._workers.compat import pose_as_worker
+from .._workers.status import COLLATING, IDLE, LOADING, LOADING_BULK, STARTING, StatusTable
+from .files import reads_in_c
+
+_MEMORY = (
+    "SIGKILL usually comes from the out-of-memory killer or a job's memory limit (see dmesg): "
+    "lower num_workers, prefetch_factor or batch_size, or ask for more memory"
+)
+
+
+def ending(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"exited with status {exit_code}"
+    try:
+        number = signal.Signals(-exit_code)
+    except ValueError:
+        return f"was killed by signal {-exit_code}"
+    return f"was killed by {number.name} ({signal.strsignal(number)})"
+
+
+def _signal_advice(exit_code: int) -> list[str]:
+    if exit_code == -getattr(signal, "SIGKILL", 9):
+        return [_MEMORY]
+    if exit_code == -getattr(signal, "SIGBUS", 7):
+        free = ""
+        with contextlib.suppress(OSError):
+            free = f" ({shutil.disk_usage('/dev/shm').free >> 20:,} MiB are free now)"
+        return [f"SIGBUS often means that {SHARED_MEMORY}{free}", "it also comes from a memory-mapped file that shrank"]
+    return []
+
+
+@dataclasses.dataclass
+class WorkerWatch:
+    table: StatusTable
+    dataset: Any
+    workers: int
+    init: Callable[[int], None] | None
+    replays: bool
+
+    @property
+    def stream(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
+
+    def death(self, worker: int, exit_code: int, known_good: Sequence[Any], in_a_scan: bool = False) -> Finding:
+        fault = Fault(Finding("worker-died", worker=worker, action="raised", at=self.table.status(worker).last_line()))
+        fault.advise(*_signal_advice(exit_code))
+        # After a kill, loading the sample again could exhaust memory a second time.
+        killed = exit_code in (-getattr(signal, "SIGKILL", 9), -signal.SIGTERM)
+        replays = self.replays and not killed
+        self._describe(fault, worker, f"worker {worker} {ending(exit_code)}", known_good if replays else None)
+        conclude(fault, in_a_scan=in_a_scan)
+        return fault.finding
+
+    def stall(self, worker: int, pid: int, waited: float, moving: bool) -> Finding:
+        """If the worker is `moving` from sample to sample, the batch is just slow. A stall is never replayed."""
+        ready = self.table.status(worker).activity().stage != STARTING
+        fault = Fault(
+            Finding("worker-stalled", worker=worker, at=self.table.status(worker).last_line(ask=pid) if ready else None)
+        )
+        event = f"worker {worker} had not answered for {waited:.3g} s"
+        if moving:
+            fault.amend(problem=f"{event}; it is still moving from sample to sample, so no one sample is at fault")
+            fault.advise("loading is slow: allow a longer timeout, or use smaller batches or faster storage")
+        else:
+            fault.advise(
+                "look at this line for an endless loop, a lock taken before the fork, or a read that never returns"
+            )
+            self._describe(fault, worker, event, None)
+        return fault.finding
+
+    def _describe(self, fault: Fault, worker: int, event: str, known_good: Sequence[Any] | None) -> None:
+        status = self.table.status(worker)
+        (stage, entry, *_), keys = status.activity(), status.keys()
+        if stage == LOADING_BULK and keys and len(keys) == 1:
+            stage = LOADING
+        if stage == LOADING and (self.stream or (keys and entry < len(keys))):
+            fault.amend(problem=f"was loading when {event}", position=entry if self.stream else None)
+            if keys:
+                identify(fault, self.dataset, keys[entry])
+                replayed = False
+                if known_good is not None:
+                    goods = [*keys[:entry][-1:], *known_good[:1], *keys[: max(entry - 1, 0)]]
+                    goods = [key for key in goods if key != keys[entry]]
+                    replayed = postmortem.examine(fault, self.dataset, keys[entry], goods, lambda: self._pose(worker))
+                if not replayed and fault.finding.file is None:
+                    # The first samples of a worker also open the files that all samples share.
+                    opened = [Source(path) for path in status.opened() if existing(path)]
+                    if (entry or status.activity().serial > 1) and not reads_in_c(
+                        innermost(self.dataset, keys[entry])[0]
+                    ):
+                        name_files(fault, opened, None, "opened")
+                    else:
+                        fault.amend(files=tuple(source.path for source in opened[:3]))
+            return
+        batch = f"samples {brief(keys)}" if keys else "a batch"
+        doing = {
+            STARTING: "while it was starting (importing, or in worker_init_fn)",
+            IDLE: "while it was idle, so no sample is at fault",
+            LOADING: f"while it was loading {batch}",
+            LOADING_BULK: f"while __getitems__ was loading {batch}",
+            COLLATING: f"while it was collating {batch}",
+        }
+        fault.amend(problem=f"{event} {doing.get(stage, f'while it was examining a fault in {batch}')}")
+        if stage in (STARTING, IDLE):
+            fault.amend(at=None)
+        if stage == LOADING_BULK:
+            fault.advise("safeloader.scan(loader) loads these one at a time, and names the one at fault")
+
+    def _pose(self, worker: int) -> None:
+        pose_as_worker(self.dataset, worker, self.workers, seed=worker)
+        if self.init is not None:
+            self.init(worker)

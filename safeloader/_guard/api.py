@@ -1,0 +1,93 @@
+"""`guard` and its handle."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+from torch import nn
+from typing_extensions import Self
+
+from .._checks.table import read_ignore
+from .._core import log
+from .._core.boundary import Boundary
+from .._core.findings import Finding
+from .._core.journal import Journal
+from .._core.options import Options, read_log_path, read_mode
+from .._core.text import brief
+
+
+class Guard:
+    """The handle that `guard` returns. As a context manager, it removes the guard on the way out."""
+
+    def __init__(self, findings: list[Finding], remove: Callable[[], None] = lambda: None) -> None:
+        self.findings, self._remove = findings, remove
+
+    def remove(self) -> None:
+        self._remove()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.remove()
+
+    def __call__(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise TypeError(_NOT_THE_MODEL)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"a guard handle has no {name!r}. {_NOT_THE_MODEL}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a model may keep its own handle, and its copies are not guarded
+
+
+_NOT_THE_MODEL = (
+    "guard returns a handle, not the model: write `guard(model)`, not `model = guard(model)`, then call model(x)"
+)
+
+
+def guard(
+    module: nn.Module, *, batch_size: int | None = None, mode: str | None = None, ignore: str | Iterable[str] = ()
+) -> Guard:
+    """Report the layer of a model or loss that reads the batch axis as something else. The module is guarded in place.
+
+    Args:
+        batch_size: The batch size, for inputs that no `SafeDataLoader` has yielded.
+        mode: `"strict"`, `"warn"` or `"off"`. By default `SAFELOADER_MODE`, else strict.
+        ignore: The id of a check to switch off, or several.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"guard takes an nn.Module, such as a model or nn.MSELoss(), not {brief(module)}")
+    if batch_size is not None and (
+        isinstance(batch_size, bool) or not isinstance(batch_size, numbers.Integral) or batch_size < 1
+    ):
+        raise ValueError(f"batch_size must be a positive int or None, not {brief(batch_size)}")
+    options = Options(read_mode(mode), ignore=read_ignore(ignore), log=read_log_path())
+    if options.mode != "off":
+        log.start(options.log)
+    boundary, journal = Boundary(), Journal()
+    with boundary.around("the guard"):
+        return _install(module, batch_size, options)
+    for finding in boundary.take() if options.mode != "off" else ():
+        journal.warn_once(finding, options)
+    return Guard(journal.findings)
+
+
+def _install(module: nn.Module, batch_size: int | None, options: Options) -> Guard:
+    # These use private names of torch, which a torch that only loads data need not have.
+    from . import compat, compiled, entry
+    from .reporter import Reporter
+
+    original = compat.compiled_original(module)
+    module = original if original is not None else module
+    reporter = Reporter(module, batch_size, options)
+    earlier = getattr(vars(module).get(compat.CALL_SLOT), "reporter", None)
+    if earlier is not None and earlier.root() is module:
+        entry.detach(earlier)
+    if options.mode != "off":
+        compiled.define_op()
+        compat.hide_from_torchscript()
+        entry.attach(module, reporter, replace=True)
+    return Guard(reporter.findings, lambda: entry.detach(reporter))

@@ -1,0 +1,188 @@
+"""Where is the batch axis in a call's inputs? Best evidence first."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from .._core import history
+from .._core.history import Batch, Field
+from . import compat
+from .labels import MIXED, Kind, Label, on_axes
+
+
+class Evidence(NamedTuple):
+    size: int
+    inputs: list[tuple[torch.Tensor, Label]]
+    shuffled: bool = False
+    guessed: bool = False  # nothing is known, and axis 0 is only assumed
+
+
+class _Found(NamedTuple):
+    """`label` is None for a tensor that is one sample, or whose layout does not show the batch."""
+
+    label: Label | None
+    size: int = 0
+    shuffled: bool = False
+
+
+_NO_BATCH = _Found(None)
+_LIKE_A_SAMPLE = _Found(None, 1)  # by its shape alone, so a batch among the other inputs outweighs it
+
+
+def _axes_of_size(shape: Sequence[int], size: int) -> list[int]:
+    return [axis for axis, each in enumerate(shape) if each == size]
+
+
+def _hides_the_batch(tensor: torch.Tensor, batch: Batch, field: Field) -> bool:
+    """A custom collate may give several rows a sample, or drop some, and a later axis has the batch size by chance.
+
+    So where the first axis has another size, only what looks like padded time-major sequences is believed.
+    """
+    shape = field.shape
+    if batch.stacked or not batch.size or not shape or shape[0] == batch.size:
+        return False
+    sequences = len(shape) == 3 or (len(shape) == 2 and not tensor.is_floating_point())
+    rows = shape[0] % batch.size == 0 or any(other.shape == shape[:1] for other in batch.fields)
+    return not sequences or shape[1] != batch.size or rows
+
+
+def _as_view(tensor: torch.Tensor, whole: torch.Size, strides: Sequence[int], batch: Batch) -> _Found:
+    """`strides` leads from one sample to the next in the tensor that is viewed, under each hypothesis."""
+    assert batch.size is not None
+    if len(strides) == 1 and tensor.is_contiguous() and tensor.numel() == whole.numel():
+        return _Found(Label(Kind.BATCH, frozenset(strides)), batch.size, batch.shuffled)  # any reshape of the whole
+    places = [axis for axis in range(tensor.dim()) if tensor.stride(axis) in strides and tensor.shape[axis] > 1]
+    sizes = {tensor.shape[axis] for axis in places}
+    if len(places) != len(strides) or len(sizes) != 1 or max(sizes) > batch.size:
+        return _NO_BATCH
+    return _Found(on_axes(tensor.shape, places), sizes.pop(), batch.shuffled)
+
+
+def _in_field(tensor: torch.Tensor, batch: Batch, field: Field) -> _Found:
+    if batch.size is None or field.single or _hides_the_batch(tensor, batch, field):
+        return _NO_BATCH
+    if batch.size == 1:
+        return _Found(Label(Kind.BATCH), 1) if tensor.shape == field.shape and field.shape[:1] == (1,) else _NO_BATCH
+    axes = [0] if batch.stacked else _axes_of_size(field.shape, batch.size)
+    return _as_view(tensor, field.shape, [field.strides[axis] for axis in axes if field.shape], batch)
+
+
+def _sizes(shape: Sequence[int]) -> list[int]:
+    return sorted(size for size in shape if size != 1)
+
+
+def _could_be_copy(tensor: torch.Tensor, field: Field) -> bool:
+    if tensor.grad_fn is not None or _sizes(tensor.shape) != _sizes(field.shape):
+        return False
+    if len(_sizes(field.shape)) > 1 or tensor.shape == field.shape:
+        return True
+    # One axis is little to go by: one latent code, or a preview of it, looks like the labels.
+    return torch.is_grad_enabled() and tensor.shape[:1] != (1,)
+
+
+def _axes_in_copy(copy: torch.Tensor, size: int, fields: Sequence[Field]) -> list[int]:
+    axes = _axes_of_size(copy.shape, size)
+    lines = [torch.tensor(field.line, device="cpu").to(copy.dtype).tolist() for field in fields if field.line]
+    telling = [line for line in lines if len(set(line)) > 1]  # padding is the same along any axis
+    return [axis for axis in axes if telling and history.middle_line(copy, axis) in telling] or axes
+
+
+def _as_copy(tensor: torch.Tensor, copy: torch.Tensor, batches: Sequence[Batch]) -> _Found | None:
+    """`tensor` is `copy` or a view of it."""
+    for batch in batches:
+        if not (fields := [field for field in batch.fields if _could_be_copy(copy, field)]):
+            continue
+        if batch.size is None or batch.size == 1 or fields[0].single or _hides_the_batch(copy, batch, fields[0]):
+            return _in_field(tensor, batch, fields[0])
+        if axes := _axes_in_copy(copy, batch.size, fields):
+            if tensor is copy:
+                return _Found(on_axes(copy.shape, axes), batch.size, batch.shuffled)
+            return _as_view(tensor, copy.shape, [copy.stride(axis) for axis in axes], batch)
+    return None
+
+
+def _is_like_a_sample(tensor: torch.Tensor, batches: Sequence[Batch]) -> bool:
+    """With or without an axis of 1 in front, unless that is what the loader has just yielded."""
+    shapes = [field.shape[1:] for batch in batches if batch.stacked for field in batch.fields]
+    alone = tensor.shape[:1] == (1,) and tensor.shape[1:] in shapes and all(batch.size != 1 for batch in batches[:1])
+    return alone or tensor.shape in shapes
+
+
+def _locate(tensor: torch.Tensor, batches: Sequence[Batch]) -> _Found | None:
+    storage = tensor.untyped_storage()
+    for batch in batches:
+        for field in batch.fields:
+            if field.storage() is storage:
+                return _in_field(tensor, batch, field)
+    base = compat.viewed(tensor)
+    found = None if base is None or _is_like_a_sample(base, batches) else _as_copy(tensor, base, batches)
+    if base is not None and found is not None and (found.label or tensor.numel() != base.numel()):
+        return found
+    # Before copies, since one image of 3 channels may have the sizes of a batch of 3 masks.
+    return _LIKE_A_SAMPLE if _is_like_a_sample(tensor, batches) else _as_copy(tensor, tensor, batches)
+
+
+def _hypotheses(tensors: Sequence[torch.Tensor], size: int) -> list[tuple[torch.Tensor, Label]]:
+    return [(tensor, on_axes(tensor.shape, _axes_of_size(tensor.shape, size))) for tensor in tensors]
+
+
+def _led_by(tensors: Sequence[torch.Tensor], size: int) -> list[tuple[torch.Tensor, Label]]:
+    return _hypotheses([tensor for tensor in tensors if tensor.shape[0] == size], size)
+
+
+def _outermost(tensor: torch.Tensor) -> int:
+    """The size of the axis that comes first in memory, which a transpose does not change."""
+    return max((stride * (size > 1), size) for stride, size in zip(tensor.stride(), tensor.shape))[1]
+
+
+def _is_time_major(tensor: torch.Tensor, sizes: Sequence[int | None]) -> bool:
+    """True for the transpose of a micro-batch, a doubled batch or another loader's, whatever its length."""
+    rows, length = _outermost(tensor), tensor.shape[0]
+    return rows != length and (rows in sizes or length % rows == 0 or rows == 2 * length)
+
+
+def _was_led_by(tensor: torch.Tensor, size: int) -> bool:
+    """True also after a transpose. A later axis of that size is not enough: the last batch may be shorter."""
+    return size in (tensor.shape[0], _outermost(tensor))
+
+
+def gather(tensors: Sequence[torch.Tensor], batch_size: int | None, has_taken_batches: bool) -> Evidence | None:
+    """None means that the inputs hold no batch, or none that can be found."""
+    tensors = [
+        tensor for tensor in tensors if tensor.dim() and tensor.numel() and not isinstance(tensor, torch.nn.Parameter)
+    ]
+    batches = history.recent()
+    found = [(tensor, _locate(tensor, batches)) for tensor in tensors]
+    others = [tensor for tensor, place in found if place is None]
+    located = [(tensor, place) for tensor, place in found if place is not None and place.label is not None]
+    if located:
+        first = max((place for _, place in located), key=lambda place: place.size > 1)
+        inputs = [(tensor, place.label) for tensor, place in located if place.size == first.size and place.label]
+        others += [tensor for tensor, place in found if place is _LIKE_A_SAMPLE]
+        apart = [(tensor, MIXED) for tensor, place in found if place is _NO_BATCH]
+        return Evidence(first.size, inputs + _led_by(others, first.size) + apart, first.shuffled)
+    if batch_size is not None:
+        inputs = _hypotheses([tensor for tensor in others if _was_led_by(tensor, batch_size)], batch_size)
+        return Evidence(batch_size, inputs) if inputs else None
+    # Where a size equals the batch size, a loss's two inputs may both look like samples. Only one was computed.
+    computed = [tensor.grad_fn is not None for tensor in tensors]
+    is_loss = computed in ([True, False], [False, True]) and tensors[0].shape != tensors[1].shape
+    usable = [tensor for tensor, place in found if place is None or (is_loss and place is _LIKE_A_SAMPLE)]
+    return _unlocated(tensors, has_taken_batches) if tensors and len(usable) == len(tensors) else None
+
+
+def _unlocated(tensors: Sequence[torch.Tensor], has_taken_batches: bool) -> Evidence | None:
+    training = torch.is_grad_enabled()
+    live = [loader.batches[-1] for loader in list(history.live.values()) if loader.batches]
+    upright = [tensor for tensor in tensors if not _is_time_major(tensor, [batch.size for batch in live])]
+    for batch in live if training else ():
+        if batch.size and batch.size > 1 and (inputs := _led_by(upright, batch.size)):
+            return Evidence(batch.size, inputs, batch.shuffled)
+    if any(batch.size is None or batch.size == 1 for batch in live) or (not training and (live or has_taken_batches)):
+        return None
+    size = max(tensors, key=lambda tensor: tensor.dim()).shape[0]
+    inputs = [(tensor, on_axes(tensor.shape, [0])) for tensor in tensors if tensor.shape[0] == size]
+    return Evidence(size, inputs, guessed=True)

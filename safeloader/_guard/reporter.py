@@ -1,0 +1,98 @@
+"""One guard's verdicts become findings, and then errors or warnings."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterable
+
+from torch import nn
+
+from .._core.boundary import Boundary, not_checked
+from .._core.errors import BatchAxisError
+from .._core.findings import Finding, amend
+from .._core.journal import Journal
+from .._core.options import Options
+from .rules import CONVOLUTIONS, SEQUENCE_LAYERS, Verdict
+from .tracker import current_function, current_line
+
+_SPEAK_FOR_THEMSELVES = (*CONVOLUTIONS, *SEQUENCE_LAYERS, nn.Linear)
+
+
+def _spoken(name: str) -> str:
+    return f"layer {name}" if name[0].isdigit() else name
+
+
+def add_notes(error: Exception, findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        if finding.check != "not-checked":
+            vars(error).setdefault("__notes__", []).append(f"safeloader: {finding.check}: {finding}")
+
+
+class Reporter:
+    def __init__(self, root: nn.Module, batch_size: int | None, options: Options) -> None:
+        self.root = weakref.ref(root)
+        self.batch_size = batch_size
+        self.journal, self.options = Journal(), options
+        self.has_taken_batches = False
+        self.takes_single_images = False
+        self.boundary = Boundary()
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self.journal.findings
+
+    def report(self, verdict: Verdict, module: nn.Module, size: int) -> Finding | None:
+        """Raises for an error in strict mode. Otherwise returns the finding, unless it is ignored."""
+        if verdict.check in self.options.ignore:
+            return None
+        finding = self._finding(verdict, module, size)
+        raises = finding.level == "error" and self.options.mode == "strict"
+        self._issue(amend(finding, action="raised" if raises else "delivered"))
+        return finding
+
+    def not_checked(self, problem: str, advice: str) -> None:
+        self.journal.warn_once(not_checked(problem, advice), self.options)
+
+    def flush(self) -> None:
+        """Say which of the guard's own steps have failed."""
+        for finding in self.boundary.take():
+            self.journal.warn_once(finding, self.options)
+
+    def _issue(self, finding: Finding) -> None:
+        key = (finding.check, finding.layer, finding.level)
+        if finding.action != "raised":
+            self.journal.warn_once(finding, self.options, key)
+        else:
+            raise BatchAxisError(
+                self.journal.record([finding], self.options)[0] if self.journal.is_news(key) else finding
+            )
+
+    def _finding(self, verdict: Verdict, module: nn.Module, size: int) -> Finding:
+        root = self.root()
+        names = {id(each): name for name, each in root.named_modules()} if root is not None else {}
+        name, kind = names.get(id(module)), type(module).__name__
+        subject = f"{_spoken(name)} ({kind})" if name else kind
+        function = current_function() or verdict.function
+        if function and not isinstance(module, _SPEAK_FOR_THEMSELVES):
+            subject = f"{function} in {subject}"
+        origin, advice = verdict.origin, list(verdict.help)
+        if root is not None and verdict.check == "batch-as-channels" and size > 1:
+            with contextlib.suppress(IndexError):
+                last_name, last = [(n, each) for n, each in root.named_modules() if isinstance(each, CONVOLUTIONS)][-1]
+                if last.out_channels == size and getattr(module, "in_channels", None) == size:
+                    advice.insert(
+                        1,
+                        f"{_spoken(last_name or kind)} has out_channels={size}, the batch size too; it likely needs 1",
+                    )
+        advice.append(f'if this is meant, pass ignore="{verdict.check}" to guard')
+        return Finding(
+            verdict.check,
+            f"{subject} {verdict.problem}",
+            verdict.level,
+            layer=name or kind,
+            got=verdict.got,
+            at=current_line(),
+            origin=origin and f"{origin.text}{f' at {origin.line}' if origin.line else ''}",
+            help=tuple(advice),
+        )

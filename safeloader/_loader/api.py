@@ -1,0 +1,220 @@
+"""`SafeDataLoader`, `wrap` and `safe_collate`."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader, Dataset, default_collate, default_convert
+
+from .._core.findings import Finding
+from .._core.journal import Journal
+from .._core.options import Options, suggestion
+from .collate import CheckedCollate
+from .link import or_torchs
+from .options import NAMES, read_options, start_log
+from .state import LoaderState
+from .trainers import innermost_loader, share_on_rebuild
+
+_T_co = TypeVar("_T_co", covariant=True)
+_Loader = TypeVar("_Loader")
+
+
+def _unwrapped(collate: Any) -> tuple[Any, CheckedCollate | None]:
+    return (collate.collate, collate) if isinstance(collate, CheckedCollate) else (collate, None)
+
+
+def _state_for(dataset: Any, earlier: CheckedCollate | None) -> LoaderState:
+    """A trainer's rebuild passes our collate back in, with the same dataset."""
+    if earlier is not None and earlier.owner is not None:
+        return earlier.owner if earlier.owner.dataset_id == id(dataset) else LoaderState(None, dataset)
+    return LoaderState(Journal(shared=earlier.findings if earlier else None), dataset)
+
+
+class CheckedLoader(DataLoader[_T_co]):
+    """What `SafeDataLoader` and a wrapped loader have in common."""
+
+    _options: Options
+    _checks: LoaderState
+    _foreign_names: Collection[str] = ()  # of options, which a wrapped loader uses for attributes of its own
+    _ahead_of: weakref.ref[Any] | None = None
+    _iterator: Any
+    collate_fn: Any
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What this loader has reported: all of it, or the first and the latest 500."""
+        return self._checks.journal.findings
+
+    @property
+    def indices(self) -> list[Any] | None:
+        """The dataset indices in the batch last yielded, substitutes included. None where they are not known."""
+        outer = self._ahead_of() if self._ahead_of else None
+        return self._checks.history.keys[0 if outer is not None and not outer.end_of_dataloader else 1]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in NAMES and name not in self._foreign_names:
+            self._set_option(name, value)
+        elif name == "collate_fn":
+            value = _unwrapped(value)[0]
+            if self._options.mode != "off":
+                value = CheckedCollate(value, self._options, self._checks, self.findings)
+            else:
+                value = or_torchs(value, self.batch_sampler is not None)
+        super().__setattr__(name, value)
+
+    def _set_option(self, name: str, value: Any) -> None:
+        options = start_log(read_options({name: value}, self._options, resets=True))
+        if hasattr(self, "_stock"):
+            type(self)._options = options
+        else:
+            self._options = options
+        self.collate_fn = self.collate_fn
+        self._iterator = None
+
+    def __iter__(self) -> Any:
+        if getattr(getattr(self, "_iterator", None), "has_lost_workers", False):
+            self._iterator = None
+        return super().__iter__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_checks", "_ahead_of")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _checks=LoaderState(None, state.get("dataset")))
+        self.collate_fn = self.collate_fn
+
+
+class SafeDataLoader(CheckedLoader[_T_co]):
+    """A `DataLoader` that checks every sample and names the one at fault. It takes all of `DataLoader`'s arguments.
+
+    Args:
+        schema: What one sample looks like, such as `"3×H×W"` or `("float32[T, 80]", "int[] in 0..9")`.
+        mode: `"strict"`, `"warn"` or `"off"`. By default `SAFELOADER_MODE`, else strict.
+        on_error: `"raise"`, `"replace"` or `"drop"`: what to do with a bad sample, whatever the mode.
+        max_errors: How many samples may be left out in an epoch: a count, or 10 plus a share of those seen (0.05).
+        source: A function from index to file path, where the file is not found without it.
+        ignore: The id of a check to switch off, or several.
+        replay: Whether a bad sample may be loaded again, in a child process, to find its file and transform. By default
+            `SAFELOADER_REPLAY`, else only for an error that is about to be raised.
+    """
+
+    __module__ = "safeloader"
+
+    def __init__(
+        self,
+        dataset: Dataset[_T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: Any = None,
+        *,
+        schema: Any = None,
+        mode: str | None = None,
+        on_error: str | None = None,
+        max_errors: int | float | None = None,
+        source: Callable[[Any], Any] | None = None,
+        ignore: str | Iterable[str] = (),
+        replay: bool | None = None,
+        **others: Any,
+    ) -> None:
+        if isinstance(ignore, Iterator):
+            ignore = tuple(ignore)
+        given = dict(zip(NAMES, (schema, mode, on_error, max_errors, source, ignore, replay)))
+        earlier = _unwrapped(collate_fn)[1]
+        inherited = earlier.options if earlier else None
+        self._options, self._checks = start_log(read_options(given, inherited)), _state_for(dataset, earlier)
+        vars(self).update(given, mode=self._options.mode)  # Lightning rebuilds a loader from its attributes
+        try:
+            super().__init__(
+                dataset,
+                batch_size,
+                shuffle,
+                sampler,
+                batch_sampler,
+                num_workers,
+                collate_fn,
+                pin_memory,
+                drop_last,
+                timeout,
+                worker_init_fn,
+                multiprocessing_context,
+                generator,
+                **others,
+            )
+        except TypeError:
+            known = [*inspect.signature(DataLoader.__init__).parameters, *NAMES]
+            for name in (name for name in others if name not in known):
+                raise TypeError(f"SafeDataLoader has no argument {name!r}{suggestion(name, known)}") from None
+            raise
+        share_on_rebuild(self)
+
+
+def _wrapped_class(stock: Any, options: Options, state: LoaderState, foreign: Collection[str]) -> Any:
+    """The checks live on the class, so that they survive a rebuild even where the constructor drops `collate_fn`."""
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        return _rewrapped, (stock, self._options, foreign), self.__getstate__()
+
+    body = {"_options": options, "_checks": state, "_stock": stock, "_foreign_names": foreign, "__reduce_ex__": reduce}
+    return type(stock)(stock.__name__, (CheckedLoader, stock), {**body, "__module__": stock.__module__})
+
+
+def _rewrapped(stock: type, options: Options, foreign: Collection[str]) -> Any:
+    return object.__new__(_wrapped_class(stock, options, LoaderState(), foreign))
+
+
+def wrap(loader: _Loader, **options: Any) -> _Loader:
+    """Put the checks on a loader that someone else built, and return it. The options are `SafeDataLoader`'s."""
+    inner = innermost_loader(loader)
+    if inner is None:
+        raise TypeError(f"wrap takes a DataLoader, not a {type(loader).__name__}; for a dataset, use SafeDataLoader")
+    add_checks(inner, options)
+    if "base_dataloader" in vars(loader):
+        vars(inner)["_ahead_of"] = weakref.ref(loader)  # Accelerate fetches one batch ahead of the one it yields
+    elif inner is not loader:
+        vars(loader)["findings"] = getattr(inner, "findings", [])
+    return loader
+
+
+def add_checks(loader: Any, given: dict[str, Any], foreign: Collection[str] = ()) -> None:
+    """The loader's attributes that are named as options stay its own, and so do those in `foreign`."""
+    earlier, ours = _unwrapped(loader.collate_fn)[1], isinstance(loader, CheckedLoader)
+    inherited = loader._options if ours else earlier.options if earlier else None
+    options = start_log(read_options(given, inherited))
+    if getattr(loader, "_initial_iter_for_state_dict", False):  # a StatefulDataLoader that has started early
+        loader.load_state_dict(loader.state_dict())
+    if isinstance(loader, SafeDataLoader):
+        vars(loader).update(given, _options=options, mode=options.mode)
+    else:
+        state = loader._checks if ours else _state_for(loader.dataset, earlier)
+        foreign = loader._foreign_names if ours else {*foreign, *(name for name in NAMES if hasattr(loader, name))}
+        loader.__class__ = _wrapped_class(getattr(loader, "_stock", type(loader)), options, state, foreign)
+    loader.collate_fn = loader.collate_fn
+    loader._iterator = None
+
+
+def _as_torch_would(samples: Any) -> Any:
+    return default_collate(samples) if isinstance(samples, list) else default_convert(samples)
+
+
+def safe_collate(collate_fn: Callable[[Any], Any] | None = None, **options: Any) -> Callable[[Any], Any]:
+    """The sample checks as a collate function, for code that builds its own loader. It takes the same options."""
+    if collate_fn is not None and not callable(collate_fn):
+        raise TypeError("safe_collate takes a collate function: write safe_collate() or safe_collate(pad, schema=...)")
+    collate, earlier = _unwrapped(collate_fn)
+    inherited = earlier.options if earlier else None
+    parsed = start_log(read_options(options, inherited))
+    if parsed.mode == "off":
+        return collate if collate is not None else _as_torch_would
+    return CheckedCollate(collate, parsed, None, earlier.findings if earlier else [])

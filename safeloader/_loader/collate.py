@@ -1,0 +1,133 @@
+"""The collate function that carries the checks: the one thing that every trainer keeps when it rebuilds a loader."""
+
+from __future__ import annotations
+
+import dataclasses
+import mmap
+import os
+import threading
+from collections.abc import Hashable
+from typing import Any
+
+from torch.utils.data import DataLoader, get_worker_info
+
+from .._core.boundary import Boundary, not_checked
+from .._core.findings import Finding
+from .._core.journal import Journal
+from .._core.options import Options
+from .._workers.batch import LoadedBatch
+from .._workers.status import WorkerStatus
+from . import compat
+from .assemble import assemble
+from .context import FetchContext
+from .fetch import options_in_charge
+from .link import Link, or_torchs
+from .recorder import EpochRecorder
+from .replacements import Replacements
+from .start import start_epoch
+from .state import LoaderState
+from .trainers import Start, samplers_of, split_collate
+
+_MOST_LOADERS = 64
+_BYPASSED = (
+    "safe_collate was not called by a DataLoader itself, so it cannot name indices or files, or catch load errors"
+)
+
+
+class CheckedCollate:
+    """Wraps `collate`, where None stands for torch's default. Seeing one of these, a loader's iterator becomes ours.
+
+    `owner` is the state of the `SafeDataLoader` or wrapped loader that made it. Each other loader that it serves has a
+    state of its own, whose findings go to `.findings` too.
+    """
+
+    def __init__(self, collate: Any, options: Options, owner: LoaderState | None, findings: list[Finding]) -> None:
+        vars(self).update(collate=collate, options=options, owner=owner, findings=findings)
+        vars(self).update(_states={}, _direct=None, _said=mmap.mmap(-1, 1))  # forked workers share this byte
+        boundary = Boundary()
+        with boundary.around("the set-up of the checks"):
+            compat.extend_iterators(_adopt)
+        for finding in boundary.take():
+            self.state_for(None).journal.warn_once(finding, options)
+
+    collate: Any
+    options: Options
+    owner: LoaderState | None
+    findings: list[Finding]
+    _states: dict[Hashable, LoaderState]
+    _direct: _Direct | None
+    _said: mmap.mmap
+
+    def state_for(self, loader: DataLoader[Any] | None) -> LoaderState:
+        """A trainer makes its loader anew after a resume, and `datasets` copies a dataset to remove its columns."""
+        key: Any = None
+        if loader is not None:
+            if self.owner is not None and self.owner.is_loaders_own(loader):
+                return self.owner
+            dataset = getattr(loader.dataset, "__dict__", {}).get("_fingerprint") or id(loader.dataset)
+            key = dataset, type(loader.dataset), type(samplers_of(loader)[-1])
+        state = self._states.pop(key) if key in self._states else LoaderState(Journal(self.findings))
+        self._states[key] = state
+        if len(self._states) > _MOST_LOADERS:
+            del self._states[next(iter(self._states))]
+        return state
+
+    def __call__(self, samples: Any) -> Any:
+        """Only code that bypasses our fetcher gets here."""
+        batched, in_charge = isinstance(samples, (list, tuple)), options_in_charge()
+        if self._direct is None or self._direct.pid != os.getpid():
+            self._direct = _Direct(self.collate, self.options, self.state_for(None), batched)
+        if in_charge == self.options:
+            return self._direct.link(samples)
+        batch = self._direct.run(samples)
+        if in_charge is None and not self._said[0] and getattr(get_worker_info(), "id", 0) == 0:
+            self._said[0] = 1
+            advice = "pass it as collate_fn with nothing around it, or use safeloader.wrap(loader)"
+            self.state_for(None).journal.warn_once(not_checked(_BYPASSED, advice), self.options)
+        return batch
+
+    def __getattr__(self, name: str) -> Any:
+        # Trainers look for attributes such as `tokenizer` on a collator.
+        if name.startswith("__") or "collate" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.collate, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        inner = vars(self).get("collate") if name not in vars(self) else None
+        setattr(inner, name, value) if hasattr(inner, name) else super().__setattr__(name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = dataclasses.replace(self.options, source=None) if compat.is_spawning() else self.options
+        return CheckedCollate, (self.collate, options, None, [])
+
+    def __repr__(self) -> str:
+        return f"safe_collate({'' if self.collate is None else repr(self.collate)})"
+
+
+def _adopt(iterator: Any, loader: DataLoader[Any]) -> None:
+    prepare, checked = split_collate(getattr(loader, "collate_fn", None))
+    if isinstance(checked, CheckedCollate):
+        state, boundary = checked.state_for(loader), Boundary()
+        with boundary.around("the set-up of the checks"):
+            start_epoch(iterator, loader, checked.collate, prepare, checked.options, state)
+        for finding in boundary.take():
+            state.journal.warn_once(finding, checked.options)
+
+
+class _Direct:
+    """The checks with nothing to go by but the samples: they are named by their place in the batch."""
+
+    def __init__(self, collate: Any, options: Options, state: LoaderState, batched: bool) -> None:
+        self.pid, self._lock = os.getpid(), threading.RLock()
+        self.link = Link(or_torchs(collate, batched), options, batched)
+        self._context = FetchContext(self.link, None, WorkerStatus.unwatched(), Replacements(None, None, None, batched))
+        self._context.worker = getattr(get_worker_info(), "id", None)
+        self._state = state
+        self._recorder: EpochRecorder | None = None
+
+    def run(self, samples: Any) -> Any:
+        with self._lock:
+            if self._recorder is None:
+                self._recorder = EpochRecorder(self._state, self.link.options, None, Start())
+            batch = LoadedBatch(list(samples) if self.link.batched else [samples])
+            return self._recorder.open(assemble(self._context, batch))

@@ -1,0 +1,63 @@
+"""What one fetcher works with, and remembers from batch to batch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from .._checks.drift import DriftWatch
+from .._checks.inspector import Inspector
+from .._checks.mismatch import ShapeCensus
+from .._core.boundary import Boundary
+from .._core.faults import Fault
+from .._core.fields import FieldPath, Layout
+from .._diagnose.culprit import Diagnoser
+from .._diagnose.patterns import Survey
+from .._workers.buffers import Pool
+from .._workers.status import WorkerStatus
+from .._workers.transport import Sender
+from .link import Link
+from .replacements import Replacements
+from .result import BatchResult
+from .stacker import Stacker
+
+
+@dataclasses.dataclass
+class FetchContext:
+    link: Link
+    dataset: Any  # None where only the samples are known
+    status: WorkerStatus
+    replacements: Replacements
+    pool: Pool | None = None
+    sender: Sender | None = None  # None in the main process
+    worker: int | None = None
+    workers: int = 1
+
+    def __post_init__(self) -> None:
+        self.options = self.link.options
+        self.boundary = Boundary()
+        self.inspector = Inspector(self.options, self.dataset, self.boundary)
+        self.diagnoser = Diagnoser(self.dataset, self.boundary)
+        self.census = ShapeCensus()
+        self.drift = DriftWatch(self.workers)
+        self.default = self.link.batched and self.link.collate is default_collate
+        self.stacker = Stacker(self.options, self.pool)
+        self.survey: Survey = []
+
+    def may_replay(self, raising: bool) -> bool:
+        """A worker runs ahead of the training loop, which may stop before it gets to this batch's error."""
+        return self.options.replays(raising) and (self.options.replay or self.status.wait_for_turn())
+
+    def collate(self, samples: list[Any]) -> Any:
+        return self.link.collate(samples if self.link.batched else samples[0])
+
+    def serialize(self, batch: Any) -> Any:
+        return batch if self.sender is None else self.sender.serialize(batch)
+
+    def inspect_layout(self, result: BatchResult, layout: Layout, declared: Collection[FieldPath]) -> list[Fault]:
+        """The checks of a layout that all the samples of a batch share."""
+        result.shapes, drifted = self.drift.see(result.seen, layout, declared)
+        return self.inspector.of_layout(layout) + drifted

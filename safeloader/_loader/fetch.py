@@ -1,0 +1,205 @@
+"""Our fetchers, which take the place of torch's in whichever process loads the samples."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from typing import Any
+
+from torch.utils.data import IterableDataset, default_collate, get_worker_info
+
+from .._checks.workers import WorkerProbe
+from .._core.boundary import Boundary
+from .._core.datasets import loads_in_bulk, plain_key
+from .._core.errors import warn
+from .._core.foreign import may_fail
+from .._core.options import Options
+from .._core.randomness import RandomState
+from .._diagnose.streams import Provenance
+from .._workers.batch import LoadedBatch
+from .._workers.lookahead import SavedIterator, is_stateful
+from .._workers.readers import BulkReader, MapReader
+from .._workers.status import COLLATING, IDLE, INTERRUPTED, WorkerStatus
+from .._workers.stream import StreamReader
+from .._workers.transport import Sender
+from .assemble import assemble, passed
+from .context import FetchContext
+from .gather import Gather
+from .link import Link
+from .plan import Unplanned
+from .replacements import Replacements
+from .rescue import prepared
+from .result import BatchResult, contents_of
+
+_SLOW_BATCH = 0.01  # seconds; enough to hide a snapshot of the random state
+
+_thread = threading.local()
+
+
+def options_in_charge() -> Options | None:
+    """Those of the fetcher that is running in this thread. A `safe_collate` inside its collate has nothing to add."""
+    return getattr(_thread, "options", None)
+
+
+def make_fetcher(link: Link, dataset: Any, drop_last: bool) -> Fetcher | None:
+    """None leaves the epoch to torch's fetcher, and the iterator then says that it is not checked."""
+    if link.prefetch and link.pid == os.getpid():
+        return None  # a worker that is a thread
+    boundary = Boundary()
+    with boundary.around("the set-up of the checks"):
+        return (
+            StreamFetcher(link, dataset, drop_last)
+            if isinstance(dataset, IterableDataset)
+            else MapFetcher(link, dataset)
+        )
+    warn(boundary.take()[0])
+    return None
+
+
+class Fetcher:
+    def __init__(self, link: Link, dataset: Any) -> None:
+        self.dataset, self._link = dataset, link
+        self._lock = threading.RLock()  # threads that share an iterator load side by side, and stack one at a time
+        self._probe: WorkerProbe | None = None
+        info = get_worker_info() if link.prefetch else None
+        status, pool = link.worker_end(info.id, info.num_workers) if info else (WorkerStatus.unwatched(), link.pool)
+        sender = Sender(link.token, info.id, pool) if info and pool else None
+        replacements = Replacements(self._make_reader(status), dataset, link.sampler, link.batched)
+        self._context = FetchContext(
+            link,
+            dataset,
+            status,
+            replacements,
+            pool,
+            sender,
+            info.id if info else None,
+            info.num_workers if info else 1,
+        )
+        if info is not None and info.num_workers > 1:
+            with self._context.boundary.around("the checks between workers"):
+                self._probe = WorkerProbe(dataset, link.handles, link.options.ignore)
+
+    def _make_reader(self, status: WorkerStatus) -> MapReader | BulkReader | StreamReader:
+        raise NotImplementedError
+
+    def _result(self, given: Any) -> BatchResult:
+        raise NotImplementedError
+
+    def fetch(self, keys: Any) -> Any:
+        context, stage = self._context, IDLE
+        outer, _thread.options = options_in_charge(), context.options
+        try:
+            result = self._result(keys)
+            result.worker = context.worker
+            if result.keys and type(result.keys[0]) is not int:
+                result.keys = plain_key(result.keys)
+            return result if context.sender is None else context.sender.send(contents_of(result))
+        except SystemExit as error:
+            context.status.note_exit(error)
+            stage = context.status.activity().stage
+            raise
+        except KeyboardInterrupt:
+            stage = INTERRUPTED
+            raise
+        finally:
+            _thread.options = outer
+            context.status.set_stage(stage)
+
+    def _assemble(self, batch: LoadedBatch) -> BatchResult:
+        context, snapshot = self._context, None
+        batch.samples = prepared(self._link.prepare, batch.samples)
+        if (probe := self._probe) is not None:
+            self._probe = None
+            with context.boundary.around("the checks between workers"):
+                snapshot = probe.snapshot(batch.samples)
+                self._probe = None if probe.done else probe
+        context.status.set_stage(COLLATING)
+        with self._lock:
+            result = assemble(context, batch)
+        result.snapshot = snapshot
+        return result
+
+
+class MapFetcher(Fetcher):
+    def __init__(self, link: Link, dataset: Any) -> None:
+        super().__init__(link, dataset)
+        context = self._context
+        self._rescuing = link.options.rescue != "raised"
+        self._rewinds = link.options.replays(raising=not self._rescuing)
+        self._slow = True
+        self._gather: Gather | None = None
+        if context.default and context.pool and context.inspector.can_screen and (parts := Gather.parts(dataset)):
+            with contextlib.suppress(Unplanned):
+                if not context.stacker.has_a_handler([sample := parts[1][0]]):
+                    self._gather = Gather(*parts, context.stacker.make_plan(sample), context.pool)
+
+    def _make_reader(self, status: WorkerStatus) -> MapReader | BulkReader:
+        link = self._link
+        self._reader: MapReader | BulkReader
+        if link.batched and loads_in_bulk(self.dataset):
+            self._reader = BulkReader(self.dataset, status, link.collate is default_collate, link.options.replay)
+        else:
+            self._reader = MapReader(self.dataset, status)
+        return self._reader
+
+    def _result(self, given: Any) -> BatchResult:
+        batched = self._link.batched
+        keys = (given if type(given) is list else list(given)) if batched else [given]
+        if self._gather is not None and (result := self._gathered(self._gather, keys)) is not None:
+            return result
+        began, state = time.perf_counter(), RandomState() if self._slow and self._rewinds else None
+        batch = self._reader.read(keys, self._rescuing and "load" not in self._link.options.ignore, given)
+        batch.state = state
+        result = self._assemble(batch)
+        self._slow = time.perf_counter() - began > _SLOW_BATCH
+        if not batched and result.keys and type(plain_key(result.keys[0])) is list:
+            result.keys = result.keys[0]  # a batch sampler given as the sampler
+        return result
+
+    def _gathered(self, gather: Gather, keys: list[Any]) -> BatchResult | None:
+        context, serialized = self._context, None
+        with self._lock:
+            with may_fail():  # the ordinary path finds out why
+                serialized = context.serialize(gather(keys))
+            if serialized is None or context.boundary.has_news:
+                return None
+            if self._rescuing:
+                context.replacements.last_good = LoadedBatch([self.dataset[keys[0]]], keys[:1])
+            return passed(context, LoadedBatch(keys, keys), serialized, gather.plan)
+
+
+class StreamFetcher(Fetcher):
+    """`dataset`, `dataset_iter` and `ended` are named as in torch's fetcher: `StatefulDataLoader` saves them."""
+
+    def __init__(self, link: Link, dataset: Any, drop_last: bool) -> None:
+        super().__init__(link, dataset)
+        self._drop_last, self.ended = drop_last, False
+        self.dataset_iter: Any = self._reader.iterator
+        stateful = is_stateful(dataset) or is_stateful(self.dataset_iter)
+        # A stream that has no state resumes by being read again from its start.
+        shares, link.stream_batches = link.stream_batches if stateful else (), ()
+        self._skipped = shares and shares[self._context.worker or 0]
+        if stateful and link.options.rescue != "raised":
+            self.dataset_iter = SavedIterator(self._reader.iterator, self._reader.ahead)
+            self.dataset = self.dataset_iter if self._reader.iterator is dataset else dataset
+
+    def _make_reader(self, status: WorkerStatus) -> StreamReader:
+        self._reader = StreamReader(self.dataset, status, Provenance)
+        return self._reader
+
+    def _result(self, given: Any) -> BatchResult:
+        size = len(given) if self._link.batched else 1
+        with self._lock:
+            if self.ended:
+                raise StopIteration
+            if self._skipped:
+                self._reader.position, self._skipped = self._skipped * size, 0
+            batch = self._reader.read(size)
+            self.ended, self._reader.ended = self._reader.ended and self._link.batched, False
+        if not batch.faults and (not batch.samples or (self._drop_last and len(batch.samples) < size)):
+            raise StopIteration
+        if self._skipped is None:
+            batch.start = None
+        return self._assemble(batch)

@@ -1,0 +1,64 @@
+"""What one of our iterators hands to its fetchers, in the place of the collate function."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import signal
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import default_collate, default_convert
+
+from .._checks.handles import Handle
+from .._core.options import Options
+from .._workers.buffers import Pool
+from .._workers.status import IDLE, NEVER, NOT_YET, TURN, StatusTable, WorkerStatus
+from .replacements import SamplerCopy
+
+# Tells a persistent worker that its epoch is over. A process that has no handler for this signal ignores it.
+EPOCH_OVER = getattr(signal, "SIGURG", None)
+
+
+@dataclasses.dataclass
+class Link:
+    collate: Any
+    options: Options
+    batched: bool
+    sampler: SamplerCopy | None = None
+    prepare: Callable[[Any], Any] | None = None  # what a trainer does to the samples before our collate gets them
+    skips_empty: bool = False
+    stream_batches: tuple[int, ...] | None = ()
+    token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+    pid: int = dataclasses.field(default_factory=os.getpid)
+    table: StatusTable | None = None
+    prefetch: int = 0
+    persistent: bool = False
+    handles: list[Handle] = dataclasses.field(default_factory=list)
+    pool: Pool | None = None
+    _status: WorkerStatus | None = None
+
+    def __call__(self, samples: Any) -> Any:
+        """Only a stock fetcher calls this."""
+        return self.collate(self.prepare(samples) if self.prepare else samples)
+
+    def worker_end(self, worker: int, workers: int) -> tuple[WorkerStatus, Pool]:
+        """The worker's status, and its buffers for one epoch."""
+        if self._status is None:
+            self._status = self.table.take_up(worker) if self.table else WorkerStatus.unwatched()
+            if self.persistent and EPOCH_OVER is not None and signal.getsignal(EPOCH_OVER) == signal.SIG_DFL:
+                signal.signal(EPOCH_OVER, self._drop_buffers)
+        elif self._status.words[TURN] == NEVER:  # that was about the last epoch
+            self._status.words[TURN] = NOT_YET
+        # All workers together get two buffers more than they have batches in flight.
+        self.pool = Pool(self.prefetch + (2 if workers == 1 else worker < 2), shared=True)
+        return self._status, self.pool
+
+    def _drop_buffers(self, *details: object) -> None:
+        if self.pool is not None and self._status is not None and self._status.activity().stage == IDLE:
+            self.pool.clear()
+
+
+def or_torchs(collate: Any, batched: bool) -> Any:
+    return collate if collate is not None else default_collate if batched else default_convert

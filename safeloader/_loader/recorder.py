@@ -1,0 +1,84 @@
+"""Opening results in the main process, where findings are counted and issued as their batch is delivered."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from typing import Any, NoReturn
+
+from .._checks import handles
+from .._checks.table import ONCE
+from .._checks.workers import Comparison
+from .._core import history
+from .._core.boundary import Boundary
+from .._core.datasets import identity
+from .._core.errors import SafeLoaderWarning, sample_error
+from .._core.findings import Finding, amend
+from .._core.journal import EpochReport
+from .._core.options import Options
+from .result import BatchResult
+from .state import LoaderState
+from .trainers import Start
+
+
+class EpochRecorder:
+    """One epoch of one loader."""
+
+    def __init__(self, state: LoaderState, options: Options, dataset: Any, start: Start) -> None:
+        self._options, self._steadiness, self._owes_a_total = options, state.steadiness, False
+        self._stop = history.started(state.history, self) if dataset is not None else lambda: None
+        self._comparison = Comparison()
+        self.boundary = Boundary()
+        self.batches = start.batch
+        about = identity(dataset) if options.log and dataset is not None else None
+        self.epoch = EpochReport(state.journal, options, state.next_epoch(start), about, ONCE)
+
+    def open(self, result: BatchResult) -> Any:
+        findings = result.findings
+        self.batches += 1
+        self.epoch.seen += result.seen
+        if result.snapshot is not None and result.worker is not None:
+            with self.boundary.around("the checks between workers"):
+                self.warn(self._comparison.add(result.worker, result.snapshot))
+        if result.seen == 1 and result.stacked and not self._steadiness.confirms(result.shapes) and findings:
+            findings = [finding for finding in findings if finding.check != "drift"]
+        if findings:
+            if self._comparison.shares_handle:
+                advice = f"the sample may be fine, as the workers share an open file: {handles.ADVICE}"
+                findings = [amend(finding, help=(advice,)) for finding in findings]
+            if findings[0].action == "raised" and findings[0].check in self._options.ignore and result.cause:
+                self._raise_as_torch_would(result)
+            if not self._owes_a_total:  # an epoch with no findings leaves no finalizer
+                self._owes_a_total = bool(weakref.finalize(self, _close_quietly, self.epoch, os.getpid()))
+            self.epoch.report(findings, self.batches - 1, result.cause, result.stuck)
+        if self.boundary.has_news:
+            self.warn(self.boundary.take())
+        return result.batch
+
+    def _raise_as_torch_would(self, result: BatchResult) -> NoReturn:
+        live = result.cause.live if result.cause else None
+        if live is not None and not isinstance(live, StopIteration):
+            raise live
+        raise sample_error(result.findings[0], result.cause)
+
+    def warn(self, findings: list[Finding]) -> None:
+        """Of findings that belong to no one batch."""
+        if findings:
+            self.epoch.report([amend(finding, action="delivered") for finding in findings])
+
+    def finish(self) -> None:
+        self._stop()
+        self.warn([*self._comparison.at_end(), *self.boundary.take()])
+        self.epoch.close()
+
+    def abandon(self) -> None:
+        self._stop()
+        _close_quietly(self.epoch, os.getpid())
+
+
+def _close_quietly(epoch: EpochReport, pid: int) -> None:
+    """For a finalizer, where a warning that has been turned into an error has nobody to go to."""
+    if pid == os.getpid():
+        with contextlib.suppress(SafeLoaderWarning):
+            epoch.close()

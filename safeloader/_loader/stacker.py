@@ -1,0 +1,45 @@
+"""Stacking a batch by a plan, which is kept for as long as batches match it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._core.fields import TooDeep, walk
+from .._core.foreign import may_fail
+from .._core.options import Options
+from .._workers.buffers import Pool
+from . import compat
+from .plan import Plan, SuspectValues, default_is_cpu
+
+
+class Stacker:
+    def __init__(self, options: Options, pool: Pool | None) -> None:
+        self._options, self._pool = options, pool
+        self._plan: Plan | None = None
+        self._registered = compat.registered_types()
+
+    def make_plan(self, sample: Any) -> Plan:
+        return Plan(sample, self._options.schema, "non-finite" not in self._options.ignore, self._pool)
+
+    def stack(self, samples: list[Any]) -> tuple[Any, Plan] | None:
+        """The batch, if its samples are alike, fit the schema and hold no NaN."""
+        for fresh in (False, True):
+            with may_fail():  # samples that are not alike may raise anything, and the careful path finds out why
+                if fresh:
+                    self._plan = self.make_plan(samples[0])
+                if self._plan is not None and self._plan.on_cpu == default_is_cpu():
+                    if self._pool is not None:
+                        self._pool.begin()
+                    try:
+                        return self._plan.stack(samples), self._plan
+                    except SuspectValues:
+                        return None
+        return None
+
+    def has_a_handler(self, samples: list[Any]) -> bool:
+        """True if they hold a type for which someone has changed what `default_collate` does."""
+        try:
+            values = (value for sample in (samples if self._registered else ()) for _, value, _ in walk(sample))
+            return bool(self._registered) and any(isinstance(value, self._registered) for value in values)
+        except TooDeep:
+            return False

@@ -1,0 +1,71 @@
+"""Starting an epoch: an iterator that torch is setting up gets our mixin, and a link for its fetchers."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from .._checks.handles import open_handles
+from .._core.boundary import not_checked
+from .._core.log import is_distributed
+from .._core.options import Options
+from .._workers.buffers import Pool
+from .._workers.status import StatusTable
+from . import compat
+from .fetch import make_fetcher
+from .iterators import CheckedIterator, SavesItsEpoch
+from .link import Link, or_torchs
+from .replacements import SamplerCopy
+from .state import LoaderState
+from .supervise import SupervisedIterator
+from .trainers import start_of
+
+
+class _PortableLink(Link):
+    """A link that can go to a spawned worker."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Only a fork inherits open files. Only the main process calls `source`, so it may be a lambda.
+        return {**vars(self), "handles": [], "options": dataclasses.replace(self.options, source=None)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        compat.route_fetchers(Link, make_fetcher)
+
+
+@functools.cache
+def _extended(stock: Any, has_workers: bool) -> type:
+    mixins = (SupervisedIterator if has_workers else CheckedIterator, *[SavesItsEpoch] * hasattr(stock, "state_dict"))
+    return type(stock.__name__, (*mixins, stock), {})
+
+
+def start_epoch(
+    iterator: Any, loader: DataLoader[Any], collate: Any, prepare: Any, options: Options, state: LoaderState
+) -> None:
+    """`collate` is the user's own, or None for torch's."""
+    batched = loader.batch_sampler is not None
+    link = _PortableLink(or_torchs(collate, batched), options, batched, prepare=prepare)
+    if reason := compat.why_not_extensible(iterator, loader):
+        iterator._collate_fn = link.__call__
+        state.journal.warn_once(not_checked(f"this loader is not checked: {reason}"), options)
+        return
+    compat.route_fetchers(Link, make_fetcher)
+    start, plain = start_of(loader), compat.is_plain_iterator(iterator)
+    link.stream_batches = start.stream_batches
+    # Under torch.distributed a skipped batch would put the ranks out of step, and a trainer counts on `len(loader)`.
+    link.skips_empty = state.is_loaders_own(loader) and not is_distributed()
+    if options.rescue != "raised":
+        link.sampler = SamplerCopy(iterator._index_sampler, iterator._dataset)
+    if loader.num_workers:
+        link.prefetch, link.persistent = loader.prefetch_factor or 2, loader.persistent_workers
+        link.handles = [] if "shared-handle" in options.ignore else open_handles(loader.dataset)
+        link.table = StatusTable(loader.num_workers)
+    else:
+        link.pool = Pool(2, shared=False)
+    stock: Any = type(iterator)
+    iterator.__class__ = _extended(stock, loader.num_workers > 0)
+    iterator._collate_fn = link
+    iterator._adopt(loader, state, link, start, plain)

@@ -1,0 +1,84 @@
+"""What the loader knows of other libraries: where they put a loader, its collate and its place in the run."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+
+EPOCH_KEY = "_safeloader_epoch"  # added to a `StatefulDataLoader`'s state
+
+
+def innermost_loader(loader: Any) -> DataLoader[Any] | None:
+    """The `DataLoader` that does the work, or None if this is no loader."""
+    inner: Any = vars(loader).get("base_dataloader", loader) if hasattr(loader, "__dict__") else loader  # Accelerate's
+    inner = getattr(inner, "__dict__", {}).get("_dataloader", inner)  # Fabric's
+    stages = getattr(inner, "__dict__", {}).get("pipeline")  # webdataset's
+    inner = stages[0] if isinstance(stages, list) and stages and not isinstance(inner, DataLoader) else inner
+    return inner if isinstance(inner, DataLoader) else None
+
+
+def split_collate(collate: Any) -> tuple[Callable[[Any], Any] | None, Any]:
+    """The Hugging Face `Trainer` wraps a collator to remove columns first. Returns that step, and the collator."""
+    if type(collate).__name__ != "RemoveColumnsCollator" or not hasattr(collate, "data_collator"):
+        return None, collate
+    prepare = copy.copy(collate)
+    prepare.data_collator = list
+    return prepare, collate.data_collator
+
+
+def share_on_rebuild(loader: DataLoader[Any]) -> None:
+    """Lightning rebuilds some loaders from the arguments it saw. Passing on the collate shares their findings."""
+    arguments = vars(loader).get("__pl_saved_kwargs")
+    if arguments is not None and "collate_fn" not in vars(loader).get("__pl_saved_arg_names", ()):
+        arguments["collate_fn"] = loader.collate_fn
+
+
+def samplers_of(loader: DataLoader[Any]) -> list[Any]:
+    """The loader's sampler and those inside it, outermost first."""
+    chain: list[Any] = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
+    while len(chain) < 8:
+        held = getattr(chain[-1], "__dict__", {})
+        if (inner := held.get("batch_sampler", held.get("sampler"))) is None:
+            break
+        chain.append(inner)
+    return chain
+
+
+def shuffles(loader: DataLoader[Any]) -> bool:
+    sampler = samplers_of(loader)[-1]
+    random = isinstance(sampler, (RandomSampler, SubsetRandomSampler, WeightedRandomSampler))
+    return random or getattr(sampler, "shuffle", False) is True or type(sampler).__name__ == "RandomSampler"
+
+
+class Start(NamedTuple):
+    """Where in the run an iterator begins."""
+
+    epoch: int | None = None  # as given to `set_epoch`, or as saved
+    batch: int = 0
+    resumed: bool = False
+    # For each worker, the batches that its stream gave before the state was saved; None if that cannot be known.
+    stream_batches: tuple[int, ...] | None = ()
+
+
+def start_of(loader: DataLoader[Any]) -> Start:
+    held = [getattr(each, "__dict__", {}) for each in samplers_of(loader)]
+    epochs = [each.get("epoch") for each in held]
+    if isinstance(loader.dataset, IterableDataset):
+        epochs.append(inspect.getattr_static(loader.dataset, "epoch", None) and getattr(loader.dataset, "epoch", None))
+    epoch = next((each for each in epochs if type(each) is int), None)
+    skipped = sum(each.get("skip_batches", 0) for each in held)  # Accelerate's way to resume
+    state = getattr(loader, "next_iter_state", None)  # torchdata's
+    if not isinstance(state, dict):
+        return Start(epoch, skipped)
+    snapshot, workers = state.get("_snapshot", {}), max(loader.num_workers, 1)
+    saved = snapshot.get("_snapshot_step", state.get("_num_yielded", 0))
+    fetchers = [each.get("fetcher_state") or {} for each in snapshot.get("_worker_snapshots", {}).values()]
+    in_turn = workers == 1 or not any(each.get("fetcher_ended") for each in fetchers)
+    shares = tuple(len(range(worker, saved, workers)) for worker in range(workers)) if in_turn else None
+    return Start(
+        state.get(EPOCH_KEY, epoch or 0), skipped + saved + state.get("_steps_since_snapshot", 0), True, shares
+    )

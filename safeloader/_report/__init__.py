@@ -1,0 +1,1 @@
+"""A scan's report, its formats, and `exclude`."""

@@ -1,0 +1,217 @@
+"""`scan`."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import math
+import numbers
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from .._core.datasets import identity, length, load_one, spread
+from .._core.foreign import may_fail
+from .._core.journal import publish
+from .._core.randomness import random_state_kept
+from .._core.text import brief, printable
+from .._diagnose.child import why_no_fork
+from .._report.causes import cause_of
+from .._report.report import Report
+from . import probes, ranks
+from .compose import compose
+from .conclusion import Conclusion
+from .pool import CannotStart, InlinePool, ProcessPool
+from .progress import Progress
+from .tally import INTERRUPTED, NOWHERE, Tally
+from .target import Target, distinct, read_target
+from .verdict import Verdict
+from .work import Reading, Streaming
+
+PILOT = 100
+_MOST_WORKERS = 8
+
+
+def scan(
+    dataset_or_loader: Any,
+    *,
+    schema: Any = None,
+    num_workers: int | None = None,
+    limit: int | None = None,
+    timeout: float | None = 60,
+    source: Callable[[Any], Any] | None = None,
+    ignore: str | Iterable[str] = (),
+    progress: bool | None = None,
+    replay: bool | None = None,
+) -> Report:
+    """Load every sample of a dataset, a loader or a folder, and report all that are bad.
+
+    Under `torch.distributed` every rank must call it. They share the work, and each gets the whole report.
+
+    Args:
+        schema: What one sample should look like. By default the loader's, if it has one.
+        num_workers: By default the loader's, else one for each core, up to 8. With 0, a crash or hang ends the scan.
+        limit: Scan only the first so many samples.
+        timeout: The seconds that one sample may take.
+        source: A function from index to file path, where the file is not found without it.
+        ignore: The id of a check to switch off, or several.
+        progress: False prints nothing, neither progress nor the summary at the end.
+        replay: False never loads a sample again. By default the loader's, or `SAFELOADER_REPLAY`, or True.
+    """
+    with ranks.joined() as peers:
+        target = read_target(dataset_or_loader, schema, source, ignore, peers.size > 1, replay)
+        report = run_scan(target, peers, num_workers, limit, timeout, progress)
+    if progress is not False and peers.rank == 0:
+        print(printable(str(report), sys.stdout))
+    return report
+
+
+def run_scan(
+    target: Target, peers: ranks.Ranks, workers: int | None, limit: int | None, timeout: float | None, progress: Any
+) -> Report:
+    for name, value, least in (("num_workers", workers, 0), ("limit", limit, 1)):
+        if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least):
+            raise ValueError(f"{name} must be an int of at least {least}, or None; got {brief(value)}")
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
+        raise ValueError(f"timeout must be a number of seconds, or None for no limit; got {brief(timeout)}")
+    if workers is None:
+        workers = target.job.loader_workers or (1 if target.job.stream else _cores())
+    with random_state_kept():
+        return _Scan(target, peers, limit, progress).run(workers, timeout or math.inf)
+
+
+def _cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, min(cores // max(1, int(neighbours) if neighbours.isdecimal() else 1), _MOST_WORKERS))
+
+
+class _Scan:
+    def __init__(self, target: Target, peers: ranks.Ranks, limit: int | None, progress: bool | None) -> None:
+        self._target, self._job, self._peers, self._limit = target, target.job, peers, limit
+        splits = peers.gather(None if self._job.stream or peers.size == 1 else identity(self._job.dataset))
+        if any(split != splits[0] for split in splits):
+            raise ValueError("the ranks hold different datasets or splits; seed random_split, and do not shard by rank")
+        everyones = peers.gather(target.keys)
+        if peers.size > 1 and any(keys != target.keys for keys in everyones):  # each rank's sampler has its own
+            starts = itertools.accumulate(map(len, everyones), initial=0)
+            if target.batches is None:
+                target.keys = distinct([key for keys in everyones for key in keys])
+            else:
+                shifted = zip(starts, peers.gather(target.batches))
+                target.batches = [range(b.start + start, b.stop + start) for start, theirs in shifted for b in theirs]
+                target.keys = [key for keys in everyones for key in keys]
+        self._unit = self._job.batch_size if self._job.keeps_batches and target.batches is None else 1
+        self._total = length(self._job.dataset) if self._job.stream else len(target.keys)
+        self._share = peers.share(min(len(target.keys), limit or len(target.keys)), self._unit)
+        expected = min(filter(None, (self._total, limit)), default=None) if self._job.stream else len(self._share)
+        self._progress = Progress(expected, progress, "scan" if peers.size == 1 else f"scan, rank {peers.rank}")
+        self._tally = Tally()
+        self._began = time.monotonic()
+
+    def run(self, workers: int, timeout: float) -> Report:
+        first = self._peers.rank * max(1, *self._peers.gather(workers))
+        with contextlib.ExitStack() as stack:
+            pool = (
+                ProcessPool(self._job, workers, first, self._target.context, timeout)
+                if workers
+                else InlinePool(self._job, first)
+            )
+            stack.callback(pool.close)
+            if not self._job.stream and self._share and self._peers.rank == 0 and not workers:
+                self._probe(self._share[0])  # before the pass has changed the data in this process
+            try:
+                self._read(pool, first)
+            except CannotStart as error:
+                pool.close()
+                self._tally = Tally(
+                    notes=[f"The dataset cannot reach a worker ({error}), so it was scanned in-process."]
+                )
+                stack.callback((pool := InlinePool(self._job, first)).close)
+                self._read(pool, first)
+            end = Conclusion(self._target, self._tally, pool, self._peers, self._progress)
+            end.draw()
+        report = compose(self._target, end.tally, end.verdict, self._total, time.monotonic() - self._began)
+        publish(report.findings)
+        self._progress.close(len({position for position, _ in end.tally.findings} - {NOWHERE}))
+        return report
+
+    def _read(self, pool: ProcessPool | InlinePool, first: int) -> None:
+        try:
+            if self._job.stream:
+                self._read_stream(pool, first)
+            else:
+                self._read_keys(pool)
+        except KeyboardInterrupt:
+            self._tally.stopped = INTERRUPTED
+
+    def _read_stream(self, pool: ProcessPool | InlinePool, first: int) -> None:
+        work = Streaming(self._target, self._tally, self._progress, first, self._limit or math.inf)
+        pool.run(work)
+        if len(work.ended) < pool.size:
+            self._tally.stopped = self._tally.stopped or f"the limit is {self._limit:,} samples"
+
+    def _read_keys(self, pool: ProcessPool | InlinePool) -> None:
+        share, tally = self._share, self._tally
+        first, rest = self._pilot_and_rest()
+        pilot = [position for run in first for position in run]
+        work = Reading(self._target, tally, self._progress)
+        work.add(first)
+        pool.run(work)
+        if not tally.stopped and self._all_fail_alike(pilot):
+            if isinstance(pool, ProcessPool) and self._loads_here(pilot[0]):
+                raise CannotStart(f"there, each sample {tally.findings[0][1].problem}")
+            if len(share) > len(pilot):
+                tally.stopped = f"the first {len(pilot)} samples, spread over the dataset, all fail alike"
+        work.add(rest)
+        pool.run(work)
+        if self._limit is not None and self._limit < len(self._target.keys):
+            tally.stopped = tally.stopped or f"the limit is {self._limit:,} samples"
+        if isinstance(pool, ProcessPool) and tally.good and self._peers.rank == 0 and tally.stopped != INTERRUPTED:
+            self._probe(tally.good[0])
+
+    def _pilot_and_rest(self) -> tuple[list[Sequence[int]], list[Sequence[int]]]:
+        share = self._share
+        if self._target.batches is None:
+            unit = self._unit
+            starts = [
+                share[place * unit] for place in spread(math.ceil(len(share) / unit), max(2, math.ceil(PILOT / unit)))
+            ]
+            rest = [range(start + unit, stop) for start, stop in zip(starts, [*starts[1:], share.stop])]
+            return [[position for start in starts for position in range(start, min(start + unit, share.stop))]], [*rest]
+        batches: list[Sequence[int]] = [
+            range(max(batch.start, share.start), min(batch.stop, share.stop)) for batch in self._target.batches
+        ]
+        batches = [batch for batch in batches if batch]
+        chosen = set(spread(len(batches), max(2, PILOT // self._job.batch_size)))
+        return [batches[n] for n in sorted(chosen)], [batch for n, batch in enumerate(batches) if n not in chosen]
+
+    def _probe(self, position: int) -> None:
+        dataset, key = self._job.dataset, self._target.keys[position]
+        if "in-place" in self._job.options.ignore or not probes.may_change_in_place(dataset, key):
+            return
+        if reason := why_no_fork() if self._job.options.replay is not False else "replay is off":
+            self._tally.notes.append(f"Changes in place were not looked for: {reason}.")
+        elif finding := probes.in_place(dataset, key):
+            self._tally.findings.append((NOWHERE, finding))
+
+    def _all_fail_alike(self, pilot: list[int]) -> bool:
+        odd = [(position, fault.finding) for position, fault in Verdict(self._target, self._tally).odd.items()]
+        odd += [pair for _, findings in self._tally.unsure for pair in findings]
+        failing = collections.defaultdict(set)
+        for position, finding in (*self._tally.findings, *odd):
+            if finding.level == "error":
+                failing[cause_of(finding)[:3]].add(position)
+        return bool(pilot) and any(positions >= set(pilot) for positions in failing.values())
+
+    def _loads_here(self, position: int) -> bool:
+        """Some things, such as a CUDA context or a database connection, do not survive a fork."""
+        if self._job.loader_workers or {finding.check for _, finding in self._tally.findings} != {"load"}:
+            return False
+        with may_fail():
+            load_one(self._job.dataset, self._target.keys[position], self._job.bulk)
+            return True
+        return False

@@ -1,0 +1,96 @@
+"""Trying a loader's own `collate_fn`, or its own batches, on the samples of a scan."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from .._checks.collating import CollateBisector, attribute, collate_name
+from .._checks.finite import Collated
+from .._checks.mismatch import ShapeCensus
+from .._core.faults import Fault
+from .._core.fields import copy_containers
+from .._core.foreign import may_fail
+from .._workers.batch import MISSING, LoadedBatch
+from .._workers.readers import BulkReader, MapReader
+from .._workers.transport import Unsendable, pickling_error
+from .forms import Form
+from .target import Job
+
+
+class Collator:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._name = None if job.collate is default_collate else collate_name(job.collate)
+        self._has_worked = False
+
+    def _collate(self, samples: list[Any]) -> Any:
+        return self._job.collate(samples if self._job.batched else samples[0])
+
+    def collate(self, batch: LoadedBatch, forms: list[Form | None], real: bool) -> tuple[Collated | None, list[Fault]]:
+        """What the collate makes of one batch, or else the faults that it meets."""
+        bad = {fault.entry for fault in batch.faults if fault.finding.level == "error"}
+        samples = {entry: batch.samples[entry] for entry, form in enumerate(forms) if form and entry not in bad}
+        if (bad and batch.whole is not None) or (batch.whole is None and all(s is None for s in samples.values())):
+            return None, []
+        try:
+            if batch.whole is not None:
+                made = self._job.collate(batch.whole(batch.keys or []))
+            else:
+                made = self._collate([copy_containers(sample) for sample in samples.values()])
+            if self._job.loader_workers and any(f and f.opaque for f in forms) and (error := pickling_error(made)):
+                raise Unsendable from error
+        except Exception as error:
+            return None, self._blame(samples if batch.whole is None else {}, error, real and len(samples) == len(forms))
+        self._has_worked = True
+        return Collated(samples, made, self._job.collate if self._name else None, list(samples)), []
+
+    def _blame(self, samples: dict[int, Any], error: Exception, real: bool) -> list[Fault]:
+        def disagreements(layouts: Any) -> Any:
+            return ShapeCensus().disagreements(layouts, (), lambda *disagreement: None)
+
+        bisector = CollateBisector(samples, error, self._collate, self._name, disagreements, rescuing=False)
+        if not samples:
+            return [bisector.of_the_batch()]
+        found = bisector.culprits()
+        # Samples that collate in a full batch are not to blame for a short one.
+        if found[0].entry is None and self._has_worked and self._name and not self._works_in_full(samples):
+            found = bisector.each_alone() or found
+        if real:
+            return found
+        # A short batch is the scan's own doing, and the collate may need a full one.
+        found = [fault for fault in found if fault.entry is not None]
+        return [] if len(found) == len(samples) and self._works_in_full(samples) else found
+
+    def _works_in_full(self, samples: dict[int, Any]) -> bool:
+        with may_fail():
+            self._collate(
+                list(map(copy_containers, itertools.islice(itertools.cycle(samples.values()), self._job.batch_size)))
+            )
+            return True
+        return False
+
+    def failure_beside(self, key: Any, good_keys: Sequence[Any], reader: MapReader | BulkReader) -> Exception | None:
+        """What the collate raises for a batch of good samples once it includes this one."""
+        for size in (3, self._job.batch_size):
+            goods = list(good_keys[:size])
+            if self._failure(goods, reader) is None:
+                keys = [key, *goods[1 if len(goods) > 1 else 0 :]]
+                with contextlib.suppress(TypeError):
+                    keys.sort()  # a collate may count on the dataset's order
+                return self._failure(keys, reader)
+        return None
+
+    def _failure(self, keys: list[Any], reader: MapReader | BulkReader) -> Exception | None:
+        try:
+            self._collate([sample for sample in reader.read(keys, go_on=True).samples if sample is not MISSING])
+        except Exception as error:
+            return error
+        return None
+
+    def blame(self, fault: Fault, error: Exception) -> None:
+        attribute(fault, self._name, error)

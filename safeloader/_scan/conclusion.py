@@ -1,0 +1,106 @@
+"""After the pass: merge the ranks' tallies, judge what is odd, and have the workers look at that again."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from typing import Any
+
+from .._checks.workers import Comparison
+from .._core.boundary import Boundary
+from .._core.faults import Fault
+from .._diagnose import files
+from .._diagnose.culprit import Diagnoser
+from . import probes
+from .pool import CannotStart, InlinePool, ProcessPool
+from .progress import Progress
+from .ranks import Ranks
+from .tally import INTERRUPTED, NOWHERE, Tally
+from .target import Target
+from .verdict import Verdict
+from .work import Explaining, Trying
+
+
+class Conclusion:
+    def __init__(
+        self, target: Target, tally: Tally, pool: ProcessPool | InlinePool, peers: Ranks, progress: Progress
+    ) -> None:
+        self._target, self._job, self._pool, self._peers, self._progress = target, target.job, pool, peers, progress
+        comparison = Comparison()
+        found = [finding for worker, snapshot in tally.snapshots for finding in comparison.add(worker, snapshot)]
+        tally.findings += [(NOWHERE, finding) for finding in (*found, *comparison.at_end())]
+        self.tally, *others = peers.gather(tally)
+        for other in others:
+            self.tally.merge(other)
+        self.verdict = Verdict(target, self.tally)
+        good = sorted(set(self.tally.good) - set(self.verdict.odd))
+        self._good = [] if self._job.stream else [target.keys[position] for position in good]
+
+    def draw(self) -> None:
+        tally, odd = self.tally, self.verdict.odd
+        if self._job.collate is not None:
+            odd = self._refused_by_the_collate(odd)
+        for batch, findings in tally.unsure:
+            explained = not odd.keys().isdisjoint(batch)  # the usual samples of such a batch are innocent
+            tally.findings += [(p, f) for p, f in findings if not explained or (p in self.verdict.odd and p not in odd)]
+        found = self._explained(
+            {position: odd[position] for position in sorted(odd)[self._peers.rank :: self._peers.size]}
+        )
+        whole = (
+            self._job.options.replay is not False and not (self._job.stream or tally.stopped) and self._peers.rank == 0
+        )
+        if whole and (finding := probes.windows_off_the_end(self._job.dataset, self.verdict.variable)):
+            found.findings.append((NOWHERE, finding))
+        tally.findings += [pair for part in self._peers.gather(found.findings) for pair in part]
+
+    def _run(self, work: Explaining) -> None:
+        if not self._job.stream and self.tally.stopped != INTERRUPTED:
+            with contextlib.suppress(KeyboardInterrupt, CannotStart):
+                self._pool.run(work)
+
+    def _refused_by_the_collate(self, odd: dict[int, Fault]) -> dict[int, Fault]:
+        """Of the samples that are odd in one way, the smallest, a middling one and the largest speak for the rest."""
+        kinds = collections.defaultdict(list)
+        for position, fault in sorted(odd.items(), key=lambda item: (_size(item[1]), item[0])):
+            kinds[_way_of_being_odd(fault)].append(position)
+        chosen = {kind: {each[0], each[len(each) // 2], each[-1]} for kind, each in kinds.items()}
+        examples = {position: odd[position] for positions in chosen.values() for position in positions}
+        tried = Tally()
+        if self._peers.rank == 0:
+            self._run(Trying(self._target, tried, self._progress, examples, self._good))
+        refusals, refused = dict(self._peers.gather(tried.findings)[0]), {}
+        for kind, positions in kinds.items():
+            everywhere = chosen[kind] <= refusals.keys()
+            for position in positions if everywhere else refusals.keys() & positions:
+                like = refusals.get(position) or refusals[positions[0]]
+                odd[position].amend(
+                    check=like.check, level=like.level, cause=like.cause, details=like.details, at=like.at
+                )
+                refused[position] = odd[position]
+        return refused
+
+    def _explained(self, faults: dict[int, Fault]) -> Tally:
+        stream, explained = self._job.stream, Tally()
+        diagnoser = Diagnoser(self._job.dataset, boundary := Boundary())
+        for position, fault in faults.items():
+            diagnoser.note(fault, None if stream else self._target.keys[position], None, self._job.batch_size)
+            if position in self.tally.sources:
+                files.name_files(fault, [], self.tally.sources[position], "frames")
+        work = Explaining(self._target, explained, self._progress, faults, self._good[:: len(self._good) // 8 or 1])
+        self._run(work)
+        work.keep_the_rest()
+        explained.findings += [(NOWHERE, finding) for finding in boundary.take()]
+        return explained
+
+
+def _size(fault: Fault) -> int:
+    return sum(size for size in (fault.got and fault.got.shape) or () if type(size) is int)
+
+
+def _way_of_being_odd(fault: Fault) -> tuple[Any, ...]:
+    got, wanted = fault.got, fault.wanted_shape or ()
+    assert got is not None
+    sizes = [
+        (size > want) - (size < want) for size, want in zip(got.shape or (), wanted) if type(size) is type(want) is int
+    ]
+    return fault.path, got._replace(shape=None), len(got.shape or ()), *sizes

@@ -1,0 +1,59 @@
+"""Samples with one layout share a `Form`, so that the work for each sample is little more than a dictionary lookup."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._core.fields import ARRAY_KINDS, LONGEST_RECORD, FieldPath, FieldType, Layout, is_numbers, layout_of
+from .._schema.match import Match
+from .._schema.specs import Array, Spec
+
+_SCALARS = frozenset({int, float, str, bool, bytes, type(None), np.int64, np.int32, np.float32, np.float64})
+_OPAQUE_WEIGHT = 256 * 1024  # it may hold a file open, so few are kept at a time
+
+
+def signature(value: Any) -> Any:
+    """Equal for values with the same layout. Raises `RecursionError` or `TooDeep` for one that contains itself."""
+    cls = type(value)
+    if cls is torch.Tensor and not value.is_nested:
+        return value.shape, value.dtype
+    if cls in _SCALARS:
+        return cls
+    if cls is np.ndarray:
+        return value.shape, value.dtype.str, value.strides
+    if cls is dict:
+        return tuple(value), *map(signature, value.values())
+    if cls is tuple or cls is list:
+        if len(value) > LONGEST_RECORD and is_numbers(value):
+            return cls, len(value), frozenset(map(type, value))
+        return cls, *map(signature, value)
+    return tuple(layout_of(value).items())
+
+
+def outline(field_type: FieldType) -> FieldType:
+    """The type without the sizes that are too large to be channels."""
+    return (
+        field_type._replace(shape=tuple(min(size, 5) for size in field_type.shape)) if field_type.shape else field_type
+    )
+
+
+class Form:
+    def __init__(self, sample: Any, spec: Spec) -> None:
+        self.layout: Layout = layout_of(sample)
+        match = Match(spec, sample, values=False)
+        self.fits = not match.faults
+        self.declared: dict[FieldPath, Array] = match.arrays
+        self.outline = tuple((path, outline(field_type)) for path, field_type in self.layout.items())
+        self.seen = 0
+        self.arrays = [
+            (path, field_type, size)
+            for path, field_type in self.layout.items()
+            if field_type.kind in ARRAY_KINDS and field_type.shape is not None and (size := math.prod(field_type.shape))
+        ]
+        plain = (*ARRAY_KINDS, "sequence", "mapping", "str", "bytes", "None")
+        self.opaque = any(field_type.kind not in plain for field_type in self.layout.values())
+        self.weight = 4 * sum(size for *_, size in self.arrays) + _OPAQUE_WEIGHT * self.opaque

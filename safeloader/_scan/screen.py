@@ -1,0 +1,118 @@
+"""A scan's quick tests of whole columns, which count every sample and pick those that the inspector must see."""
+
+from __future__ import annotations
+
+import collections
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._checks.samples import uncollatable
+from .._core.census import MOST_FIELDS
+from .._core.faults import Fault
+from .._core.fields import Attribute, FieldPath, TooDeep, value_at
+from .._core.findings import Finding
+from .._schema.match import limits_on
+from .._workers.batch import MISSING
+from .forms import Form, signature
+from .places import Places
+from .tally import Tally
+from .target import Job
+from .values import Numbers, Spread, lows_and_highs, suspects
+
+_MOST_FORMS = 4096
+
+
+def _column(samples: Sequence[Any], path: FieldPath) -> list[Any]:
+    if any(isinstance(key, Attribute) for key in path):
+        return [value_at(sample, path) for sample in samples]
+    for key in path:
+        samples = list(map(operator.itemgetter(key), samples))
+    return list(samples)
+
+
+class Screen:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._spec = job.options.schema
+        self._forms: dict[Hashable, Form] = {}
+        self._outlines: set[Hashable] = set()
+        self._positions: dict[Form, list[int]] = collections.defaultdict(list)
+        self._ends: dict[FieldPath, list[tuple[Numbers, Numbers]]] = collections.defaultdict(list)
+
+    def form(self, sample: Any) -> Form | None:
+        """None for a sample that is nested too deeply, or that cannot be told apart from its batch."""
+        try:
+            form = self._forms.get(key := signature(sample))
+            if form is None and sample is not MISSING:
+                if len(self._forms) == _MOST_FORMS:
+                    self._forms.clear()
+                form = self._forms[key] = Form(sample, self._spec)
+        except (RecursionError, TooDeep):
+            return None
+        return form
+
+    def sift(
+        self, samples: list[Any], forms: list[Form | None], positions: Sequence[int], tally: Tally, values: bool
+    ) -> tuple[list[Fault], set[int]]:
+        """Count the samples. Returns the faults of those that cannot be looked into, and the entries to inspect."""
+        groups: dict[Form | None, list[int]] = collections.defaultdict(list)
+        for entry, form in enumerate(forms):
+            groups[form].append(entry)
+        faults = [
+            Fault(Finding("collate", f"{TooDeep()}, so it cannot be checked"), entry=entry)
+            for entry in groups.pop(None, ())
+            if samples[entry] is not MISSING
+        ]
+        doubtful: set[int] = set()
+        known = {form: entries for form, entries in groups.items() if form is not None}
+        for form, entries in known.items():
+            self._positions[form] += [positions[entry] for entry in entries]
+            doubtful.update(() if form.fits else entries)
+            if self._job.stacks and form.outline not in self._outlines and len(self._outlines) < _MOST_FORMS:
+                self._outlines.add(form.outline)
+                if (fault := uncollatable(samples[entries[0]])) and fault.got:
+                    tally.refused[fault.path, fault.got._replace(shape=None)] = fault
+        if values:
+            doubtful |= self._read_values(samples, known)
+        if self._job.bulk and len(known) > 1:
+            layouts = [form.layout for form in known]
+            tally.uneven.update(
+                path for path in layouts[0] if any(other.get(path) != layouts[0][path] for other in layouts)
+            )
+        return faults, doubtful
+
+    def _read_values(self, samples: list[Any], groups: dict[Form, list[int]]) -> set[int]:
+        columns: dict[Any, list[tuple[list[int], list[Any], int]]] = collections.defaultdict(list)
+        for form, entries in groups.items():
+            members = samples if len(entries) == len(samples) else [samples[entry] for entry in entries]
+            for path, field_type, size in form.arrays:
+                rule = limits_on(path, form.declared)
+                columns[path, field_type.kind, field_type.dtype, rule].append((entries, _column(members, path), size))
+        doubtful: set[int] = set()
+        for (path, kind, _, rule), parts in columns.items():
+            entries, values, sizes = [], [], []
+            for part_entries, part_values, size in parts:
+                entries += part_entries
+                values += part_values
+                sizes += [size] * len(part_entries)
+            lows, highs = lows_and_highs(values, sizes, kind, alike=len(parts) == 1)
+            doubtful.update(entries[place] for place in suspects(lows, highs, rule))
+            if path in self._ends or len(self._ends) < MOST_FIELDS:
+                self._ends[path].append((lows, highs))
+        return doubtful
+
+    def hand_over(self, tally: Tally) -> None:
+        """Move what has been counted since the last call into `tally`."""
+        for form, positions in self._positions.items():
+            tally.census.add(tuple(form.layout.items()), len(positions))
+            tally.declared.update(form.declared)
+            runs = Places.runs_of(positions)
+            for path, field_type in form.layout.items() if self._job.compares else ():
+                tally.places.add(path, field_type, runs)
+        for path, ends in self._ends.items():
+            tally.spreads[path] = Spread.of(*map(np.concatenate, zip(*ends)))
+        self._positions.clear()
+        self._ends.clear()

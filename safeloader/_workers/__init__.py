@@ -1,0 +1,1 @@
+"""Reading samples, and what a worker shares with the main process: its status, its buffers and its batches."""

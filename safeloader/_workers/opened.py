@@ -1,0 +1,113 @@
+"""The files that each sample opens in its one real load, from Python's audit events.
+
+This sees `open`, and so NumPy, Pillow and `torch.load`, but not a library that opens files in C (h5py, OpenCV).
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Collection, Sized
+from typing import Any
+
+from .status import WorkerStatus
+
+_REMEMBERED = 4096
+_MOST_OF_A_BATCH = 1 << 16
+_WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+
+_thread = threading.local()
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open" and (batch := getattr(_thread, "batch", None)) is not None:
+        batch.note(*arguments)
+
+
+@functools.cache
+def _install() -> None:
+    sys.addaudithook(_audit)
+
+
+def stop_noting() -> None:
+    _thread.batch = None
+
+
+class OpenedFiles:
+    """What the earlier good loads of one reader opened. A file counts for a sample only if they did not open it."""
+
+    def __init__(self, status: WorkerStatus) -> None:
+        _install()
+        self.on_new = status.note_opened if status.watched else None
+        self.known: dict[str, None] = {}
+        self.kinds: set[str] = set()  # the extensions of which two loads have each opened a file of their own
+        self._once: set[str] = set()
+
+    def remember(self, paths: Collection[str]) -> None:
+        """The paths of one good load."""
+        if len(self.known) > _REMEMBERED:
+            self.known = dict.fromkeys(list(self.known)[_REMEMBERED // 2 :])
+        fresh = {_kind(path) for path in paths if path not in self.known}
+        self.kinds |= fresh & self._once
+        self._once |= fresh
+        for path in paths:
+            self.known.pop(path, None)
+            self.known[path] = None
+
+
+class BatchFiles:
+    """The files of one batch. While it is entered, a file belongs to the sample that `samples` gets next."""
+
+    def __init__(self, earlier: OpenedFiles, samples: Sized) -> None:
+        self._earlier, self._samples = earlier, samples
+        self._paths: dict[int, dict[str, bool]] = {}  # by entry; True for a path that was written
+        self._outer: BatchFiles | None = None
+        self._settled = False
+
+    def __enter__(self) -> BatchFiles:
+        self._outer, _thread.batch = getattr(_thread, "batch", None), self
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        _thread.batch, self._outer, self._samples = self._outer, None, ()
+
+    def note(self, path: Any, mode: Any, flags: int) -> None:
+        if not isinstance(path, (str, bytes, os.PathLike)):
+            return
+        path, paths = os.fsdecode(path), self._paths.setdefault(len(self._samples), {})
+        if flags & _WRITING:
+            paths[path] = True
+        elif path not in paths and len(paths) < _MOST_OF_A_BATCH:
+            paths[path] = False
+            on_new = self._earlier.on_new
+            if on_new and path not in self._earlier.known and path not in self._paths.get(len(self._samples) - 1, ()):
+                on_new(path)
+
+    def settle(self, faulty: Collection[int | None] = ()) -> None:
+        """Count the other samples of the batch as good loads."""
+        if not self._settled:
+            self._settled = True
+            for entry, paths in self._paths.items():
+                if entry not in faulty:
+                    self._earlier.remember(paths)
+
+    def is_common(self, path: str) -> bool:
+        return path in self._earlier.known
+
+    def is_usual_kind(self, path: str) -> bool:
+        """Do good samples open files of their own like this? If not, one load may merely have filled a cache."""
+        return _kind(path) in self._earlier.kinds
+
+    def own(self, entry: int) -> list[str]:
+        paths = [path for path, written in self._paths.get(entry, {}).items() if not written]
+        return [path for path in paths if not self.is_common(path)]
+
+
+def _kind(path: str) -> str:
+    extension = path[path.rfind(".") :].lower()
+    return next((family[0] for family in _FAMILIES if extension in family), extension if len(extension) < 7 else "")
+
+
+_FAMILIES = ((".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"), (".wav", ".flac", ".mp3", ".ogg"))

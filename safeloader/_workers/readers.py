@@ -1,0 +1,137 @@
+"""The readers of map-style datasets. The loader, `scan` and `Schema.infer` all load through these."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import TensorDataset, get_worker_info
+
+from .._core.datasets import without_subsets
+from .._core.faults import Fault, load_fault
+from .._core.fields import ARRAYS
+from .._core.foreign import may_fail
+from .._core.text import error_text
+from .batch import MISSING, LoadedBatch
+from .opened import BatchFiles, OpenedFiles
+from .status import ENTRY, LOADING, LOADING_BULK, WorkerStatus
+
+Caught = tuple[type[BaseException], ...]
+
+_IN_MEMORY = (list, tuple, range, np.ndarray, torch.Tensor, TensorDataset)
+
+
+def is_a_workers_death(error: BaseException) -> bool:
+    """torch raises the death of a stock loader's worker from a signal handler, in whatever code is running."""
+    return get_worker_info() is None and error_text(error).startswith("RuntimeError: DataLoader worker (pid")
+
+
+class MapReader:
+    """Calls `__getitem__` for each key. An exception of a `caught` class becomes that sample's fault."""
+
+    def __init__(self, dataset: Any, status: WorkerStatus, caught: Caught = (Exception,), files: bool = True) -> None:
+        self._dataset, self._status, self._caught = dataset, status, caught
+        self._opened = OpenedFiles(status) if files and type(without_subsets(dataset)) not in _IN_MEMORY else None
+
+    def read(self, keys: list[Any], go_on: bool, given: Any = None) -> LoadedBatch:
+        """Unless it is to `go_on`, it loads nothing after the first failure."""
+        dataset, status, batch = self._dataset, self._status, LoadedBatch([], keys)
+        samples, keep, left, words = batch.samples, batch.samples.append, iter(keys), status.words
+        status.begin(keys, LOADING)
+        batch.opened = BatchFiles(self._opened, samples) if self._opened else None
+        with batch.opened or contextlib.nullcontext():
+            while len(samples) < len(keys):
+                try:
+                    if status.watched:
+                        for words[ENTRY], key in enumerate(left, len(samples)):
+                            keep(dataset[key])
+                    else:
+                        for key in left:
+                            keep(dataset[key])
+                except self._caught as error:
+                    if is_a_workers_death(error):
+                        raise
+                    batch.faults.append(fault := load_fault(error, len(samples)))
+                    samples += [MISSING] * (1 if go_on and not fault.fatal else len(keys) - len(samples))
+        return batch
+
+
+class BulkReader:
+    """Calls a dataset's own `__getitems__`, which may return a list of samples or a finished batch."""
+
+    def __init__(self, dataset: Any, status: WorkerStatus, default_collate: bool, replay: bool | None = None) -> None:
+        self._dataset, self._status, self._default, self._replay = dataset, status, default_collate, replay
+        self._finished = False
+
+    def read(self, keys: list[Any], go_on: bool, given: Any = None) -> LoadedBatch:
+        """`given` is the keys as the sampler yielded them."""
+        self._status.begin(keys, LOADING_BULK if len(keys) > 1 else LOADING)
+        try:
+            return self._batch(self._load(given if hasattr(given, "__len__") else keys), keys)
+        except Exception as error:
+            failure = load_fault(error, 0 if len(keys) == 1 else None)
+        may_search = go_on or (self._replay is not False and self._status.wait_for_turn())
+        if failure.entry is None and may_search and not failure.fatal:
+            return self._search(keys, failure, go_on)
+        if failure.entry is None:
+            failure.amend(problem=f"__getitems__ {failure.finding.problem}")
+        return LoadedBatch([MISSING] * len(keys), keys, [failure], whole=self._load if self._finished else None)
+
+    def _load(self, keys: Any) -> Any:
+        return self._dataset.__getitems__(keys)
+
+    def _is_finished(self, loaded: Any, size: int) -> bool:
+        if not self._finished and not self._default:
+            columns = isinstance(loaded, list) and 0 < size != len(loaded) and _rows(loaded, size)[0] is not MISSING
+            self._finished = not isinstance(loaded, list) or columns
+        return self._finished or not isinstance(loaded, (list, tuple))
+
+    def _batch(self, loaded: Any, keys: list[Any]) -> LoadedBatch:
+        if self._is_finished(loaded, len(keys)):
+            rows = _rows(loaded, len(keys))
+            return LoadedBatch(rows, keys, whole=lambda chosen: loaded if chosen is keys else self._load(chosen))
+        # A `__getitems__` that filters leaves us no way to tell which sample is which.
+        return LoadedBatch(loaded, keys if len(loaded) == len(keys) else None)
+
+    def _search(self, keys: list[Any], failure: Fault, go_on: bool) -> LoadedBatch:
+        """Find the culprits by loading one key at a time."""
+        batch, good = LoadedBatch([MISSING] * len(keys), keys), []
+        for entry, key in enumerate(keys):
+            try:
+                single = self._batch(self._load([key]), [key])
+            except Exception as error:
+                batch.faults.append(load_fault(error, entry))
+                if not go_on:
+                    return batch
+            else:
+                batch.samples[entry] = single.samples[0] if single.keys else MISSING
+                batch.whole = batch.whole or (single.whole and self._load)
+                good.append(entry)
+        if self._finished:
+            batch.whole = self._load
+        if not batch.faults:
+            # They have all loaded by now, so a run that goes on need leave nothing out.
+            problem, detail = f"__getitems__ {failure.finding.problem}", "each of its samples loads on its own"
+            failure.amend(problem=problem, details=(detail,), level="warning" if go_on else "error")
+            batch.faults.append(failure)
+        if go_on and batch.whole is None and len(good) > 1:
+            with may_fail():  # it may pad its samples to one length
+                together = self._load([keys[entry] for entry in good])
+                for entry, sample in zip(good, together) if len(together) == len(good) else ():
+                    batch.samples[entry] = sample
+        return batch
+
+
+def _rows(batch: Any, size: int) -> list[Any]:
+    """The samples of a finished batch, where every field has one row for each."""
+    columns = (
+        list(batch.values()) if isinstance(batch, Mapping) else batch if isinstance(batch, (tuple, list)) else None
+    )
+    if not all(isinstance(c, (*ARRAYS, list)) and getattr(c, "ndim", 1) and len(c) == size for c in columns or [batch]):
+        return [MISSING] * size
+    if not columns:
+        return list(batch)
+    return [dict(zip(batch, row)) if isinstance(batch, Mapping) else row for row in zip(*columns)]

@@ -1,0 +1,78 @@
+"""Memory that a worker shares with the main process.
+
+It is an anonymous Linux file (memfd), so it does not count against /dev/shm, leaves nothing behind however its
+processes end, and needs no descriptor once it is mapped.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import multiprocessing.reduction
+import os
+import sys
+from typing import Any
+
+import torch
+
+
+@functools.cache
+def _memfd_create() -> Any:
+    # conda's builds of Python lack os.memfd_create.
+    usable = sys.platform == "linux" and os.path.isdir("/proc/self/fd")
+    return getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None) if usable else None
+
+
+def is_available() -> bool:
+    return _memfd_create() is not None
+
+
+def most_new_buffers() -> int:
+    """For one batch. Each holds a descriptor in its worker until the main process has collected it."""
+    import resource
+
+    return max(1, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 32, 1024))
+
+
+def create(size: int) -> int:
+    """The descriptor of `size` zeroed bytes. Pages take up memory only once they are written."""
+    descriptor: int = _memfd_create()(b"safeloader", 1)  # MFD_CLOEXEC
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    try:
+        os.ftruncate(descriptor, size)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def path_of(descriptor: int) -> str:
+    return f"/proc/self/fd/{descriptor}"
+
+
+def mapped(descriptor: int) -> torch.UntypedStorage:
+    storage: torch.UntypedStorage = torch.UntypedStorage.from_file(  # type: ignore[assignment]
+        path_of(descriptor), True, os.fstat(descriptor).st_size
+    )
+    return storage
+
+
+def handle_of(descriptor: int) -> Any:
+    """A picklable object from which one other process can `detach()` a copy of the descriptor."""
+    return multiprocessing.reduction.DupFd(descriptor)
+
+
+def receive(handle: Any) -> torch.UntypedStorage:
+    descriptor = handle.detach()
+    try:
+        return mapped(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def bytes_of(storage: torch.UntypedStorage) -> memoryview:
+    """A view that keeps the storage alive."""
+    memory: Any = (ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())
+    memory.owner = storage
+    return memoryview(memory).cast("B")

@@ -1,0 +1,96 @@
+"""What a custom collate returns."""
+
+import math
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+
+from examples import Made, warnings_of
+from safeloader import scan
+
+
+def normalised(x):
+    return (x - x.mean(-1, keepdim=True)) / x.std(-1, keepdim=True)
+
+
+WINDOWS = Made(16, lambda i: (torch.ones(6) if i == 5 else torch.arange(6.0) + i, 100 - i))
+
+
+def by_label(samples):
+    return sorted(samples, key=lambda sample: sample[1])
+
+
+def stacked(samples):
+    return normalised(torch.stack([x for x, _ in samples]))
+
+
+class Batch:
+    def __init__(self, samples):
+        self.x = stacked(samples)
+
+
+@pytest.mark.parametrize(
+    ("collate", "index"),
+    [
+        (stacked, 5),
+        (Batch, 5),
+        (lambda samples: {"x": stacked(samples).T}, 5),
+        (lambda samples: [normalised(x) for x, _ in samples], 5),
+        (lambda samples: torch.stack([x.std().log() + x for x, _ in samples]), 5),
+        (lambda samples: (stacked(by_label(samples)), [y for _, y in by_label(samples)]), 5),
+        (lambda samples: stacked(by_label(samples)), None),
+        (lambda samples: stacked(samples[::-1]), None),
+        (lambda samples: stacked(samples) - stacked(samples).mean(0), None),
+    ],
+)
+def test_a_nan_that_the_collate_makes_is_traced_or_left_unnamed(collate, index):
+    calls = []
+    counting = lambda samples: calls.append(1) or collate(samples)  # noqa: E731
+    (finding,) = warnings_of(WINDOWS, collate_fn=counting)
+    assert (finding.check, finding.index, len(calls)) == ("non-finite", index, 4)
+    assert index or finding.details == ("the batch holds samples [4, 5, 6, 7]",)
+    assert [each.index for each in scan(DataLoader(WINDOWS, 4, collate_fn=collate), progress=False).findings] == [index]
+
+
+SERIES = Made(16, lambda i: torch.rand(2 + i % 5, 3))
+
+
+def additive_mask(samples):
+    return pad_sequence([torch.zeros(len(x)) for x in samples], True, -math.inf)
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [
+        lambda samples: pad_sequence(samples, True, math.nan),
+        lambda samples: pad_sequence(samples, False, math.nan),
+        lambda samples: pad_sequence(samples, True, -math.inf),
+        lambda samples: torch.stack([torch.cat([x, torch.full((9 - len(x), 3), math.nan)]) for x in samples]),
+        additive_mask,
+        lambda samples: torch.nn.Transformer.generate_square_subsequent_mask(len(samples)),
+        lambda samples: {"attention_bias": torch.rand(4, 6, 6).masked_fill(torch.rand(4, 6, 6) < 0.5, -math.inf)},
+    ],
+)
+def test_padding_and_masks_are_not_faults(collate):
+    assert warnings_of(SERIES, collate_fn=collate) == []
+
+
+def test_nan_in_place_of_a_missing_label_is_no_fault():
+    rows = [{"y": None if i == 5 else float(i)} for i in range(16)]
+    assert (
+        warnings_of(
+            rows,
+            collate_fn=lambda rows: torch.tensor([row["y"] or 0 if row["y"] is not None else math.nan for row in rows]),
+        )
+        == []
+    )
+
+
+def test_a_nan_is_found_beside_padding():
+    series = Made(16, lambda i: torch.rand(2 + i % 5, 3) * (i != 5))
+    (finding,) = warnings_of(
+        series, collate_fn=lambda samples: pad_sequence(list(map(normalised, samples)), True, math.nan)
+    )
+    assert finding.index == 5

@@ -1,0 +1,171 @@
+"""Large batches are made in reused memory, and still no delivered batch may ever change."""
+
+import gc
+import multiprocessing
+import os
+import resource
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import TensorDataset
+
+from examples import Made, error_of
+from safeloader import SafeDataLoader
+from safeloader._workers import buffers
+
+SHAPE = (3, 128, 128)
+DATASETS = {
+    "tensors": lambda: Made(160, lambda i: (torch.full(SHAPE, float(i)),)),
+    "arrays": lambda: Made(160, lambda i: (np.full(SHAPE, i, np.float32),)),
+    "gathered": lambda: TensorDataset(torch.arange(160.0).view(-1, 1, 1, 1).expand(-1, *SHAPE).contiguous()),
+}
+
+
+def through_autograd(batch):
+    weight = torch.ones(batch.shape, requires_grad=True)
+    loss = (weight * batch).sum()
+    return lambda: torch.autograd.grad(loss, weight)[0]
+
+
+def holding(value, read=lambda value: value):
+    return lambda: read(value)
+
+
+KEEPERS = {
+    "tensor": holding,
+    "view": lambda batch: holding(batch[:, 1:, ::2]),
+    "detached": lambda batch: holding(batch.detach()),
+    "numpy": lambda batch: holding(batch.numpy()[:, 0], torch.tensor),
+    "dlpack": lambda batch: holding(torch.utils.dlpack.to_dlpack(batch), torch.from_dlpack),
+    "storage": lambda batch: holding(batch.untyped_storage(), lambda s: torch.empty(0).set_(s).view(4, -1)),
+    "shared": lambda batch: holding(batch.share_memory_()),
+    "autograd": through_autograd,
+}
+
+
+def is_batch(tensor, number):
+    return bool((tensor.flatten(1) == torch.arange(4 * number, 4 * number + 4)[:, None]).all())
+
+
+def changed_batches(dataset, keep, workers):
+    loader = SafeDataLoader(dataset, 4, num_workers=workers)
+    kept = {number: keep(batch[0]) for number, batch in enumerate(loader) if number % 7 == 0}
+    return [number for number, read in kept.items() if not is_batch(read(), number)]
+
+
+@pytest.mark.parametrize("keeper", KEEPERS)
+@pytest.mark.parametrize("dataset", DATASETS)
+def test_a_kept_batch_never_changes(dataset, keeper, workers):
+    assert changed_batches(DATASETS[dataset](), KEEPERS[keeper], workers) == []
+
+
+@pytest.mark.parametrize("keeper", ["view", "numpy", "dlpack", "autograd"])
+def test_that_test_catches_a_planted_lifetime_bug(keeper, workers, monkeypatch):
+    monkeypatch.setattr(buffers.Buffer, "lease_to", lambda self, storage: setattr(self, "state", buffers.FREE))
+    assert changed_batches(DATASETS["tensors"](), KEEPERS[keeper], workers) != []
+
+
+def check_later(inbox, outbox):
+    kept = list(iter(inbox.get, None))
+    outbox.put([is_batch(batch, number) for number, batch in kept])
+
+
+def test_a_batch_that_is_sent_to_another_process_never_changes(workers):
+    inbox, outbox = multiprocessing.SimpleQueue(), multiprocessing.SimpleQueue()
+    process = multiprocessing.Process(target=check_later, args=(inbox, outbox))
+    process.start()
+    for number, (batch,) in enumerate(SafeDataLoader(DATASETS["tensors"](), 4, num_workers=workers)):
+        if number % 7 == 0:
+            inbox.put((number, batch))
+    inbox.put(None)
+    assert outbox.get() == [True] * 6
+    process.join()
+
+
+def test_a_batch_that_a_forked_child_inherits_never_changes(workers):
+    batches, finished = iter(SafeDataLoader(DATASETS["tensors"](), 4, num_workers=workers)), multiprocessing.Event()
+    held = next(batches)
+    process = multiprocessing.Process(target=lambda: finished.wait() and os._exit(is_batch(held[0], 0)))
+    process.start()
+    held.clear()
+    assert sum(1 for _ in batches) == 39
+    finished.set()
+    process.join()
+    assert process.exitcode == 1
+
+
+def live_buffers():
+    return sum(type(each) is buffers.Buffer and each.size >= buffers.LARGE * 2 for each in gc.get_objects())
+
+
+def test_buffers_are_reused_bounded_and_freed_with_an_abandoned_iterator(workers):
+    gc.collect()
+    before = live_buffers()
+    batches = iter(SafeDataLoader(DATASETS["tensors"](), 4, num_workers=workers))
+    addresses = {next(batches)[0].data_ptr() for _ in range(30)}
+    assert 0 < live_buffers() - before <= 2 * workers + 2
+    assert len(addresses) <= 2 * workers + 2
+    del batches
+    assert live_buffers() == before
+
+
+@pytest.mark.parametrize("size", [8, 20_000])
+def test_two_thousand_kept_batches_need_few_descriptors(size):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
+    try:
+        batches = list(SafeDataLoader(Made(8000, lambda i: (torch.full((size,), i).float(), i)), 4, num_workers=2))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    assert all(is_batch(batch, number) for number, (batch, _) in enumerate(batches))
+    assert len(batches) == 2000
+
+
+def test_full_shared_memory_is_named():
+    def no_room(worker):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))  # shared memory is made of files
+
+    error = error_of(DATASETS["tensors"](), num_workers=1, worker_init_fn=no_room, mode="warn")
+    assert "shared memory is full" in str(error)
+    assert error.index is None
+
+
+@pytest.fixture
+def pinning(monkeypatch):
+    """A stand-in for an accelerator. Returns the addresses of the tensors that were pinned."""
+    pinned = {}
+
+    def pin(tensor, *device):
+        copy = tensor.clone()
+        pinned[copy.data_ptr()] = copy
+        return copy
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
+    answers = {"is_available": True, "current_device": 0, "current_device_index": 0, "set_device": None}
+    answers |= {"set_device_index": None, "current_accelerator": torch.device("cuda")}
+    for module in filter(None, (torch.cuda, getattr(torch, "accelerator", None))):
+        for name, answer in answers.items():
+            monkeypatch.setattr(module, name, lambda *arguments, answer=answer, **options: answer, raising=False)
+    return pinned
+
+
+@pytest.mark.parametrize("shape", [(2,), SHAPE])
+def test_batches_arrive_pinned(shape, pinning, workers):
+    dataset = Made(40, lambda i: {"x": torch.full(shape, float(i)), "y": i})
+    batches = list(SafeDataLoader(dataset, 4, num_workers=workers, pin_memory=True))
+    assert all(tensor.data_ptr() in pinning for batch in batches for tensor in batch.values())
+    assert [is_batch(batch["x"], number) for number, batch in enumerate(batches)] == [True] * 10
+
+
+def test_errors_pass_through_the_pinning_thread(pinning):
+    dataset = Made(12, lambda i: os.kill(os.getpid(), 11) if i == 9 else torch.zeros(2))
+    assert error_of(dataset, num_workers=2, pin_memory=True).index == 9
+    assert error_of(Made(12, lambda i: 1 / (i - 6)), num_workers=2, pin_memory=True).index == 6
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_non_blocking_copies_to_a_gpu(workers):
+    loader = SafeDataLoader(DATASETS["tensors"](), 4, num_workers=workers, pin_memory=True)
+    copies = [(batch.is_pinned(), batch.cuda(non_blocking=True)) for (batch,) in loader]
+    assert all(pinned and is_batch(copy.cpu(), number) for number, (pinned, copy) in enumerate(copies))
