@@ -35,13 +35,13 @@ class Inspector:
 
     def _run(self, scope: Scope, *arguments: Any) -> list[Fault]:
         faults = []
-        for check, function in list(self._checks[scope].items()):
+        for check, function in self._checks[scope].items():
             try:
                 found = function(*arguments)
             except TooDeep as error:
                 self._boundary.say(not_checked(f"the {check.id} check cannot look into a sample that {error}"))
             except Exception as error:
-                del self._checks[scope][check]
+                self._checks[scope] = {other: run for other, run in self._checks[scope].items() if other is not check}
                 self._boundary.caught(f"the {check.id} check", error)
             else:
                 for fault in found:

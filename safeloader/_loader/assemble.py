@@ -48,7 +48,7 @@ def _checked(context: FetchContext, batch: LoadedBatch) -> BatchResult:
 
 
 def _passing(context: FetchContext, batch: LoadedBatch) -> BatchResult | None:
-    if context.default and context.stacker.has_a_handler(batch.samples[:1]):
+    if context.default and context.stacker.has_a_handler(batch.samples):
         context.default = False  # that handler may pad, so samples may differ
     if not context.default or batch.faults or batch.whole is not None or not context.inspector.can_screen:
         return None

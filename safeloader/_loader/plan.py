@@ -22,7 +22,7 @@ from .._core.fields import FieldPath, family, is_numbers, layout_of, named_field
 from .._schema.match import Match, limits_on
 from .._schema.specs import Array, Spec
 from .._schema.values import FINITE, offenders, surely_fits
-from .._workers.buffers import CPU, LARGE, Pool
+from .._workers.buffers import LARGE, Pool
 
 Column = Sequence[Any]
 Stack = Callable[[Column], Any]
@@ -175,8 +175,8 @@ class Plan:
         first, last = ranges[0] if ranges else (None, None)
 
         def stack(column: Column) -> torch.Tensor:
-            batch = torch.empty(len(column), dtype=torch.int64, device=CPU)
-            batch.numpy()[:] = column
+            batch = torch.empty(len(column), dtype=torch.int64)
+            batch.numpy()[:] = column  # this raises if the default device is no longer the CPU
             return batch if first is None or first <= min(column) <= max(column) <= last else check(batch)
 
         return stack
@@ -243,11 +243,12 @@ class Plan:
                 _require(list(map(_dtype, column)), form[2])
                 with contextlib.suppress(TypeError):  # one of them is not contiguous
                     data = b"".join(column)  # a third of the cost of NumPy's own loop over small arrays
-                    batch = torch.empty(len(column), *shape, dtype=dtype, device=CPU)
+                    if not (batch := torch.empty(len(column), *shape, dtype=dtype)).is_cpu:
+                        raise Unplanned
                     ctypes.memmove(batch.data_ptr(), data, len(data))
                     return checked(batch, np.frombuffer(data, form[2]))
             forms = list(map(_form, column))
-            if pool is None or dtype is None or not ordinary or forms.count(form) != len(forms):
+            if pool is None or dtype is None or not ordinary or forms.count(form) != len(forms) or not default_is_cpu():
                 _require([(each[0], each[2]) for each in forms], (shape, form[2]))
                 return check(default_collate(column))  # type: ignore[arg-type]
             batch = pool.empty((len(column), *shape), dtype, size * len(column))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from .._core.fields import TooDeep, walk
@@ -9,7 +10,7 @@ from .._core.foreign import may_fail
 from .._core.options import Options
 from .._workers.buffers import Pool
 from . import compat
-from .plan import Plan, SuspectValues, default_is_cpu
+from .plan import Plan, SuspectValues
 
 
 class Stacker:
@@ -27,7 +28,7 @@ class Stacker:
             with may_fail():  # samples that are not alike may raise anything, and the careful path finds out why
                 if fresh:
                     self._plan = self.make_plan(samples[0])
-                if self._plan is not None and self._plan.on_cpu == default_is_cpu():
+                if self._plan is not None:
                     if self._pool is not None:
                         self._pool.begin()
                     try:
@@ -37,9 +38,8 @@ class Stacker:
         return None
 
     def has_a_handler(self, samples: list[Any]) -> bool:
-        """True if they hold a type for which someone has changed what `default_collate` does."""
-        try:
-            values = (value for sample in (samples if self._registered else ()) for _, value, _ in walk(sample))
-            return bool(self._registered) and any(isinstance(value, self._registered) for value in values)
-        except TooDeep:
-            return False
+        """True if the first holds a type for which someone has changed what `default_collate` does."""
+        if self._registered:
+            with contextlib.suppress(TooDeep):
+                return any(isinstance(value, self._registered) for each in samples[:1] for _, value, _ in walk(each))
+        return False

@@ -108,7 +108,7 @@ class Pool:
         try:
             descriptor = shared.create(size)
             try:
-                storage = shared.mapped(descriptor)
+                storage = shared.populated(shared.mapped(descriptor))
                 self.unannounced.append((place, shared.handle_of(descriptor)))
             finally:
                 os.close(descriptor)

@@ -60,6 +60,8 @@ class OpenedFiles:
 class BatchFiles:
     """The files of one batch. While it is entered, a file belongs to the sample that `samples` gets next."""
 
+    __slots__ = ("_earlier", "_outer", "_paths", "_samples", "_settled")
+
     def __init__(self, earlier: OpenedFiles, samples: Sized) -> None:
         self._earlier, self._samples = earlier, samples
         self._paths: dict[int, dict[str, bool]] = {}  # by entry; True for a path that was written
@@ -87,7 +89,7 @@ class BatchFiles:
 
     def settle(self, faulty: Collection[int | None] = ()) -> None:
         """Count the other samples of the batch as good loads."""
-        if not self._settled:
+        if self._paths and not self._settled:
             self._settled = True
             for entry, paths in self._paths.items():
                 if entry not in faulty:

@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+_POPULATE_WRITE = 23
+
 
 @functools.cache
 def _memfd_create() -> Any:
@@ -58,6 +60,12 @@ def mapped(descriptor: int) -> torch.UntypedStorage:
     return storage
 
 
+def populated(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """Map all its pages in one call, which costs far less than a fault for each. Older kernels refuse, harmlessly."""
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()), _POPULATE_WRITE)
+    return storage
+
+
 def handle_of(descriptor: int) -> Any:
     """A picklable object from which one other process can `detach()` a copy of the descriptor."""
     return multiprocessing.reduction.DupFd(descriptor)
@@ -66,7 +74,7 @@ def handle_of(descriptor: int) -> Any:
 def receive(handle: Any) -> torch.UntypedStorage:
     descriptor = handle.detach()
     try:
-        return mapped(descriptor)
+        return populated(mapped(descriptor))
     finally:
         os.close(descriptor)
 
