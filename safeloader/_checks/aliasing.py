@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import operator
 import zlib
@@ -14,7 +15,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from .._core.datasets import innermost, length
 from .._core.faults import Fault
-from .._core.fields import ARRAYS, FieldPath, TooDeep, copy_containers, field_name, leaves, type_of
+from .._core.fields import ARRAYS, FieldPath, TooDeep, copy_containers, field_name, is_numbers, leaves, type_of
 from .._core.findings import Finding
 from .._schema.values import as_numpy
 from .._workers.batch import MISSING, LoadedBatch
@@ -99,7 +100,12 @@ class SameObject:
         """`keys` is None for a stream."""
         self._batches += 1
         if keys is None:
-            alike = len(samples) > 1 and all_alike([samples[0], samples[-1]]) and all_alike(samples)
+            alike = (
+                len(samples) > 1
+                and all_alike([samples[0], samples[-1]])
+                and all_alike(samples)
+                and _contents(samples[0]) == _contents(samples[-1])
+            )
             self.done = alike or self._batches >= _WATCHED_BATCHES
             return same_object(samples[0], batch_size, stream=True) if alike else None
         ends = [(keys[0], samples[0]), (keys[-1], samples[-1])]
@@ -132,12 +138,16 @@ class _Run:
         self._first = self._lowest = self._highest = key
         self._others = 0  # how many loads were for another key than the first
         self._checksum: int | None = None
+        self._contents, self._rows_differ = _contents(sample) if self._memory else [], False
 
     def extend(self, sample: Any, key: Any) -> bool:
         self._others += type(key) is not type(self._first) or key != self._first
         if type(key) is int and type(self._first) is int:
             self._lowest, self._highest = min(self._lowest, key), max(self._highest, key)
-        return bool(self._memory) and memory_of(sample) == self._memory
+        if not self._memory or memory_of(sample) != self._memory:
+            return False
+        self._rows_differ = self._rows_differ or _contents(sample) != self._contents
+        return True
 
     def is_evident(self) -> bool:
         size = length(self.dataset)
@@ -151,7 +161,12 @@ class _Run:
         whole = any(size in itertools.accumulate(array.shape, operator.mul) for array in arrays)
         held = {address(value) for value in getattr(self.dataset, "__dict__", {}).values() if type(value) in ARRAYS}
         whole = whole and any(address(array) in held or array.shape[:1] == (size,) for array in arrays)
-        return refilled or whole or (size is not None and 2 * reach > size)
+        return refilled or whole or (size is not None and 2 * reach > size and not self._rows_differ)
+
+
+def _contents(sample: Any) -> list[Any]:
+    """The texts and lists of numbers. Rows that differ in these may well share a constant array."""
+    return [copy.copy(value) for _, value in leaves(sample) if isinstance(value, (str, bytes)) or is_numbers(value)]
 
 
 def _checksum(arrays: Sequence[Any]) -> int:

@@ -10,25 +10,17 @@ from typing import Any
 
 from .._checks.mismatch import Disagreement, odd_samples, variable_field
 from .._checks.samples import uncollatable
-from .._core.errors import is_machine_fault, is_out_of_shared_memory
+from .._core.census import Census, comparable, expected
+from .._core.exceptions import PAGE_FILE, SHARED_MEMORY, machine_advice
 from .._core.faults import Fault
 from .._core.fields import Layout, TooDeep, copy_containers, field_name, layout_of, leaves, read_out
 from .._core.findings import Finding
 from .._core.frames import line_of
-from .._core.text import clean, error_text
+from .._core.text import error_text
 from .._workers.transport import Unsendable, pickling_error
+from .mismatch import difference
 
 _MOST_LEFT_OUT_SINGLY = _MOST_FULL_BATCHES = 64  # each of these tries collates a whole batch
-SHARED_MEMORY = (
-    "shared memory is full (see df -h /dev/shm): enlarge it (docker run --shm-size=8g), "
-    "or lower num_workers, prefetch_factor or batch_size"
-)
-
-
-def collate_name(collate: Any) -> str:
-    while isinstance(collate, functools.partial):
-        collate = collate.func
-    return clean(getattr(collate, "__qualname__", None) or type(collate).__name__, 120)
 
 
 def attribute(fault: Fault, name: str | None, error: Exception) -> None:
@@ -47,6 +39,20 @@ def layouts_of(samples: Mapping[int, Any], lazy_too: bool = False) -> dict[int, 
     return layouts
 
 
+def _contrast(faults: Sequence[Fault], layouts: Mapping[int, Layout]) -> None:
+    """Say how each sample that breaks a custom collate differs from the others."""
+    census, bad = Census(), {fault.entry for fault in faults}
+    for layout in (layout for entry, layout in layouts.items() if entry not in bad):
+        census.add(tuple(layout.items()))
+    usuals = {path: usual for path, field in census.fields.items() if (usual := field.usual(0.99))}
+    for fault in faults:
+        for path, got in layouts[fault.entry].items() if fault.entry is not None else ():
+            if path in usuals and comparable(wanted := expected(got, usuals[path])) != comparable(got):
+                detail = f"{field_name(path)} {difference(path, got, wanted, 'the others').finding.problem}"
+                fault.amend(details=(*fault.finding.details, detail))
+                break
+
+
 @dataclasses.dataclass
 class CollateBisector:
     """`samples` maps entries to the samples that were collated together."""
@@ -61,7 +67,7 @@ class CollateBisector:
 
     def culprits(self) -> list[Fault]:
         """Faults of single samples, or else one fault of the batch."""
-        if not is_machine_fault(self._cause):
+        if not machine_advice(self._cause):
             layouts = layouts_of(self.samples, lazy_too=self.name is None)
             if isinstance(self.error, Unsendable):
                 found = self._alone()
@@ -73,6 +79,8 @@ class CollateBisector:
             for fault in found:
                 fault.deliverable, fault.error = False, fault.error or self._cause
                 fault.amend(level="error")
+            if self.name is not None:
+                _contrast([fault for fault in found if fault.got is None], layouts)
             kept = {id(fault.error) for fault in found}
             while self._retries:  # their tracebacks lead back here, and would keep the samples until a collection
                 if id(retry := self._retries.pop()) not in kept:
@@ -87,10 +95,12 @@ class CollateBisector:
 
     def of_the_batch(self) -> Fault:
         fault = self._fault(None, self._cause)
-        if is_out_of_shared_memory(self._cause):
+        if (advice := machine_advice(self._cause)) in (SHARED_MEMORY, PAGE_FILE):
             problem = f"a worker cannot hand its batch over: {error_text(self._cause)}"
-            fault.amend(check="transfer", problem=problem, at=None, help=(SHARED_MEMORY,))
-        elif not isinstance(self.error, Unsendable) and not is_machine_fault(self._cause):
+            fault.amend(check="transfer", problem=problem, at=None)
+        if advice:
+            fault.amend(help=(advice,))
+        elif not isinstance(self.error, Unsendable):
             fault.advise(
                 "no single sample is the reason: look at the collate_fn, or at what all the samples have in common"
             )

@@ -13,6 +13,7 @@ from .._core.fields import (
     Attribute,
     FieldPath,
     FieldType,
+    Layout,
     family,
     field_name,
     layout_of,
@@ -21,15 +22,19 @@ from .._core.fields import (
     type_of,
     value_at,
 )
+from .._core.text import function_name
 from .._schema.values import as_numpy, describe, non_finite
 from .._workers.batch import MISSING
-from .collating import collate_name
 from .rows import entries_of_rows
 
-_ADVICE = 'if this is meant (a missing label, an additive mask), pass ignore="non-finite"'
+_ADVICE = (
+    'to stop at such a sample, pass enforce="non-finite", with on_error="replace" to replace it',
+    'if this is meant (a missing label, an additive mask), pass ignore="non-finite"',
+)
 _MASK_NAME = re.compile("mask|bias|pad", re.IGNORECASE)
 
 Flags = np.ndarray[Any, np.dtype[np.bool_]]
+Rows = dict[int, tuple[np.ndarray[Any, Any], Flags]]  # the values of each row, and which are bad
 
 
 class Collated(NamedTuple):
@@ -76,29 +81,28 @@ def _is_non_finite(value: Any) -> bool:
 
 
 def _fault(problem: str, values: np.ndarray[Any, Any], entry: int | None, path: FieldPath) -> Fault:
-    fault = new_fault(problem, _ADVICE, path=path)
+    fault = new_fault(problem, *_ADVICE, path=path)
     fault.amend(expected="finite values", got=describe(values))
     fault.entry = entry
     return fault
 
 
 def _made_by_the_collate(collated: Collated, path: FieldPath, value: Any) -> list[Fault]:
-    array, size, name = as_numpy(value), len(collated.entries), collate_name(collated.collate)
+    array, size, name = as_numpy(value), len(collated.entries), function_name(collated.collate)
     assert array is not None
     bad = np.isnan(array) if _is_a_mask(path, array) else ~np.isfinite(array)
     if not bad.any():
         return []
     axis = _batch_axis(bad, size)
-    rows = dict(enumerate(zip(np.moveaxis(array, axis, 0), np.moveaxis(bad, axis, 0)))) if axis is not None else {}
-    if axis is None and (row := _row_in_a_list(collated.batch, path, size)) is not None:
+    rows = _rows(array, bad, axis) if axis is not None else {}
+    if axis is None and (row := _row_in_a_list(collated, path, array.shape)) is not None:
         rows = {row: (array, bad)}
-    layouts = {entry: tuple(layout_of(sample).items()) for entry, sample in collated.samples.items()}
-    pads = len(set(layouts.values())) > 1 or all(flags.any() for _, flags in rows.values())
-    spoiled = {
-        row: values[flags] for row, (values, flags) in rows.items() if flags.any() and not (pads and _is_padding(flags))
-    }
-    lacking = _lacking(layouts)
-    if (rows and not spoiled) or (not rows and (lacking or (pads and _is_padding(bad)))):
+    layouts = {entry: layout_of(sample) for entry, sample in collated.samples.items()}
+    alike = all(layout == next(iter(layouts.values())) for layout in layouts.values())
+    spoiled, lacking = _without_padding(rows, alike), _lacking(layouts)
+    padded = not rows and any(not _without_padding(_rows(array, bad, each), False) for each in range(bad.ndim)[:2])
+    unlabelled = bad.all() and all(FieldType("None") in layout.values() for layout in layouts.values())
+    if padded or unlabelled or (not spoiled if rows else lacking):
         return []
     entries = entries_of_rows(collated.collate, collated.samples, collated.entries, collated.batch) if rows else None
     if entries is None or len(spoiled) == size > 1:
@@ -111,15 +115,20 @@ def _made_by_the_collate(collated: Collated, path: FieldPath, value: Any) -> lis
             if entries[row] is not None and entries[row] not in lacking
         ]
     for fault in faults:
-        fault.amend(field=field_name(path, "batch"), help=("look in the collate for a 0/0 or a log(0)", _ADVICE))
+        fault.amend(field=field_name(path, "batch"), help=("look in the collate for a 0/0 or a log(0)", *_ADVICE))
     return faults
 
 
 def _is_a_mask(path: FieldPath, array: np.ndarray[Any, Any]) -> bool:
     finite = array[np.isfinite(array)]
-    square = array.ndim > 2 and array.shape[-1] == array.shape[-2] and array.ndim < 5 and np.isneginf(array).any()
-    causal = square and bool((np.isfinite(array) == np.tril(np.isfinite(array))).all())
-    return causal or not (finite != finite[:1]).any() or any(_MASK_NAME.search(str(key)) for key in path)
+    pairwise = (
+        array.ndim > 1 and array.shape[-1] == array.shape[-2] and np.isfinite(array.diagonal(0, -2, -1)).any(-1).all()
+    )
+    return bool(pairwise) or not (finite != finite[:1]).any() or any(_MASK_NAME.search(str(key)) for key in path)
+
+
+def _rows(array: np.ndarray[Any, Any], bad: Flags, axis: int) -> Rows:
+    return dict(enumerate(zip(np.moveaxis(array, axis, 0), np.moveaxis(bad, axis, 0))))
 
 
 def _batch_axis(bad: Flags, size: int) -> int | None:
@@ -131,27 +140,42 @@ def _batch_axis(bad: Flags, size: int) -> int | None:
     return axes[0] if axes else None
 
 
-def _row_in_a_list(batch: Any, path: FieldPath, size: int) -> int | None:
-    """A tuple at the top is rather the batch's fields."""
+def _row_in_a_list(collated: Collated, path: FieldPath, shape: tuple[int, ...]) -> int | None:
+    """A list at the top may rather be the batch's fields, so its item must have the shape of a sample's field."""
+    shapes = {each.shape for sample in collated.samples.values() for each in layout_of(sample).values()}
     for depth, key in enumerate(path):
-        holder = value_at(batch, path[:depth])
-        if type(key) is int and len(holder) == size and (depth or isinstance(holder, list)):
+        holder = value_at(collated.batch, path[:depth])
+        if type(key) is int and len(holder) == len(collated.entries) and (depth or shape in shapes):
             return key
     return None
 
 
-def _is_padding(bad: Flags) -> bool:
-    """True if the good values of one sample fill a box, and the bad ones lie around it."""
-    box = np.nonzero(~bad) if bad.ndim else ()
-    return bool(box and box[0].size) and not bad[tuple(slice(axis.min(), axis.max() + 1) for axis in box)].any()
+def _without_padding(rows: Rows, alike: bool) -> dict[int, np.ndarray[Any, Any]]:
+    """The bad values of each row that has any besides padding. `alike` means that the samples have one layout."""
+    partly = {row: flags for row, (_, flags) in rows.items() if flags.any() and not flags.all()}
+    # Gaps of several forms in half of the rows are a design, such as segments that were padded and then joined.
+    designed = 2 * len(partly) >= len(rows) and len({flags.tobytes() for flags in partly.values()}) > 1
+    spoiled = {}
+    for row, (values, flags) in rows.items():
+        stray = alike and len(partly) == 1 and flags.sum() == 1
+        if flags.any() and (row not in partly or stray or not (designed or _is_padding(values, flags))):
+            spoiled[row] = values[flags]
+    return spoiled
 
 
-def _lacking(layouts: Mapping[int, tuple[tuple[FieldPath, FieldType], ...]]) -> set[int]:
-    """The samples with a field that is missing, None or empty, in whose place a collate may well put NaN."""
-    keys = {key for layout in layouts.values() for _, each in layout for key in each.keys or ()}
-    return {
-        entry
+def _is_padding(values: np.ndarray[Any, Any], bad: Flags) -> bool:
+    """True if the good values fill a box. Constant ones that follow the bad are themselves the padding."""
+    good = values[~bad]
+    if bad.flat[0] and (good == good[0]).all():
+        return False
+    return not bad[tuple(slice(axis.min(), axis.max() + 1) for axis in np.nonzero(~bad))].any()
+
+
+def _lacking(layouts: Mapping[int, Layout]) -> set[int]:
+    """The samples that lack a field which others have, in whose place a collate may well put NaN."""
+    filled = {
+        entry: {path for path, each in layout.items() if each.kind != "None" and 0 not in (each.shape or ())}
         for entry, layout in layouts.items()
-        if any(each.kind == "None" or 0 in (each.shape or ()) for _, each in layout)
-        or keys != {key for _, each in layout for key in each.keys or ()}
     }
+    everything = set().union(*filled.values())
+    return {entry for entry, paths in filled.items() if paths != everything}

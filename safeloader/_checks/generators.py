@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import IterableDataset
 
+from .._core.code import usage_of
 from .._core.datasets import holdings
 from .._core.findings import Finding
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _REACH = 1 << 18
+_SPLITTING = frozenset({"%", "islice", "shuffle", "permutation", "randperm", "shard"})
 
 
 class Drawn(NamedTuple):
@@ -25,6 +28,7 @@ class Drawn(NamedTuple):
     holder: str
     start: int
     now: int
+    advice: str
     continued: bool  # it has surely run on from `start`, and was not reseeded
 
 
@@ -56,12 +60,29 @@ def _continues(start: Any, now: Any) -> bool:
         return False
 
 
+def _needs_one_seed(holder: Any) -> bool:
+    """Workers that all make one sequence, and each keep their part of it, must draw the same numbers."""
+    return isinstance(holder, IterableDataset) and not _SPLITTING.isdisjoint(usage_of(holder.__iter__).names)
+
+
+def _advice(holder: type) -> str:
+    if any(cls.__module__.startswith("albumentations") for cls in holder.__mro__):
+        return (
+            "in worker_init_fn, call set_random_seed(torch.initial_seed() % 2**32) on the Compose "
+            "of torch.utils.data.get_worker_info().dataset; albumentations ignores the global seeds"
+        )
+    return (
+        "seed it in worker_init_fn from torch.utils.data.get_worker_info().seed, "
+        "or draw from the global generators, which torch seeds for each worker"
+    )
+
+
 class HeldGenerators:
     """In a worker: the generators that the dataset holds when `worker_init_fn` is done."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self._held: list[tuple[str, str, Any, Any, int]] = []
+        self._held: list[tuple[str, type, Any, Any, int]] = []
         self._last: dict[str, int] = {}
         self.look()
 
@@ -69,10 +90,10 @@ class HeldGenerators:
         """Call it again for those that are made on first use."""
         for name, holder, value in holdings(self._dataset):
             is_seeded = issubclass(type(value), _GENERATORS) and not isinstance(value, random.SystemRandom)
-            if is_seeded and name not in self._last:
+            if is_seeded and name not in self._last and not _needs_one_seed(holder):
                 state = _state(value)
                 self._last[name] = _digest(state)
-                self._held.append((name, type(holder).__name__, value, state, self._last[name]))
+                self._held.append((name, type(holder), value, state, self._last[name]))
 
     def drawn(self) -> list[Drawn]:
         """Those that have moved since the last call."""
@@ -81,7 +102,7 @@ class HeldGenerators:
             now = _state(generator)
             if (digest := _digest(now)) != self._last[name]:
                 self._last[name] = digest
-                moved.append(Drawn(name, holder, start, digest, _continues(state, now)))
+                moved.append(Drawn(name, holder.__name__, start, digest, _advice(holder), _continues(state, now)))
         return moved
 
 
@@ -94,9 +115,5 @@ def shared(drawn: dict[int, list[Drawn]]) -> Finding | None:
                     f"workers {first} and {second} draw the same random numbers: "
                     f"each has an identical copy of the generator that {one.holder} holds ({one.name})"
                 )
-                advice = (
-                    "seed it in worker_init_fn from torch.utils.data.get_worker_info().seed, "
-                    "or draw from the global generators, which torch seeds for each worker"
-                )
-                return Finding("shared-rng", problem, "warning", help=(advice,))
+                return Finding("shared-rng", problem, "warning", help=(one.advice,))
     return None

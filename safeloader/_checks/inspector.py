@@ -24,7 +24,9 @@ class Inspector:
     def __init__(self, options: Options, dataset: Any, boundary: Boundary) -> None:
         self._options, self._boundary = options, boundary
         self._checks: dict[str, dict[Check, Callable[..., list[Fault]]]] = collections.defaultdict(dict)
-        off = options.ignore | ({"schema"} if options.spec is None else set())
+        off = options.ignore | {
+            name for name, rule in (("schema", options.spec), ("validate", options.validate)) if rule is None
+        }
         checks = [check for check in table.TABLE if check.function is not None and check.id not in off]
         for check in checks:
             with boundary.around(f"the {check.id} check"):

@@ -95,7 +95,7 @@ def difference(path: FieldPath, got: FieldType, usual: FieldType, others: str = 
         ] * bool(missing)
         fault.amend(problem=f"{' and '.join(parts)}, unlike {others}", got=ours, expected=theirs)
         fault.amend(field=field_name((*path, (missing or extra)[0])))
-        fault.advise("give every sample the same keys: the default collate keeps only those of a batch's first sample")
+        fault.advise("give every sample the same keys: a collate goes by those of a batch's first sample")
         return fault
     if got.kind == usual.kind and got.kind in ("tensor", "ndarray") and got.shape != usual.shape:
         fault.aspect, fault.wanted_shape = "shape", usual.shape
@@ -119,7 +119,7 @@ def odd_samples(disagreement: Disagreement) -> list[Fault]:
             fault.entry = entry
             if disagreement.variable:
                 fault.aspect = "other"
-                fault.amend(help=advice)
+                fault.amend(help=advice, blame="nothing")
             faults.append(fault)
     return faults
 

@@ -1,4 +1,4 @@
-"""Checks of one sample's fields: `schema`, `transposed-list`, and what the default collate refuses."""
+"""Checks of one sample's fields: `schema`, `validate`, `transposed-list`, and what the default collate refuses."""
 
 from __future__ import annotations
 
@@ -21,13 +21,30 @@ from .._core.fields import (
     type_of,
 )
 from .._core.findings import Finding, amend
+from .._core.frames import line_of
 from .._core.options import Options
-from .._core.text import error_text
+from .._core.text import error_text, function_name
 from .._schema.match import Match
 
 
 def schema_faults(sample: Any, options: Options) -> list[Fault]:
     return Match(options.spec, sample).faults
+
+
+def validate_faults(sample: Any, options: Options) -> list[Fault]:
+    """The user's own rule refuses a sample by returning False or by raising. None is no refusal."""
+    rule: Any = options.validate
+    name = function_name(rule)
+    try:
+        if (verdict := rule(sample)) is None or verdict:
+            return []
+        fault = new_fault(f"is refused by validate={name}")
+    except Exception as error:
+        fault = new_fault(f"is refused by validate={name}: {error_text(error)}")
+        fault.amend(cause=type(error).__name__, at=line_of(error))
+        fault.error = error
+    fault.recurs = lambda again: bool(validate_faults(again, options))
+    return [fault]
 
 
 def transposed_lists(layout: Layout) -> list[Fault]:

@@ -10,7 +10,7 @@ from .._core.options import suggestion
 from .._core.text import brief
 from .aliasing import SameObject
 from .finite import non_finite_faults
-from .samples import schema_faults, transposed_lists
+from .samples import schema_faults, transposed_lists, validate_faults
 
 Scope = Literal["sample", "layout", "batch", "collated", "loading", "workers", "scan", "model"]
 
@@ -37,6 +37,7 @@ class Check(NamedTuple):
 TABLE = (
     Check("load", "error", "loading"),
     Check("schema", "error", "sample", schema_faults, screened=True),
+    Check("validate", "error", "sample", validate_faults),
     Check("mismatch", "error", "loading"),
     Check("collate", "error", "loading"),
     Check("transfer", "error", "loading"),
@@ -62,12 +63,12 @@ CHECKS = tuple(check.id for check in TABLE)
 ONCE = frozenset(check.id for check in TABLE if check.once)
 
 
-def read_ignore(ignore: str | Iterable[str] | None) -> frozenset[str]:
+def read_ignore(ignore: str | Iterable[str] | None, option: str = "ignore") -> frozenset[str]:
     if ignore is None:
         return frozenset()
     checks = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
     for check in checks:
         if check not in CHECKS:
             hint = suggestion(check, CHECKS) or "."
-            raise ValueError(f"ignore: there is no check {brief(check)}{hint} The checks are {', '.join(CHECKS)}")
+            raise ValueError(f"{option}: there is no check {brief(check)}{hint} The checks are {', '.join(CHECKS)}")
     return frozenset(checks)

@@ -16,8 +16,12 @@ _NOT_READ = ("torch", "numpy", "PIL")  # what their functions do shows in their 
 
 
 class Usage(NamedTuple):
-    names: set[str]  # of globals and attributes, and of the packages that they come from
+    names: set[str]  # of globals and attributes, and of the packages that they come from; and "%"
     strided_slice: bool  # such as [::-1]
+
+
+def _is_modulo(step: dis.Instruction) -> bool:
+    return step.opname == "BINARY_MODULO" or (step.opname == "BINARY_OP" and step.argrepr == "%")
 
 
 def usage_of(*functions: Any) -> Usage:
@@ -47,10 +51,12 @@ def usage_of(*functions: Any) -> Usage:
         own = {name for each in codes for name in each.co_names}
         steps = [(step.opname, step.argval) for each in codes for step in dis.get_instructions(each)]
         strided |= ("BUILD_SLICE", 3) in steps or any(isinstance(arg, slice) and arg.step for _, arg in steps)
-        names |= own
+        names |= own | {"%" for each in codes for step in dis.get_instructions(each) if _is_modulo(step)}
         owner = getattr(value, "__self__", None) if is_routine else value
         helpers = [function.__globals__.get(name) for name in own]
         helpers += [inspect.getattr_static(owner, name, None) for name in own]
+        if "super" in own:
+            helpers += [vars(cls).get(name) for cls in type(owner).__mro__ for name in own]
         helpers += [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
         queue.extend((helper, depth + 1) for helper in helpers if helper is not None)
     return Usage(names, strided)

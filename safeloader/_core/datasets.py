@@ -6,6 +6,7 @@ import bisect
 import collections
 import functools
 import itertools
+import sys
 import types
 import weakref
 import zlib
@@ -94,7 +95,8 @@ def identity(dataset: Any) -> dict[str, Any]:
         data = keys.astype("<i8").tobytes() if keys.dtype.kind in "iu" else repr(keys.tolist()).encode()
         split = zlib.crc32(data, split or 0)
         inner = inner.dataset
-    return {"name": type(inner).__name__, "length": length(dataset), "split": split}
+    about = {"name": type(inner).__name__, "length": length(dataset), "split": split}
+    return about | _table_identity(inner) if is_table(inner) else about
 
 
 def holdings(dataset: Any) -> Iterator[tuple[str, Any, Any]]:
@@ -138,3 +140,19 @@ def without_subsets(dataset: Any) -> Any:
     while is_plain_subset(dataset):
         dataset = dataset.dataset
     return dataset
+
+
+def is_table(dataset: Any) -> bool:
+    """True for a Hugging Face `datasets.Dataset`."""
+    module = sys.modules.get("datasets.arrow_dataset")
+    return module is not None and isinstance(dataset, module.Dataset)
+
+
+def _table_identity(table: Any) -> dict[str, Any]:
+    """A shuffle or a select keeps the rows, and gives them an order. A few cells of each column identify the rows."""
+    rows, order = spread(table.data.num_rows, 16), table._indices
+    cells = {name: [table.data.column(name)[row].as_py() for row in rows] for name in table.data.column_names[:16]}
+    return {
+        "columns": {name: zlib.crc32(ascii(values).encode()) for name, values in cells.items()},
+        "order": None if order is None else zlib.crc32(order.column(0).to_numpy().astype("<i8").tobytes()),
+    }

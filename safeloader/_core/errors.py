@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copyreg
 import dataclasses
-import errno
 import functools
 import pickle
 import re
@@ -99,29 +98,6 @@ def warn(finding: Finding, *, briefly: bool = False) -> None:
     if briefly:
         warning.args = (one_line(finding),)
     warnings.warn(warning, stacklevel=caller_level())
-
-
-def is_out_of_shared_memory(error: BaseException) -> bool:
-    words = ("unable to allocate shared memory", "unable to write to file </torch_", "unable to resize file </torch_")
-    return isinstance(error, RuntimeError) and any(word in error_text(error) for word in words)
-
-
-def is_machine_fault(error: BaseException) -> bool:
-    """True when the next sample would fail alike through no fault of its own, so that skipping is wrong."""
-    if isinstance(error, (MemoryError, ImportError)) or type(error).__name__ == "OutOfMemoryError":
-        return True
-    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC):
-        return True
-    words = (
-        "DefaultCPUAllocator",
-        "error: out of memory",
-        "backend out of memory",
-        "CUDA out of memory",
-        "Too many open files",
-        "Cannot allocate memory",
-    )
-    exhausted = isinstance(error, (RuntimeError, OSError)) and any(word in error_text(error) for word in words)
-    return exhausted or is_out_of_shared_memory(error)
 
 
 @dataclasses.dataclass

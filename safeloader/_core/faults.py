@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal
 
-from .errors import is_machine_fault
+from .exceptions import causes_of, machine_advice
 from .fields import FieldPath, FieldType, field_name
 from .findings import Finding, amend
 from .frames import line_of
@@ -31,7 +31,8 @@ class Fault:
     entry: int | None = None  # the sample's place in its batch; None when no one sample is at fault
     deliverable: bool = True  # would the stock loader have delivered it?
     fatal: bool = False  # raises whatever the mode
-    in_the_file: bool = False  # the sample was already odd when it was read from its file
+    recurs: Callable[[Any], bool] | None = None  # does this whole sample show the fault?
+    listed: str | None = None  # the sample's file in its dataset's listing
 
     def amend(self, **changes: Any) -> None:
         self.finding = amend(self.finding, **changes)
@@ -46,9 +47,12 @@ def new_fault(problem: str, *advice: str, path: FieldPath | None = None) -> Faul
 
 
 def load_fault(error: BaseException, entry: int | None = None, stream: bool = False) -> Fault:
-    finding = Finding("load", f"failed to load: {error_text(error)}", cause=type(error).__name__, at=line_of(error))
-    found = Fault(finding, "raised", error=error, entry=entry, deliverable=False, fatal=stream)
-    if is_machine_fault(error):
+    """It is stated, and so grouped, by its root cause."""
+    root = causes_of(error)[-1]
+    details = () if root is error else (f"raised again as {error_text(error)}",)
+    finding = Finding("load", f"failed to load: {error_text(root)}", cause=type(root).__name__, at=line_of(root, error))
+    found = Fault(amend(finding, details=details), "raised", error=error, entry=entry, deliverable=False, fatal=stream)
+    if advice := machine_advice(error):
         found.aspect, found.fatal = "other", True
-        found.advise("this is a fault of the machine or the installation, not of the sample, so it is never skipped")
+        found.amend(help=(advice,), blame="nothing")
     return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from .text import brief, clean
 
 _MOST_OTHERS = 3
 
+Blame = Literal["file", "sample", "unconfirmed", "nothing"]
 Level = Literal["error", "warning"]
 Action = Literal["raised", "delivered", "replaced", "dropped"]
 
@@ -53,6 +55,7 @@ class Finding:
     details: tuple[str, ...] = ()
     help: tuple[str, ...] = ()
     rank: int | None = None
+    blame: Blame | None = None
 
     def __str__(self) -> str:
         return render(self)
@@ -78,6 +81,19 @@ def with_others(finding: Finding, others: Sequence[Finding]) -> Finding:
     if len(others) > _MOST_OTHERS:
         details.append(f"and {len(others) - _MOST_OTHERS:,} more of its fields are bad")
     return amend(finding, details=(*finding.details, *details)) if others else finding
+
+
+def with_listed_file(finding: Finding, path: str, evidence: str) -> Finding:
+    """`path` names the sample, as a folder's listing or `source=` does. Evidence against another file outranks it."""
+    same = finding.file is not None and os.path.realpath(finding.file) == os.path.realpath(path)
+    others = [file for file in finding.files if file != (finding.file if same else path)]
+    if finding.file is not None and not same and finding.evidence in ("exception", "decoding", "odd", "drawn"):
+        return amend(finding, files=tuple(dict.fromkeys((path, finding.file, *others)))[:3])
+    if same and finding.evidence == "exception":
+        return finding
+    blame = "sample" if finding.blame == "file" and not same else finding.blame
+    member = finding.member if same else None
+    return amend(finding, file=path, files=(path, *others)[:3], member=member, evidence=evidence, blame=blame)
 
 
 def names_a_sample(finding: Finding) -> bool:

@@ -66,6 +66,7 @@ def caller_level() -> int:
     return level if frame is not None else 2
 
 
-def line_of(error: BaseException) -> str | None:
-    lines = [(f.f_code.co_filename, number, f.f_code.co_name) for f, number in traceback.walk_tb(error.__traceback__)]
-    return users_line(reversed(lines))
+def line_of(*errors: BaseException) -> str | None:
+    """The innermost line that the user wrote, in the first of these exceptions that has one."""
+    steps = [step for error in errors for step in reversed(list(traceback.walk_tb(error.__traceback__)))]
+    return users_line((frame.f_code.co_filename, number, frame.f_code.co_name) for frame, number in steps)

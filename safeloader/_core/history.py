@@ -38,13 +38,19 @@ class LoaderHistory:
         self.batches: collections.deque[Batch] = collections.deque(maxlen=2)
         self._threads = threading.local()
 
-    @property
-    def keys(self) -> tuple[list[Any] | None, list[Any] | None]:
-        """Those of the last two batches that this thread has fetched. Another thread may be ahead of the loop."""
-        return getattr(self._threads, "keys", (None, None))
+    def keys(self, loader: int) -> tuple[list[Any] | None, list[Any] | None]:
+        """Those of the last two batches that this thread has fetched, as another thread may be ahead of the loop.
 
-    def add(self, batch: Any, keys: list[Any] | None, size: int | None, stacked: bool, shuffled: bool) -> None:
-        self._threads.keys = self.keys[1], keys
+        `loader` is an id. A loader that has fetched nothing gets those of the one that a trainer has rebuilt from it.
+        """
+        fetched = vars(self._threads)
+        return fetched.get(str(loader)) or fetched.get("latest") or (None, None)
+
+    def note_keys(self, loader: int, keys: list[Any] | None) -> None:
+        fetched = vars(self._threads)
+        fetched[str(loader)] = fetched["latest"] = fetched.get(str(loader), (None, None))[1], keys
+
+    def add(self, batch: Any, size: int | None, stacked: bool, shuffled: bool) -> None:
         fields = []
         singles = () if stacked or not size else {id(tensor) for tensor in _listed_samples(batch, size, top=True)}
         for tensor in tensors_in(batch):

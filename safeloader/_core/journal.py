@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 from . import log
-from .errors import Cause, sample_error, warn
-from .findings import Finding, amend, headline, names_a_sample
+from .errors import Cause, SafeLoaderError, sample_error, warn
+from .findings import Finding, amend, headline, names_a_sample, with_listed_file
 from .options import LEFT_OUT, Options
 from .text import count
 
@@ -30,13 +30,7 @@ def with_source(finding: Finding, source: Callable[[Any], Any] | None) -> Findin
         file = None if path is None else os.fsdecode(path) if isinstance(path, (bytes, os.PathLike)) else str(path)
     except Exception as error:
         return amend(finding, details=(*finding.details, f"source= raised {type(error).__name__} for this index"))
-    if file is None:
-        return finding
-    files = tuple(dict.fromkeys((file, *finding.files)))[:3]
-    # An exception that names the file it could not open knows best which of a sample's files is at fault.
-    if finding.evidence == "exception" or finding.file == file:
-        return amend(finding, files=files)
-    return amend(finding, file=file, files=files, member=None, evidence="source")
+    return finding if file is None else with_listed_file(finding, file, "source")
 
 
 def publish(findings: Iterable[Finding]) -> None:
@@ -75,7 +69,10 @@ class Journal:
 
     def warn_once(self, finding: Finding, options: Options, key: Hashable = None) -> None:
         if finding.check not in options.ignore and self.is_news(key or (finding.check, finding.problem)):
-            warn(self.record([finding], options)[0])
+            (finding,) = self.record([options.enforced(finding)], options)
+            if finding.action == "raised":
+                raise SafeLoaderError(finding)
+            warn(finding)
 
 
 class EpochReport:
@@ -104,7 +101,11 @@ class EpochReport:
             )
             key = finding.check, finding.problem if finding.check == "not-checked" else finding.field
             if finding.action != "delivered" or not general or self._journal.is_news(key):
-                news.append(with_source(amend(finding, epoch=self.number, batch=batch), self._options.source))
+                news.append(
+                    with_source(
+                        amend(self._options.enforced(finding), epoch=self.number, batch=batch), self._options.source
+                    )
+                )
         return self._journal.record(news, self._options, self._dataset)
 
     def report(
@@ -122,19 +123,25 @@ class EpochReport:
             if finding.action != "raised":
                 self._counts[finding.check, finding.field] += 1
                 if self._counts[finding.check, finding.field] <= SHOWN:
-                    gist = (finding.check, finding.cause, finding.at, finding.origin, finding.help, finding.details)
+                    gist = (finding.check, finding.cause, finding.at, finding.origin, finding.help[:1], finding.details)
                     warn(finding, briefly=gist in self._explained and not finding.files[1:] and not finding.inner)
                     self._explained.add(gist)
-        if stuck:
-            raise self._giving_up("no sample of this batch is good, and no replacement loads", batch, cause)
-        for finding in news:
-            if finding.action == "raised":
-                raise sample_error(finding, cause)
         left_out = self._left_out.total()
-        if left_out > self._options.allowed_errors(self.seen) and any(f.action != "delivered" for f in news):
+        if stuck:
+            error = self._giving_up("no sample of this batch is good, and no replacement loads", batch, cause)
+        elif raised := [finding for finding in news if finding.action == "raised"]:
+            error = sample_error(raised[0], cause)
+        elif left_out > self._options.allowed_errors(self.seen) and any(f.action != "delivered" for f in news):
             bound = f"max_errors={self._options.max_errors}"
             problem = f"too many bad samples: {left_out:,} of the {self.seen:,} seen in this epoch ({bound})"
-            raise self._giving_up(problem, batch, None, "raise max_errors if so many are expected")
+            error = self._giving_up(problem, batch, None, "raise max_errors if so many are expected")
+        else:
+            return
+        self.close()  # the run may end here
+        try:
+            raise error
+        finally:
+            del error  # or it and this frame would keep each other alive
 
     def _giving_up(self, problem: str, batch: int | None, cause: Cause | None, *advice: str) -> Exception:
         ranked = self._causes.most_common(5)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .faults import Fault
-from .findings import Action
+from .findings import Action, Finding, amend
 from .text import brief
 
 MODES = ("strict", "warn", "off")
@@ -59,6 +59,14 @@ def read_source(source: Any) -> Callable[[Any], Any] | None:
     raise TypeError(f"source must be a function from index to path, such as lambda i: paths[i]; got {brief(source)}")
 
 
+def read_validate(validate: Any) -> Callable[[Any], Any] | None:
+    if validate is None or callable(validate):
+        return validate  # type: ignore[no-any-return]
+    raise TypeError(
+        f"validate must be a function that takes a sample, and returns False for a bad one; got {brief(validate)}"
+    )
+
+
 def read_on_error(on_error: Any) -> str | None:
     return None if on_error is None else _choice("on_error", on_error, POLICIES)
 
@@ -91,8 +99,14 @@ class Options:
     ignore: frozenset[str] = frozenset()
     replay: bool | None = None
     log: str | None = None
+    enforce: frozenset[str] = frozenset()
+    validate: Callable[[Any], Any] | None = None
     spec: Any = None  # the parsed schema
     source: Callable[[Any], Any] | None = dataclasses.field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        if both := self.ignore & self.enforce:
+            raise ValueError(f"the check {min(both)!r} is in both ignore and enforce")
 
     @property
     def schema(self) -> Any:
@@ -112,12 +126,23 @@ class Options:
         """The one place that decides what a fault leads to."""
         if fault.fatal:
             return "raised"
-        if fault.finding.level == "warning" or (fault.deliverable and self.mode == "warn" and not self.on_error):
+        # Only the main process can confirm a drift, and by then its batch has been made.
+        enforced = fault.finding.check in self.enforce and fault.finding.check != "drift"
+        if (fault.finding.level == "warning" and not enforced) or (
+            fault.deliverable and self.mode == "warn" and not self.on_error
+        ):
             return "delivered"
         # Nothing may be left out unless it is both known and reported.
         if fault.entry is None or fault.finding.check in self.ignore:
             return "raised"
         return self.rescue
+
+    def enforced(self, finding: Finding) -> Finding:
+        """A warning that `enforce=` names is an error. If it has not left a sample out, strict mode raises it."""
+        if finding.check not in self.enforce:
+            return finding
+        raises = finding.action == "delivered" and self.mode == "strict"
+        return amend(finding, level="error", action="raised" if raises else finding.action)
 
     def allowed_errors(self, seen: int) -> float:
         if isinstance(self.max_errors, int) or self.max_errors == math.inf:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import reprlib
 from collections.abc import Sequence
 from typing import Any
@@ -53,3 +54,9 @@ def error_text(error: BaseException) -> str:
     with may_fail():
         text = str(error)
     return clean(f"{type(error).__name__}: {text.strip()}" if text else type(error).__name__, 300)
+
+
+def function_name(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return clean(getattr(function, "__qualname__", None) or type(function).__name__, 120)

@@ -8,34 +8,29 @@ import functools
 import sys
 import time
 from collections.abc import Callable, Sequence
-from types import FrameType
 from typing import Any, NamedTuple
 
 from torch.utils.data import ConcatDataset, IterableDataset
 
 from .._core.boundary import Boundary
 from .._core.datasets import innermost, plain_key, without_subsets
-from .._core.errors import is_machine_fault
+from .._core.exceptions import machine_advice
 from .._core.faults import Fault
 from .._core.findings import names_a_sample
 from .._core.randomness import random_state_kept
 from .._core.text import brief
 from .._workers.batch import LoadedBatch
 from .._workers.opened import BatchFiles
-from . import chains, child, files, patterns, replay, sources, streams
+from . import chains, child, files, patterns, proof, replay, sources, streams
+from .excuses import excuse_for
 from .hints import Case, hint_for
 from .replay import Replayed, Rewind
 from .sources import Source
+from .tables import excerpt
 from .trace import Trace
 
 _FIRST_FEW = 5
 _SHARE_OF_TIME = 0.02
-SCAN_ADVICE = "safeloader.scan(dataset) lists every bad sample and groups them by cause"
-REPLAY_ADVICE = "to trace it to its file or transform by loading it again, pass replay=True or set SAFELOADER_REPLAY=1"
-
-
-def _is_decoding(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "load" and frame.f_globals.get("__name__", "").startswith("PIL.")
 
 
 def identify(fault: Fault, dataset: Any, key: Any) -> None:
@@ -47,8 +42,8 @@ def identify(fault: Fault, dataset: Any, key: Any) -> None:
         parts = [id(part) for part in outer.datasets] if isinstance(outer, ConcatDataset) else []
         part = f" (datasets[{parts.index(id(inner))}] of the ConcatDataset)" if id(inner) in parts else ""
         fault.amend(inner=f"index {brief(place)} of {type(inner).__name__}{part}")
-    if fault.finding.file is None and (source := files.from_folder(dataset, key)):
-        files.name_files(fault, [], source, "folder")
+    if source := files.from_folder(dataset, key):
+        fault.listed = source.path
 
 
 class Suspect(NamedTuple):
@@ -80,6 +75,7 @@ class Diagnoser:
         self._replays: collections.Counter[Any] = collections.Counter()
         self._contradicted: set[Any] = set()  # the causes for which a replay has not borne out the first load
         self._fruitful: set[Any] = set()
+        self._doubted: set[Any] = set()  # the causes for which a replay has cleared a sample
         self._reads_in_c: dict[int, bool] = {}
         self._hangs = False
         self._began, self._spent = time.monotonic(), 0.0
@@ -117,7 +113,7 @@ class Diagnoser:
                 fault.amend(**({"entry": entry} if batch.start is None else {"position": batch.start + entry}))
             self.note(fault, key, batch.samples[entry], batch_size)
             if batch.keys is not None:
-                rewind = Rewind(batch.state, batch.keys[:entry]) if batch.state and replays else None
+                rewind = Rewind(batch.state, [*batch.since, *batch.keys[:entry]]) if batch.state and replays else None
                 suspects.append(Suspect(fault, key, batch.opened, rewind, batch.samples[entry]))
             elif entry < len(batch.variables) and fault.finding.file is None:
                 with self._boundary.around("the search for a sample's file"):
@@ -130,20 +126,29 @@ class Diagnoser:
         with self._boundary.around("the search for a sample's file"):
             if source := files.from_exception(fault.error if fault.finding.check == "load" else None):
                 files.name_files(fault, [], source, "exception")
+            elif not self._stream and fault.aspect == "raised" and (source := proof.undecodable(fault.error)):
+                files.name_files(fault, [], source, "decoding")
             elif source := sources.keyed_source(sample):
                 files.name_files(fault, [], source, "sample")
             if key is not None:
                 identify(fault, self._dataset, key)
             if fault.error is not None and fault.aspect == "raised":
                 frames = sources.frames_of(fault.error)
-                if (places := chains.failing_places(frames)) and any(map(_is_decoding, frames)):
-                    fault.amend(origin="the file does not decode; the transform is merely the first to need its pixels")
+                if (places := chains.failing_places(frames)) and proof.decoding_frames(fault.error):
+                    fault.amend(
+                        origin=f"a file does not decode, and {chains.label(places)} is merely the step that reads it"
+                    )
                 elif places:
                     fault.amend(origin=f"raised in {chains.label(places)}", transform=chains.step_name(places[-1].step))
                 if self._stream and fault.finding.file is None:
                     files.name_files(fault, *files.from_frames(fault.error, stream=True), "frames")
         with self._boundary.around("the choice of a help line"):
-            if hint := hint_for(Case(fault, *innermost(self._dataset, key), sample, batch_size)):
+            part, place = innermost(self._dataset, key)
+            if names_a_sample(fault.finding) and (row := excerpt(part, place, sample)):
+                fault.amend(details=(*fault.finding.details, row))
+            if excuse := excuse_for(fault, part, place):
+                fault.amend(help=(excuse,), blame="nothing")
+            elif hint := hint_for(Case(fault, part, place, sample, batch_size)):
                 fault.amend(help=(hint, *fault.finding.help))
 
     def investigate(self, suspects: Sequence[Suspect], known_good: list[Any] | None) -> None:
@@ -151,7 +156,7 @@ class Diagnoser:
 
         The first few faults of each cause are replayed, and others as time allows.
         """
-        suspects = [s for s in suspects if s.fault.error is None or not is_machine_fault(s.fault.error)]
+        suspects = [s for s in suspects if s.fault.error is None or not machine_advice(s.fault.error)]
         first, rest = list[Suspect](), list[Suspect]()
         spare_time = self._spent < _SHARE_OF_TIME * (time.monotonic() - self._began)
         for suspect in suspects:
@@ -164,9 +169,10 @@ class Diagnoser:
             self._replay(first, known_good)
         for suspect in rest:
             self._from_the_first_load(suspect)
-        unnamed = [s for s in rest if self._thorough and s.fault.finding.file is None and s.cause in self._fruitful]
-        if known_good is not None and unnamed:
-            self._replay(unnamed, known_good)
+        unnamed = [s for s in rest if s.fault.finding.file is None and not s.fault.listed and s.cause in self._fruitful]
+        open_cases = list({id(s): s for s in (*unnamed, *(s for s in rest if s.cause in self._doubted))}.values())
+        if known_good is not None and self._thorough and open_cases:
+            self._replay(open_cases, known_good)
 
     def _from_the_first_load(self, suspect: Suspect) -> None:
         fault = suspect.fault
@@ -179,19 +185,31 @@ class Diagnoser:
             found, given = files.from_frames(fault.error, stream=False) if fault.aspect == "raised" else ([], None)  # type: ignore[arg-type]
             held = [source for source in found if source.member or not (opened and opened.is_common(source.path))]
             candidates = sources.narrowest([*map(Source, own), *held])
-            if given in held:
-                files.name_files(fault, candidates, given, "frames")
+            decodes = bool(proof.decoding_frames(fault.error))
+            # A load that has failed before its other files were opened does not show which of them is at fault.
+            firm = firm and (opened is None or decodes or len(own) >= opened.usual_count)
+            if decodes and (
+                chosen := given
+                if given in held
+                else Source(own[-1])
+                if own and firm and not self._reads_in_c_for(suspect)
+                else None
+            ):
+                files.name_files(fault, candidates, chosen, "decoding" if given in held else "opened")
             elif firm and (len(candidates) != 1 or not own or self._may_hold(candidates[0], suspect)):
                 files.name_files(fault, candidates, None, "opened" if own else "frames")
             elif candidates:
-                fault.amend(files=tuple(source.path for source in candidates[:3]))
+                files.list_files(fault, candidates)
 
     def _may_hold(self, source: Source, suspect: Suspect) -> bool:
         """Can the one file that a sample was seen to open be where its fault came from?"""
+        return not self._reads_in_c_for(suspect) and files.may_hold(source, suspect.fault, suspect.sample)
+
+    def _reads_in_c_for(self, suspect: Suspect) -> bool:
         part = innermost(self._dataset, suspect.key)[0]
         if id(part) not in self._reads_in_c:
             self._reads_in_c[id(part)] = files.reads_in_c(part)
-        return not self._reads_in_c[id(part)] and files.may_hold(source, suspect.fault, suspect.sample)
+        return self._reads_in_c[id(part)]
 
     def _replay(self, suspects: Sequence[Suspect], known: list[Any]) -> None:
         began, results, stopped = time.monotonic(), list[Replayed](), None
@@ -203,13 +221,15 @@ class Diagnoser:
                 break
         self._spent += time.monotonic() - began
         for suspect, result in zip(suspects, [*results, *[None] * len(suspects)]):
+            if result is not None and result.finding.blame == "nothing":
+                self._doubted.add(suspect.cause)
             if result is not None and result.reproduced:
                 guess = suspect._replace(fault=dataclasses.replace(suspect.fault))
                 self._from_the_first_load(guess)
                 if guess.fault.finding.file not in (None, result.finding.file):
                     self._contradicted.add(suspect.cause)
                 self._fruitful |= {suspect.cause} if result.finding.files else set()
-                suspect.fault.finding, suspect.fault.in_the_file = result.finding, result.in_the_file
+                suspect.fault.finding = result.finding
                 continue
             if result is not None:
                 suspect.fault.finding = result.finding
@@ -238,27 +258,3 @@ class Diagnoser:
                 return goods[kind]
 
             send(replay.replay(self._dataset, key, fault, good_traces, suspect.rewind))
-
-
-def conclude(fault: Fault, offer_replay: bool = False, in_a_scan: bool = False) -> None:
-    """Give a finding about one sample a next step, if no better one was found."""
-    finding = fault.finding
-    if names_a_sample(finding) and not finding.help:
-        in_the_file = fault.in_the_file or finding.check in ("load", "worker-died")
-        in_the_code = finding.cause in ("KeyError", "AttributeError", "NameError", "TypeError") and not finding.origin
-        if finding.file is not None and in_the_file and finding.transform is None and not in_the_code:
-            missing = finding.cause == "FileNotFoundError"
-            what = "this part of the file" if finding.member else "the file"
-            advice = "restore the file, or take it off the dataset's list" if missing else f"repair or remove {what}"
-            fault.advise(advice)
-        if not in_a_scan:
-            fault.advise(SCAN_ADVICE)
-        if finding.action == "raised" and not fault.fatal and finding.check != "worker-died":
-            fault.advise('to train on past bad samples, pass on_error="replace"')
-    if (
-        offer_replay
-        and names_a_sample(finding)
-        and fault.aspect != "other"
-        and (finding.file is None or fault.aspect != "raised")
-    ):
-        fault.advise(REPLAY_ADVICE)

@@ -13,14 +13,16 @@ from typing import Any
 
 from .._core.code import usage_of
 from .._core.datasets import holdings, inherits, innermost
+from .._core.exceptions import causes_of
 from .._core.faults import Fault
 from .._core.fields import LONGEST_RECORD, leaves, type_of
 from .._core.text import cut
 from . import generators, sources
 from .sources import Source
-from .summaries import is_odd
+from .tables import shard_in
 from .trace import Read, Trace
 
+_MOST_LISTED = 3
 _CONTAINERS = (".npz", ".pt", ".pth", ".pkl", ".pickle", ".mat")
 _C_READERS = frozenset(
     {"h5py", "netCDF4", "lmdb", "soundfile", "torchaudio", "librosa", "rasterio", "osgeo", "SimpleITK", "decord", "av"}
@@ -62,11 +64,27 @@ def name_files(fault: Fault, candidates: Sequence[Source], chosen: Source | None
             )
     if chosen is not None:
         fault.amend(file=paths[0], member=chosen.member and cut(chosen.member), evidence=evidence)
-    fault.amend(files=tuple(paths[:3]))
+    list_files(fault, [*filter(None, [chosen]), *candidates], chosen_first=chosen is not None)
+
+
+def list_files(fault: Fault, read: Sequence[Source], chosen_first: bool = False) -> None:
+    """Of a load that failed, the files read last are the likeliest."""
+    paths = list(dict.fromkeys(cut(source.path, 4096) for source in read))
+    if len(paths) > _MOST_LISTED:
+        detail = f"it reads {len(paths):,} files, of which the likeliest {_MOST_LISTED} are listed"
+        fault.amend(details=(*fault.finding.details, detail))
+        if fault.error is not None:
+            paths[int(chosen_first) :] = reversed(paths[int(chosen_first) :])
+    fault.amend(files=tuple(paths[:_MOST_LISTED]))
 
 
 def from_exception(error: BaseException | None) -> Source | None:
-    for link in (error, error.__cause__) if error else ():
+    chain = causes_of(error)[::-1] if error else []
+    # A library may restate an OSError in its own words, without `from`.
+    restated = [
+        link.__context__ for link in chain[:1] if isinstance(link, OSError) and type(link.__context__) is type(link)
+    ]
+    for link in (*chain, *restated):
         if link and any(frame.f_globals.get("__name__") == "subprocess" for frame in sources.frames_of(link)[:1]):
             return None  # what is missing is a program
         if isinstance(link, OSError) and (path := sources.as_path(link.filename)):
@@ -100,6 +118,8 @@ def from_frames(error: BaseException, stream: bool) -> tuple[list[Source], Sourc
     for frame in sources.frames_of(error):
         if sources.is_listing(frame):
             continue
+        if stream and (shard := shard_in(frame.f_code, frame.f_locals)):
+            return [shard], shard
         if stream and _is_generator(frame):
             if keyed := generators.keyed_sources(frame.f_locals):
                 return keyed, keyed[0] if len(keyed) == 1 else None
@@ -145,34 +165,3 @@ def particular(bad: Trace, goods: Sequence[Trace]) -> tuple[list[Source], bool]:
     one_file = len({source.path for source in ours}) == 1
     # Where good samples go on to read files of their own, this one may have failed after the label table, not in it.
     return (ours, not reads_show) if one_file else ([], False)
-
-
-def single_out(fault: Fault, candidates: Sequence[Source], bad: Trace, goods: Sequence[Trace]) -> Source | None:
-    if len(candidates) == 1:
-        return candidates[0]
-    reads = reads_of(bad)
-    if bad.error is not None:
-        _, given = from_frames(bad.error, stream=False)
-        handed = [source for source in candidates if given and sources.same_file(source.path, given.path)]
-        last = bad.reads[-1].source if bad.reads else None
-        if last in handed:
-            return last
-        if len(handed) == 1 and _fails_in_image(bad.error):
-            return handed[0]
-    missing = [read.source for read in reads if not read.exists and read.source in candidates]
-    if len(missing) == 1 and all(read.exists for good in goods for read in good.reads):
-        return missing[0]
-    peers = [reads_of(good) for good in goods]
-    odd = [
-        read.source
-        for place, read in enumerate(reads)
-        if read.source in candidates
-        and is_odd(read.look, [peer[place].look for peer in peers if place < len(peer)], fault.aspect)
-    ]
-    all_seen = set(candidates) <= {read.source for read in reads}
-    return odd[0] if len(odd) == 1 and len(goods) > 1 and all_seen else None
-
-
-def _fails_in_image(error: BaseException) -> bool:
-    """PIL decodes long after it opens, so the file at fault need not be the last one opened."""
-    return any(frame.f_globals.get("__name__", "").startswith("PIL.") for frame in sources.frames_of(error)[:1])

@@ -142,6 +142,7 @@ def _unknown_object(case: Case) -> str | None:
         and case.fault.aspect == "type"
         and got
         and got.kind not in ("None", "image", "ndarray")
+        and got.keys is None
     ):
         return "convert it to a tensor, number or string in __getitem__, or pass a collate_fn that handles it"
     return None
@@ -167,7 +168,7 @@ def _filtered_table(case: Case) -> str | None:
     if not any(frame.f_globals.get("__name__", "").startswith("pandas.") for frame in frames_of(error)):
         return None
     for name, _, table in holdings(case.dataset):
-        is_table = isinstance(table, (pandas.DataFrame, pandas.Series))
+        is_table = isinstance(table, (pandas.DataFrame, pandas.Series)) and table is not case.dataset
         if is_table and 0 <= error.args[0] < len(table) and error.args[0] not in table.index:
             return (
                 f"{name} has no row labelled {error.args[0]}, as happens after filtering or splitting: "

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from .._core.faults import Fault
 from . import chains
 from .files import reads_of
+from .proof import decoding_frames, is_odd_as_reported
 from .sources import Source
 from .summaries import ValueSummary, facts, is_odd
 from .trace import Step, Trace
@@ -29,7 +30,7 @@ def _as_read(
 
 
 def was_odd_as_read(fault: Fault, source: Source, bad: Trace, goods: Sequence[Trace]) -> bool:
-    return is_odd(*_as_read(source, bad, goods), fault.aspect)
+    return is_odd_as_reported(fault, *_as_read(source, bad, goods))
 
 
 def _same_step(step: Step, goods: Sequence[Trace]) -> list[Step]:
@@ -40,6 +41,8 @@ def explain_exception(fault: Fault, source: Source | None, bad: Trace, goods: Se
     running = [step for step in bad.steps if not step.finished]
     step = next(reversed(running or bad.steps), None)
     look, theirs = _as_read(source, bad, goods)
+    if running and fault.finding.origin is None and not decoding_frames(bad.error):
+        fault.amend(transform=chains.step_name(running[-1].places[-1].step))
     if step is not None and fault.finding.transform == chains.step_name(step.places[-1].step):
         others = _usual([other.before for other in _same_step(step, goods)])
         given = f" on {step.before}{'' if others.endswith(str(step.before)) else others}" if step.before else ""
@@ -47,7 +50,6 @@ def explain_exception(fault: Fault, source: Source | None, bad: Trace, goods: Se
     if is_odd(look, theirs, "raised"):
         already = f"already {look} when read from the file{_usual(theirs)}"
         if fault.finding.origin is None:
-            fault.in_the_file = True
             fault.amend(origin=already)
         elif step is None or look != step.before:
             fault.amend(details=(*fault.finding.details, already))
@@ -97,15 +99,13 @@ def explain_oddity(fault: Fault, source: Source | None, bad: Trace, goods: Seque
             return
     look, theirs = _as_read(source, bad, goods)
     others = "" if fault.aspect == "values" else _usual(theirs)
-    if is_odd(look, theirs, fault.aspect):
+    if is_odd_as_reported(fault, look, theirs):
         fault.amend(origin=f"already {look} when read from the file{others}")
-        fault.in_the_file = True
     elif not goods:
         return  # every sample is like this one, so its file is no more the cause than any other
-    elif steps and steps[0].before is not None:
+    elif steps and is_odd_as_reported(fault, steps[0].before, usual):
         was = f"; the file was read as {look}" if look is not None and look != steps[0].before else ""
-        fault.in_the_file = look == steps[0].before
-        where = "when read from the file" if fault.in_the_file else "before the first transform"
+        where = "when read from the file" if look == steps[0].before else "before the first transform"
         fault.amend(origin=f"already {steps[0].before} {where}{was}")
     elif look is not None and fault.got is not None and fault.got.shape:  # a label does not come out of an image
         changed = any(theirs) and fault.got not in look.field_types

@@ -64,8 +64,6 @@ def examine(fault: Fault, dataset: Any, key: Any, known_good: Sequence[Any], pre
         send(("listed", trace.listed))
         send(("loaded", trace.error is None))
 
-    if fault.finding.file and fault.finding.at:
-        return False
     outcome = child.stream_from_child(job, _SECONDS)
     loaded = ("loaded", True) in outcome.messages
     if not (loaded or (outcome.stopped == child.DIED and ("began", None) in outcome.messages)):
@@ -94,6 +92,10 @@ def _conclude(fault: Fault, messages: Sequence[tuple[str, Any]], finished: bool)
     candidates, firm = files.particular(bad, goods)
     if fault.finding.file is None and firm:
         last = [source for source in candidates if given and sources.same_file(source.path, given[-1].path)]
-        files.name_files(fault, candidates, last[-1] if last else None, "replay")
+        files.name_files(fault, candidates, last[-1] if last else None, "decoding" if last else "replay")
     if finished:
-        fault.amend(origin="not reproduced when loaded again, so the sample may be innocent")
+        fault.amend(origin="not reproduced when loaded again, so the sample may be innocent", blame="nothing")
+    else:
+        reading = given and fault.finding.file is not None and sources.same_file(fault.finding.file, given[-1].path)
+        shared = any(read.source.path == fault.finding.file for good in goods for read in good.reads)
+        fault.amend(blame="file" if reading and not shared else "sample")

@@ -9,13 +9,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .._core.datasets import innermost
+from .._core.exceptions import causes_of
 from .._core.faults import Fault
 from .._core.fields import read_out, type_of, value_at
 from .._core.findings import Finding
 from .._core.foreign import may_fail
 from .._core.randomness import RandomState
 from .._core.text import error_text
-from . import child, files, origin, patterns, sources
+from . import child, files, origin, patterns, proof, sources
+from .excuses import DRAWN
+from .files import reads_of
 from .summaries import summarize
 from .trace import Trace, trace_of
 
@@ -26,7 +29,6 @@ _TRIES = 2  # `_steady` may need a third
 class Replayed(NamedTuple):
     finding: Finding
     reproduced: bool
-    in_the_file: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,12 +42,12 @@ class Rewind:
 def shows(fault: Fault, trace: Trace) -> bool:
     """True if this load went wrong in the way that `fault` did."""
     if fault.aspect == "raised" or trace.error is not None:
-        same = type(trace.error).__name__ == fault.finding.cause
+        same = trace.error is not None and type(causes_of(trace.error)[-1]).__name__ == fault.finding.cause
         # In a confined child, an inherited pipe or socket raises an OSError of its own.
         same = same and getattr(trace.error, "errno", None) == getattr(fault.error or trace.error, "errno", None)
         return fault.aspect == "raised" and same
     if fault.got is None:
-        return True
+        return fault.recurs is None or fault.recurs(trace.sample)
     with may_fail():  # this time the sample may lack the field
         value = value_at(trace.sample, fault.path)
         alike = type_of(read_out(value) if fault.got.kind in ("mapping", "sequence", "numbers") else value)
@@ -65,7 +67,7 @@ def good_traces(dataset: Any, key: Any, known: Sequence[Any], fault: Fault) -> l
         if len(traces) == GOODS or (traces and innermost(dataset, other)[0] is not part):
             break
         trace = trace_of(dataset, other, fault.violates)
-        if trace.error is None and (fault.got is None or not shows(fault, trace)):
+        if trace.error is None and ((fault.got is None and fault.recurs is None) or not shows(fault, trace)):
             traces.append(trace)
     return traces
 
@@ -89,24 +91,58 @@ def replay(dataset: Any, key: Any, fault: Fault, goods: Callable[[], list[Trace]
     if not shows(fault, bad):
         if bad.error is None:
             origin_text = "not reproduced when loaded again, so it may be random or transient"
-            fault.amend(origin=fault.finding.origin or origin_text)
+            fault.amend(origin=fault.finding.origin or origin_text, blame="nothing")
         else:
             detail = f"it could not be loaded again in a confined child: {error_text(bad.error)}"
             fault.amend(details=(*fault.finding.details, detail))
         return Replayed(fault.finding, reproduced=False)
     others = goods()
+    fault.amend(blame=fault.finding.blame or "sample")
+    drawn_folders = proof.drawn_at_random(dataset, others)
     candidates, firm = files.particular(bad, others)
-    if fault.finding.file is None and candidates and firm:
+    drawn = [read.source for read in reads_of(bad) if os.path.dirname(read.source.path) in drawn_folders]
+    if fault.finding.file is None and fault.listed is None and candidates and firm and not drawn:
         candidates, firm = _steady(dataset, key, fault, candidates, bad, others)
-    source = _settle_file(fault, candidates, firm, bad, others)
+    culprit, evidence = _at_fault(fault, sources.narrowest([*candidates, *drawn]) if firm or drawn else [], bad, others)
+    if drawn and (culprit in drawn or (culprit is None and not shows(fault, trace_of(dataset, key, fault.violates)))):
+        culprit, evidence = culprit or (drawn[0] if len(drawn) == 1 else None), "drawn"
+        fault.amend(blame="nothing", help=(DRAWN.format(path=" or ".join(source.path for source in drawn[:3])),))
+    source = _settle_file(
+        fault, culprit, evidence, [each for each in candidates if each not in drawn], firm, bad, others
+    )
     if fault.aspect == "raised":
         origin.explain_exception(fault, source, bad, others)
     elif fault.aspect != "other":
         origin.explain_oddity(fault, source, bad, others)
-    has_own_file = source is not None and not any(read.source.path == source.path for t in others for read in t.reads)
-    if not has_own_file:
+    proven = (
+        culprit is not None and evidence != "drawn" and fault.finding.blame == "sample" and not fault.finding.transform
+    )
+    if culprit is not None and proven and not proof.serves_others(dataset, key, culprit, others):
+        fault.amend(blame="file")
+    if fault.finding.blame != "nothing" and (
+        source is None or any(read.source.path == source.path for trace in others for read in trace.reads)
+    ):
         _look_at_the_tail(fault, *innermost(dataset, key))
-    return Replayed(fault.finding, True, fault.in_the_file)
+    return Replayed(fault.finding, reproduced=True)
+
+
+def _at_fault(
+    fault: Fault, candidates: list[sources.Source], bad: Trace, goods: list[Trace]
+) -> tuple[sources.Source | None, str]:
+    """The file whose reading failed, or that was odd as it was read, and the evidence for that."""
+    reads = [read for read in reads_of(bad) if read.source in candidates]
+    named = files.from_exception(bad.error)
+    if named or proof.decoding_frames(bad.error):
+        # A decoder that is given bytes does not show their file, which is then the one read last.
+        held = named or proof.undecodable(bad.error) or (bad.reads[-1].source if bad.reads else None)
+        inside = [read.source for read in reversed(reads) if held and sources.same_file(read.source.path, held.path)]
+        return inside[0] if inside else named, "exception" if named else "decoding"
+    missing = [read.source for read in reads if not read.exists]
+    if len(missing) == 1 and all(read.exists for good in goods for read in good.reads):
+        return missing[0], "odd"
+    odd = [read.source for read in reads if origin.was_odd_as_read(fault, read.source, bad, goods)]
+    sure = len(odd) == 1 and len(goods) > 1 and (len(candidates) == 1 or set(candidates) <= {r.source for r in reads})
+    return odd[0] if sure else None, "odd"
 
 
 def _kind(source: sources.Source) -> tuple[str, str]:
@@ -154,17 +190,26 @@ def _steady(
 
 
 def _settle_file(
-    fault: Fault, candidates: list[sources.Source], firm: bool, bad: Trace, goods: list[Trace]
+    fault: Fault,
+    culprit: sources.Source | None,
+    evidence: str,
+    candidates: list[sources.Source],
+    firm: bool,
+    bad: Trace,
+    goods: list[Trace],
 ) -> sources.Source | None:
-    known = fault.finding.file
-    if known is not None:
-        inside = [source for source in candidates if sources.same_file(source.path, known)]
-        return inside[0] if len(inside) == 1 else sources.Source(known)
-    if candidates and not firm:
-        fault.amend(files=(candidates[0].path,))
-    elif candidates:
-        files.name_files(fault, candidates, files.single_out(fault, candidates, bad, goods), "replay")
-    return sources.Source(fault.finding.file, fault.finding.member) if fault.finding.file else None
+    """With no file at fault, `file` is the sample's only one."""
+    # A load that has failed before its other files were opened does not show which of them is at fault.
+    cut_short = bad.error is not None and goods and len(reads_of(bad)) < min(len(reads_of(good)) for good in goods)
+    if culprit is not None:
+        files.name_files(fault, candidates, culprit, evidence)
+    elif fault.finding.file is None and firm and not cut_short and evidence != "drawn":
+        files.name_files(fault, candidates, None, "replay")
+    elif fault.finding.file is None:
+        files.list_files(fault, candidates)
+    if fault.finding.file is None:
+        return sources.Source(fault.listed) if fault.listed else None
+    return sources.Source(fault.finding.file, fault.finding.member)
 
 
 def _look_at_the_tail(fault: Fault, dataset: Any, key: Any) -> None:

@@ -123,7 +123,9 @@ def arguments(frame: FrameType) -> list[Any]:
     names = inspect.getargs(frame.f_code)
     values = frame.f_locals
     spread = values.get(names.varargs) if names.varargs else None
-    return [values[name] for name in names.args if name in values] + list(spread if type(spread) is tuple else ())
+    named = values.get(names.varkw) if names.varkw else None
+    rest = [*(spread if type(spread) is tuple else ()), *(named.values() if type(named) is dict else ())]
+    return [values[name] for name in names.args if name in values] + rest
 
 
 def is_listing(frame: FrameType) -> bool:
@@ -134,7 +136,7 @@ def frames_of(error: BaseException) -> list[FrameType]:
     """The frames that an exception left, innermost first, with those of the exception that it was raised from."""
     frames: list[FrameType] = []
     link: BaseException | None = error
-    for _ in range(4):
+    for _ in range(16):
         trace = link.__traceback__ if link else None
         while trace is not None:
             if not is_ours(trace.tb_frame.f_code.co_filename):

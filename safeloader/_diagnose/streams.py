@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import inspect
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from .._core.foreign import may_fail
 from .._workers.batch import Variables
 from . import generators
 from .sources import Source
+from .tables import builder_behind, shard_in
 
 _DEEPEST = 12
 
@@ -39,6 +41,11 @@ class Provenance:
         return self._generator is not None
 
     def _find(self) -> Any:
+        if (
+            inspect.isgenerator(self._iterator)
+            and f"datasets{os.sep}iterable_dataset" in self._iterator.gi_code.co_filename
+        ):
+            return builder_behind(self._iterator)
         for generator in generators_in(self._iterator):
             values = dict(generator.gi_frame.f_locals)
             if sources_of((generator.gi_code, values)):
@@ -54,6 +61,8 @@ class Provenance:
 
 
 def sources_of(snapshot: Variables | None) -> Sequence[Source]:
+    if snapshot and (shard := shard_in(*snapshot)):
+        return [shard]
     with may_fail():
         return generators.current_sources(*snapshot) if snapshot else []
     return []

@@ -51,6 +51,7 @@ class Trace:
     reads: list[Read] = dataclasses.field(default_factory=list)
     seen: list[Source] = dataclasses.field(default_factory=list)  # in a variable, but not seen to be read
     steps: list[Step] = dataclasses.field(default_factory=list)
+    key: Any = None
     listed: bool = False
     sample: Any = None
     error: BaseException | None = None
@@ -177,7 +178,9 @@ class Tracer:
 
     def _begin(self, frame: FrameType | None, place: chains.Place) -> None:
         given = [value for value in sources.arguments(frame) if value is not place.step] if frame else []
-        look = summarize(given, self._violates, arrays_only=True) or (summarize(given[0], None) if given else None)
+        look = summarize(given, self._violates, arrays_only=True) or next(
+            (summarize(value, None) for value in given if not isinstance(value, bool)), None
+        )
         self._end_c_step(look)
         step = None
         if not chains.is_chain(place.step):
@@ -238,7 +241,9 @@ class Tracer:
 
 
 def trace_of(dataset: Any, key: Any, violates: Callable[[Any], bool] | None = None) -> Trace:
-    return Tracer(violates).run(functools.partial(child.load_again, dataset, key))
+    trace = Tracer(violates).run(functools.partial(child.load_again, dataset, key))
+    trace.key = key
+    return trace
 
 
 def _container_read(frame: FrameType) -> Source | None:

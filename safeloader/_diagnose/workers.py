@@ -11,17 +11,18 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from .._checks.collating import SHARED_MEMORY
 from .._core.datasets import innermost
+from .._core.exceptions import SHARED_MEMORY
 from .._core.faults import Fault
-from .._core.findings import Finding
+from .._core.findings import Finding, names_a_sample
 from .._core.text import brief
 from .._diagnose import postmortem
-from .._diagnose.culprit import conclude, identify
 from .._diagnose.files import name_files
 from .._diagnose.sources import Source, existing
 from .._workers.compat import pose_as_worker
 from .._workers.status import COLLATING, IDLE, LOADING, LOADING_BULK, STARTING, StatusTable
+from .advice import SCAN_DATASET, conclude
+from .culprit import identify
 from .files import reads_in_c
 
 _MEMORY = (
@@ -70,7 +71,9 @@ class WorkerWatch:
         killed = exit_code in (-getattr(signal, "SIGKILL", 9), -signal.SIGTERM)
         replays = self.replays and not killed
         self._describe(fault, worker, f"worker {worker} {ending(exit_code)}", known_good if replays else None)
-        conclude(fault, in_a_scan=in_a_scan)
+        if killed and names_a_sample(fault.finding):
+            fault.amend(blame="unconfirmed" if in_a_scan else "nothing")
+        conclude(fault, None if in_a_scan else SCAN_DATASET)
         return fault.finding
 
     def stall(self, worker: int, pid: int, waited: float, moving: bool) -> Finding:
@@ -88,6 +91,7 @@ class WorkerWatch:
                 "look at this line for an endless loop, a lock taken before the fork, or a read that never returns"
             )
             self._describe(fault, worker, event, None)
+            conclude(fault)
         return fault.finding
 
     def _describe(self, fault: Fault, worker: int, event: str, known_good: Sequence[Any] | None) -> None:

@@ -49,7 +49,12 @@ _NOT_THE_MODEL = (
 
 
 def guard(
-    module: nn.Module, *, batch_size: int | None = None, mode: str | None = None, ignore: str | Iterable[str] = ()
+    module: nn.Module,
+    *,
+    batch_size: int | None = None,
+    mode: str | None = None,
+    ignore: str | Iterable[str] = (),
+    enforce: str | Iterable[str] = (),
 ) -> Guard:
     """Report the layer of a model or loss that reads the batch axis as something else. The module is guarded in place.
 
@@ -57,6 +62,7 @@ def guard(
         batch_size: The batch size, for inputs that no `SafeDataLoader` has yielded.
         mode: `"strict"`, `"warn"` or `"off"`. By default `SAFELOADER_MODE`, else strict.
         ignore: The id of a check to switch off, or several.
+        enforce: The id of a warning to treat as an error, or several.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"guard takes an nn.Module, such as a model or nn.MSELoss(), not {brief(module)}")
@@ -64,7 +70,9 @@ def guard(
         isinstance(batch_size, bool) or not isinstance(batch_size, numbers.Integral) or batch_size < 1
     ):
         raise ValueError(f"batch_size must be a positive int or None, not {brief(batch_size)}")
-    options = Options(read_mode(mode), ignore=read_ignore(ignore), log=read_log_path())
+    options = Options(
+        read_mode(mode), ignore=read_ignore(ignore), log=read_log_path(), enforce=read_ignore(enforce, "enforce")
+    )
     if options.mode != "off":
         log.start(options.log)
     boundary, journal = Boundary(), Journal()

@@ -46,7 +46,7 @@ class Reporter:
         """Raises for an error in strict mode. Otherwise returns the finding, unless it is ignored."""
         if verdict.check in self.options.ignore:
             return None
-        finding = self._finding(verdict, module, size)
+        finding = self.options.enforced(self._finding(verdict, module, size))
         raises = finding.level == "error" and self.options.mode == "strict"
         self._issue(amend(finding, action="raised" if raises else "delivered"))
         return finding

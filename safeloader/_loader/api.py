@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import inspect
+import pickle
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, Dataset, default_collate, default_convert
 
+from .._core.errors import Cause, sample_error
 from .._core.findings import Finding
 from .._core.journal import Journal
 from .._core.options import Options, suggestion
+from .._diagnose.excuses import unpicklable
 from .collate import CheckedCollate
 from .link import or_torchs
 from .options import NAMES, read_options, start_log
@@ -52,7 +55,7 @@ class CheckedLoader(DataLoader[_T_co]):
     def indices(self) -> list[Any] | None:
         """The dataset indices in the batch last yielded, substitutes included. None where they are not known."""
         outer = self._ahead_of() if self._ahead_of else None
-        return self._checks.history.keys[0 if outer is not None and not outer.end_of_dataloader else 1]
+        return self._checks.history.keys(id(self))[0 if outer is not None and not outer.end_of_dataloader else 1]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in NAMES and name not in self._foreign_names:
@@ -77,7 +80,16 @@ class CheckedLoader(DataLoader[_T_co]):
     def __iter__(self) -> Any:
         if getattr(getattr(self, "_iterator", None), "has_lost_workers", False):
             self._iterator = None
-        return super().__iter__()
+        try:
+            return super().__iter__()
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            parts = {"dataset": self.dataset, "worker_init_fn": self.worker_init_fn, "validate": self._options.validate}
+            checked = self.num_workers and self._options.mode != "off" and "transfer" not in self._options.ignore
+            if not checked or not (finding := unpicklable(error, **parts, collate_fn=_unwrapped(self.collate_fn)[0])):
+                raise
+            raise sample_error(
+                self._checks.journal.record([finding], self._options)[0], Cause.of(error, keep_class=True)
+            ) from error
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_checks", "_ahead_of")}
@@ -99,6 +111,8 @@ class SafeDataLoader(CheckedLoader[_T_co]):
         ignore: The id of a check to switch off, or several.
         replay: Whether a bad sample may be loaded again, in a child process, to find its file and transform. By default
             `SAFELOADER_REPLAY`, else only for an error that is about to be raised.
+        validate: Your own rule for a sample. Returning False, or raising, makes the sample bad.
+        enforce: The id of a warning to treat as an error, or several.
     """
 
     __module__ = "safeloader"
@@ -126,11 +140,15 @@ class SafeDataLoader(CheckedLoader[_T_co]):
         source: Callable[[Any], Any] | None = None,
         ignore: str | Iterable[str] = (),
         replay: bool | None = None,
+        validate: Callable[[Any], Any] | None = None,
+        enforce: str | Iterable[str] = (),
         **others: Any,
     ) -> None:
         if isinstance(ignore, Iterator):
             ignore = tuple(ignore)
-        given = dict(zip(NAMES, (schema, mode, on_error, max_errors, source, ignore, replay)))
+        if isinstance(enforce, Iterator):
+            enforce = tuple(enforce)
+        given = dict(zip(NAMES, (schema, mode, on_error, max_errors, source, ignore, replay, validate, enforce)))
         earlier = _unwrapped(collate_fn)[1]
         inherited = earlier.options if earlier else None
         self._options, self._checks = start_log(read_options(given, inherited)), _state_for(dataset, earlier)

@@ -65,7 +65,8 @@ class CheckedCollate:
             if self.owner is not None and self.owner.is_loaders_own(loader):
                 return self.owner
             dataset = getattr(loader.dataset, "__dict__", {}).get("_fingerprint") or id(loader.dataset)
-            key = dataset, type(loader.dataset), type(samplers_of(loader)[-1])
+            sampler = samplers_of(loader)[-1]
+            key = dataset, type(loader.dataset), type(sampler), id(getattr(sampler, "__dict__", {}).get("indices"))
         state = self._states.pop(key) if key in self._states else LoaderState(Journal(self.findings))
         self._states[key] = state
         if len(self._states) > _MOST_LOADERS:
@@ -80,7 +81,7 @@ class CheckedCollate:
         if in_charge == self.options:
             return self._direct.link(samples)
         batch = self._direct.run(samples)
-        if in_charge is None and not self._said[0] and getattr(get_worker_info(), "id", 0) == 0:
+        if self.owner is None and in_charge is None and not self._said[0] and getattr(get_worker_info(), "id", 0) == 0:
             self._said[0] = 1
             advice = "pass it as collate_fn with nothing around it, or use safeloader.wrap(loader)"
             self.state_for(None).journal.warn_once(not_checked(_BYPASSED, advice), self.options)

@@ -7,7 +7,7 @@ from .._core.faults import Fault
 from .._core.findings import Finding, with_others
 from .._core.options import LEFT_OUT, Options
 from .._core.text import brief
-from .._diagnose.culprit import conclude
+from .._diagnose.advice import SCAN_DATASET, SCAN_LOADER, conclude
 from .._workers.batch import LoadedBatch
 from .context import FetchContext
 
@@ -20,6 +20,8 @@ def explain(context: FetchContext, batch: LoadedBatch, stuck: bool = False) -> l
         if action in LEFT_OUT:
             action = "raised" if stuck else "replaced" if fault.finding.substitute else "dropped"
         substitute = fault.finding.substitute if action == "replaced" else None
+        if fault.finding.check in options.enforce:
+            fault.amend(level="error")
         fault.amend(action=action, worker=context.worker, substitute=substitute)
         about_the_batch = fault.finding.level == "error" or fault.finding.check == "non-finite"
         if (
@@ -33,7 +35,11 @@ def explain(context: FetchContext, batch: LoadedBatch, stuck: bool = False) -> l
     replays = any(fault.entry is not None for fault in faults) and batch.keys and context.may_replay(raises)
     context.diagnoser.diagnose(batch, faults, len(batch.samples), replays=bool(replays))
     for fault in faults:
-        conclude(fault, offer_replay=bool(batch.keys) and not replays and options.replay is None)
+        conclude(
+            fault,
+            SCAN_LOADER if context.link.is_custom else SCAN_DATASET,
+            offer_replay=bool(batch.keys) and not replays and options.replay is None,
+        )
     for fault in batch.faults:
         if fault.error is not None and not raises:
             # It leads back to the batch, and would keep the samples until a collection.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import threading
 import time
@@ -33,7 +34,7 @@ from .replacements import Replacements
 from .rescue import prepared
 from .result import BatchResult, contents_of
 
-_SLOW_BATCH = 0.01  # seconds; enough to hide a snapshot of the random state
+_BETWEEN_STATES = 0.005  # seconds of loading; enough to hide a snapshot of the random state, for a replay to start from
 
 _thread = threading.local()
 
@@ -128,7 +129,9 @@ class MapFetcher(Fetcher):
         context = self._context
         self._rescuing = link.options.rescue != "raised"
         self._rewinds = link.options.replays(raising=not self._rescuing)
-        self._slow = True
+        self._state: RandomState | None = None
+        self._since: list[Any] = []
+        self._spent = math.inf
         self._gather: Gather | None = None
         if context.default and context.pool and context.inspector.can_screen and (parts := Gather.parts(dataset)):
             with contextlib.suppress(Unplanned):
@@ -149,11 +152,15 @@ class MapFetcher(Fetcher):
         keys = (given if type(given) is list else list(given)) if batched else [given]
         if self._gather is not None and (result := self._gathered(self._gather, keys)) is not None:
             return result
-        began, state = time.perf_counter(), RandomState() if self._slow and self._rewinds else None
+        if self._rewinds and self._spent > _BETWEEN_STATES:
+            self._state, self._since, self._spent = RandomState(), [], 0.0
+        began = time.perf_counter()
         batch = self._reader.read(keys, self._rescuing and "load" not in self._link.options.ignore, given)
-        batch.state = state
+        batch.state, batch.since = self._state, self._since
         result = self._assemble(batch)
-        self._slow = time.perf_counter() - began > _SLOW_BATCH
+        if self._rewinds:
+            self._since += keys
+            self._spent += time.perf_counter() - began
         if not batched and result.keys and type(plain_key(result.keys[0])) is list:
             result.keys = result.keys[0]  # a batch sampler given as the sampler
         return result

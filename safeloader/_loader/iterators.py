@@ -6,7 +6,7 @@ import threading
 import weakref
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from .._core.boundary import not_checked
 from .._workers.batch import MISSING
@@ -28,13 +28,14 @@ class CheckedIterator:
     def _adopt(self, loader: DataLoader[Any], state: LoaderState, link: Link, start: Start, plain: bool) -> None:
         """It is called in the middle of the stock `__init__`."""
         self._state, self._link, self._plain, self._shuffles = state, link, plain, shuffles(loader)
-        self._delivering = threading.RLock()
+        self._delivering, self._loader_id = threading.RLock(), id(loader)
         self._recorder: EpochRecorder | None = None
         self._resuming = weakref.ref(loader) if start.resumed else None
         self._begin(start)
 
     def _begin(self, start: Start) -> None:
-        self._recorder = EpochRecorder(self._state, self._link.options, self._dataset, start)
+        in_order = not self._shuffles and not isinstance(self._dataset, IterableDataset)
+        self._recorder = EpochRecorder(self._state, self._link.options, self._dataset, start, in_order)
         self._epoch = self._recorder.epoch.number
 
     def _end(self, finished: bool) -> None:
@@ -91,8 +92,9 @@ class CheckedIterator:
 
     def _remember(self, recorder: EpochRecorder, result: BatchResult) -> None:
         size = result.size if self._link.batched else None
+        self._state.history.note_keys(self._loader_id, result.keys)
         try:
-            self._state.history.add(result.batch, result.keys, size, result.stacked, self._shuffles)
+            self._state.history.add(result.batch, size, result.stacked, self._shuffles)
         except Exception as error:
             recorder.boundary.caught("the record of batches that the guard reads", error)
 

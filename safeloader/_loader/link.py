@@ -43,6 +43,10 @@ class Link:
         """Only a stock fetcher calls this."""
         return self.collate(self.prepare(samples) if self.prepare else samples)
 
+    @property
+    def is_custom(self) -> bool:
+        return self.collate not in (default_collate, default_convert)
+
     def worker_end(self, worker: int, workers: int) -> tuple[WorkerStatus, Pool]:
         """The worker's status, and its buffers for one epoch."""
         if self._status is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,11 +17,12 @@ from .._core.options import (
     read_on_error,
     read_replay,
     read_source,
+    read_validate,
     suggestion,
 )
 from .._schema.parse import parse
 
-NAMES = ("schema", "mode", "on_error", "max_errors", "source", "ignore", "replay")
+NAMES = ("schema", "mode", "on_error", "max_errors", "source", "ignore", "replay", "validate", "enforce")
 
 _READERS: dict[str, Callable[[Any], Any]] = {
     "schema": parse,
@@ -30,6 +32,8 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "source": read_source,
     "ignore": read_ignore,
     "replay": read_replay,
+    "validate": read_validate,
+    "enforce": functools.partial(read_ignore, option="enforce"),
 }
 
 
@@ -39,7 +43,11 @@ def read_options(given: Mapping[str, Any], inherited: Options | None = None, res
         if name not in NAMES:
             hint = suggestion(name, NAMES) or "."
             raise TypeError(f"unknown option {name!r}{hint} The options are {', '.join(NAMES)}")
-    stated = [name for name, value in given.items() if resets or (value is not None and (name != "ignore" or value))]
+    stated = [
+        name
+        for name, value in given.items()
+        if resets or (value is not None and (name not in ("ignore", "enforce") or value))
+    ]
     values = {"spec" if n == "schema" else n: _READERS[n](given.get(n)) for n in (stated if inherited else NAMES)}
     return dataclasses.replace(inherited or Options(), **values, log=read_log_path())
 

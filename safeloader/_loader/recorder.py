@@ -16,16 +16,30 @@ from .._core.datasets import identity
 from .._core.errors import SafeLoaderWarning, sample_error
 from .._core.findings import Finding, amend
 from .._core.journal import EpochReport
-from .._core.options import Options
+from .._core.log import is_distributed
+from .._core.options import LEFT_OUT, Options
 from .result import BatchResult
 from .state import LoaderState
 from .trainers import Start
+
+_POSITIONS = (
+    "this loader does not shuffle, and its batches no longer match the sampler's indices (Lightning's batch_indices): "
+    "to pair predictions with samples, use loader.indices, or return the index in the sample"
+)
+_RANKS = (
+    "the ranks' batches now differ in size, on which all_gather and gather_for_metrics abort or hang: "
+    "use safeloader.exclude before the split, or gather objects"
+)
 
 
 class EpochRecorder:
     """One epoch of one loader."""
 
-    def __init__(self, state: LoaderState, options: Options, dataset: Any, start: Start) -> None:
+    def __init__(
+        self, state: LoaderState, options: Options, dataset: Any, start: Start, in_order: bool = False
+    ) -> None:
+        """`in_order` means that the loop may take a batch's place for its samples' indices."""
+        self._journal, self._in_order = state.journal, in_order
         self._options, self._steadiness, self._owes_a_total = options, state.steadiness, False
         self._stop = history.started(state.history, self) if dataset is not None else lambda: None
         self._comparison = Comparison()
@@ -47,6 +61,7 @@ class EpochRecorder:
             if self._comparison.shares_handle:
                 advice = f"the sample may be fine, as the workers share an open file: {handles.ADVICE}"
                 findings = [amend(finding, help=(advice,)) for finding in findings]
+            findings = list(map(self._with_misalignment, findings))
             if findings[0].action == "raised" and findings[0].check in self._options.ignore and result.cause:
                 self._raise_as_torch_would(result)
             if not self._owes_a_total:  # an epoch with no findings leaves no finalizer
@@ -55,6 +70,13 @@ class EpochRecorder:
         if self.boundary.has_news:
             self.warn(self.boundary.take())
         return result.batch
+
+    def _with_misalignment(self, finding: Finding) -> Finding:
+        """Say once what else leaving a sample out changes."""
+        lines = [_POSITIONS] * (finding.action in LEFT_OUT and self._in_order)
+        lines += [_RANKS] * (finding.action == "dropped" and is_distributed())
+        news = [line for line in lines if self._journal.is_news(line)]
+        return amend(finding, help=(*finding.help, *news)) if news else finding
 
     def _raise_as_torch_would(self, result: BatchResult) -> NoReturn:
         live = result.cause.live if result.cause else None

@@ -6,12 +6,10 @@ import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
-
-from torch.utils.data import default_collate, default_convert
+from typing import Any, Literal
 
 from .._checks import aliasing
-from .._checks.collating import CollateBisector, collate_name, layouts_of
+from .._checks.collating import CollateBisector, layouts_of
 from .._checks.finite import Collated
 from .._checks.mismatch import Disagreement, Opinion, odd_samples, variable_field
 from .._core.datasets import plain_key
@@ -21,11 +19,12 @@ from .._core.fields import FieldPath, FieldType, Layout, copy_containers
 from .._core.findings import Finding
 from .._core.foreign import may_fail
 from .._core.options import LEFT_OUT
+from .._core.text import function_name
 from .._diagnose.patterns import opinion
 from .._schema.match import Match
 from .._workers.batch import MISSING, LoadedBatch
 from .._workers.status import COLLATING, DIAGNOSING
-from .._workers.transport import pickling_error
+from .._workers.transport import Unsendable, pickling_error
 from .context import FetchContext
 from .explain import explain
 from .result import BatchResult
@@ -91,7 +90,11 @@ class CarefulBatch:
             result.stuck = (self._options.rescue == "replaced" and self._tried_further) or not context.link.skips_empty
             return True
         context.status.set_stage(COLLATING)
-        stacked = context.stacker.stack(samples) if result.stacked and self._faults else None
+        stacked = (
+            context.stacker.stack(samples)
+            if result.stacked and (self._faults or not context.inspector.can_screen)
+            else None
+        )
         if not context.default and batch.whole is None:
             # The collate may sort the list or pop from the samples, and we may need them again.
             batch.samples = [copy_containers(sample) for sample in batch.samples]
@@ -101,20 +104,24 @@ class CarefulBatch:
                 made = stacked[0]
             else:
                 made = context.link.collate(batch.whole(keys or [])) if batch.whole else context.collate(samples)
-            result.batch = context.serialize(made)
         except Exception as error:
-            context.status.set_stage(DIAGNOSING)
-            self._blame(kept, error)
-            return False
+            return self._blame(kept, error)
         result.keys, result.size = keys, max(len(samples), 1)
         if stacked is not None and kept:
             context.census.add(stacked[1].key, len(kept))
             self._faults += context.inspect_layout(result, stacked[1].layout, stacked[1].declared)
         elif result.stacked and kept:
             self._compare(result, kept)
-        custom = None if context.link.collate in (default_collate, default_convert) else context.link.collate
+        custom = context.link.collate if context.link.is_custom else None
         self._faults += context.inspector.of_collated(Collated(kept, made, custom, entries), self._faults)
-        return True
+        try:
+            if not self._options.enforce or self._kept().keys() == kept.keys():  # or a warning has left a sample out
+                result.batch = context.serialize(made)
+                return True
+        except Unsendable as error:
+            self._blame(kept, error)
+        result.keys, result.size = None, 0
+        return False
 
     def _compare(self, result: BatchResult, kept: dict[int, Any]) -> None:
         """Samples that stack may still differ, in dtype or in keys."""
@@ -143,29 +150,34 @@ class CarefulBatch:
             return None
         if not context.survey and not self._surveyed:
             self._surveyed = True
-            if context.may_replay(raising=failed and self._options.rescue == "raised"):
+            if replays := context.may_replay(raising=failed and self._options.rescue == "raised"):
                 context.survey = context.diagnoser.survey(self._batch)
-            elif failed and tied:  # some sample must be left out, and only others can tell which
+            # The batch cannot be made, and only other samples can tell which of these is the odd one.
+            if failed and tied and not context.survey and (replays or self._options.rescue != "raised"):
                 for other in itertools.islice(context.replacements.further(self._batch, _TIE_BREAKERS), 4):
                     loaded = {n: sample for n, sample in enumerate(other.samples) if sample is not MISSING}
                     layouts = layouts_of(loaded, context.default) if other.keys else {}
                     context.survey += [((other.keys or [])[n], layout) for n, layout in layouts.items()]
         return opinion(context.dataset, context.survey, path, [(plain_key(keys[n]), each) for n, each in types.items()])
 
-    def _blame(self, kept: dict[int, Any], error: Exception) -> None:
+    def _blame(self, kept: dict[int, Any], error: Exception) -> Literal[False]:
         context = self._context
-        name = None if context.default else collate_name(context.link.collate)
+        context.status.set_stage(DIAGNOSING)
+        name = None if context.default else function_name(context.link.collate)
         rescuing = self._options.rescue != "raised"
         bisector = CollateBisector(kept, error, context.collate, name, self._disagreements, rescuing)
         found = [bisector.of_the_batch()]
         with context.boundary.around("the search for the sample that breaks the collate"):
             found = bisector.culprits() if kept and self._batch.whole is None else found
-        misfits = {fault.entry: fault for fault in reversed(self._faults) if fault.finding.check == "schema"}
+        misfits = {
+            fault.entry: fault for fault in reversed(self._faults) if fault.finding.check in ("schema", "validate")
+        }
         for fault in found:
             if fault.entry in misfits:
                 misfits[fault.entry].deliverable = False
             else:
                 self._faults.append(fault)
+        return False
 
     def _fill(self, kept: dict[int, Any]) -> tuple[list[Any], list[Any] | None, Sequence[int | None]]:
         """The samples to collate, substitutes included; their keys; and their entries, which substitutes lack."""

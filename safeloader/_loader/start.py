@@ -29,7 +29,12 @@ class _PortableLink(Link):
 
     def __getstate__(self) -> dict[str, Any]:
         # Only a fork inherits open files. Only the main process calls `source`, so it may be a lambda.
-        return {**vars(self), "handles": [], "options": dataclasses.replace(self.options, source=None)}
+        return {
+            **vars(self),
+            "handles": [],
+            "sampler": self.sampler if self.options.rescue != "raised" else None,
+            "options": dataclasses.replace(self.options, source=None),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -57,8 +62,7 @@ def start_epoch(
     link.stream_batches = start.stream_batches
     # Under torch.distributed a skipped batch would put the ranks out of step, and a trainer counts on `len(loader)`.
     link.skips_empty = state.is_loaders_own(loader) and not is_distributed()
-    if options.rescue != "raised":
-        link.sampler = SamplerCopy(iterator._index_sampler, iterator._dataset)
+    link.sampler = SamplerCopy(iterator._index_sampler, iterator._dataset)
     if loader.num_workers:
         link.prefetch, link.persistent = loader.prefetch_factor or 2, loader.persistent_workers
         link.handles = [] if "shared-handle" in options.ignore else open_handles(loader.dataset)

@@ -153,7 +153,9 @@ class SupervisedIterator(CheckedIterator):
         self._stop_workers()
         finding = Finding("worker-died", f"worker {worker} died", worker=worker, action="raised")
         with boundary.around("the diagnosis of a dead worker"):
-            finding = self._watch.death(worker, process.exitcode or 0, self._state.history.keys[1] or [])
+            finding = self._watch.death(
+                worker, process.exitcode or 0, self._state.history.keys(self._loader_id)[1] or []
+            )
         finding = amend(finding, details=(*finding.details, _as_torch_says(process.pid, process.exitcode or 0)))
         if self._recorder is not None:
             self._death = self._recorder.epoch.record([finding, *boundary.take()])[0]
@@ -201,7 +203,13 @@ class SupervisedIterator(CheckedIterator):
                 self._waiting_since = None
                 finding = amend(finding, action="raised", details=(f"DataLoader timed out after {limit} seconds",))
             else:
-                finding = amend(finding, level="warning", action="delivered", details=("still waiting",))
+                finding = amend(
+                    finding,
+                    level="warning",
+                    action="delivered",
+                    details=("still waiting",),
+                    blame=finding.blame and "nothing",
+                )
             self._recorder.epoch.report([finding])
         return not self._timeout and now - began >= timeout
 

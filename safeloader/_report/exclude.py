@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -9,16 +10,16 @@ from typing import Any, TypeVar
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from .._core.boundary import not_checked
-from .._core.datasets import identity, plain_key
+from .._core.datasets import identity, is_table, plain_key, without_subsets
 from .._core.findings import Finding
 from .._core.journal import Journal
 from .._core.options import Options
-from .._core.text import brief, clean
+from .._core.text import brief, clean, count
 from .._diagnose import files
 from . import stored
 from .data import indices_in
 from .report import Report
-from .staleness import changed_file
+from .staleness import changed_file, cleared
 
 _T = TypeVar("_T")
 _RESCAN = "Scan the dataset again"
@@ -34,7 +35,7 @@ def exclude(dataset: Dataset[_T], report_or_path: Report | str | os.PathLike[str
         raise TypeError(f"exclude takes a dataset with indices, not a {type(dataset).__name__}: {advice}")
     groups, stopped = _groups(report_or_path)
     if stopped:
-        Journal().warn_once(not_checked(f"the report is partial, so bad samples may remain: {stopped}"), Options())
+        _notice(f"the report is partial, so bad samples may remain: {stopped}")
     kept = list(range(len(dataset)))
     remaining = [group for group in groups if not group[0].get("folder")]
     for about, findings in groups:
@@ -44,13 +45,22 @@ def exclude(dataset: Dataset[_T], report_or_path: Report | str | os.PathLike[str
     while match := _first_match(remaining, Subset(dataset, kept)):
         group, level, keys = match
         remaining.remove(group)
-        if change := changed_file(level, group[1]):
+        if is_table(without_subsets(level)) and "columns" not in group[0]:
+            _notice("the report does not record the order of this table's rows", "scan again if you have shuffled it")
+        condemned = [finding for finding in group[1] if finding.blame != "nothing"]
+        if change := changed_file(level, condemned):
             raise ValueError(f"the report does not fit this dataset: {change}. {_RESCAN}")
-        bad = set(_indices(group[1], keys))
+        bad = set(_indices(condemned, keys)) - cleared(level, condemned)
+        if spared := sorted({finding.index for finding in group[1] if type(finding.index) is int} - bad):
+            _notice(f"exclude keeps {count(len(spared), 'sample')} whose own fault is not established: {brief(spared)}")
         kept = [place for place, key in zip(kept, keys) if key not in bad]
     if remaining and len(remaining) == len(groups):
         raise ValueError(_misfit(remaining[0][0], identity(dataset)))
     return Subset(dataset, kept)
+
+
+def _notice(problem: str, *advice: str) -> None:
+    Journal().warn_once(not_checked(problem, *advice), Options())
 
 
 Group = tuple[dict[str, Any], list[Finding]]
@@ -78,6 +88,10 @@ def _levels(dataset: Any) -> Iterator[tuple[Any, Sequence[Any]]]:
     keys: Sequence[Any] = range(len(dataset))
     while True:
         yield dataset, keys
+        if is_table(dataset) and dataset._indices is not None:  # a shuffle, a select or a split
+            order, dataset = dataset._indices.column(0).to_numpy(), copy.copy(dataset)
+            keys, dataset._indices = order[list(keys)].tolist(), None
+            yield dataset, keys
         if not isinstance(dataset, Subset):
             return
         inner = plain_key(dataset.indices)
@@ -87,12 +101,22 @@ def _levels(dataset: Any) -> Iterator[tuple[Any, Sequence[Any]]]:
 def _first_match(groups: list[Group], dataset: Any) -> tuple[Group, Any, Sequence[Any]] | None:
     for level, keys in _levels(dataset) if groups else ():
         ours = identity(level)
-        fitting = [g for g in groups if (g[0].get("length"), g[0].get("split")) == (ours["length"], ours["split"])]
+        fitting = [group for group in groups if _is_about(group[0], ours)]
         if fitting:
             group = next((group for group in fitting if group[0].get("name") == ours["name"]), fitting[0])
             groups[:] = [other for other in groups if other is group or other not in fitting]
             return group, level, keys
     return None
+
+
+def _is_about(theirs: dict[str, Any], ours: dict[str, Any]) -> bool:
+    if (theirs.get("length"), theirs.get("split")) != (ours["length"], ours["split"]):
+        return False
+    if not isinstance(theirs.get("columns"), dict) or "columns" not in ours:
+        return True
+    common = theirs["columns"].keys() & ours["columns"].keys()
+    same_rows = bool(common) and all(theirs["columns"][name] == ours["columns"][name] for name in common)
+    return same_rows and theirs.get("order") == ours["order"]
 
 
 def _indices(findings: list[Finding], keys: Sequence[Any]) -> list[Any]:
@@ -106,7 +130,7 @@ def _misfit(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
     if theirs.get("length") != ours["length"]:
         why = f"it is about {theirs.get('length')} samples, and this dataset's length is {ours['length']}"
     else:
-        why = "it is about another split with the same length"
+        why = "it is about another split, or another order, with the same length"
     advice = f"{_RESCAN}; a report on a whole dataset serves for any split of it"
     return f"the report does not fit this dataset: {why}. {advice}"
 

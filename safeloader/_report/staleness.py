@@ -8,7 +8,9 @@ from typing import Any
 
 from .._core.boundary import not_checked
 from .._core.datasets import length, spread
+from .._core.fields import leaves
 from .._core.findings import Finding
+from .._core.foreign import may_fail
 from .._core.journal import Journal
 from .._core.options import Options, read_replay
 from .._core.text import clean
@@ -16,6 +18,7 @@ from .._diagnose import child, files
 from .._diagnose.isolation import protect_files
 from .._diagnose.sources import Source, same_file
 from .._diagnose.trace import trace_of
+from .._schema.values import non_finite
 
 _SECONDS = 15.0
 _COMPARED_BYTES = 1 << 20
@@ -87,3 +90,24 @@ def _replay(dataset: Any, findings: list[Finding], bad: set[int], send: child.Se
         if set(again) <= set(now) and (own := [source for source in now if source not in common]):
             send(_change(finding, own[0]))
             return
+
+
+def cleared(dataset: Any, findings: list[Finding]) -> set[int]:
+    """The samples that failed or had a NaN once, and that come out well when they are loaded again."""
+    doubtful = {f.index for f in findings if f.blame == "unconfirmed" and f.check in ("load", "non-finite")}
+    doubtful -= {f.index for f in findings if f.blame != "unconfirmed" or f.check not in ("load", "non-finite")}
+    # What a collate made of a sample does not show in the sample.
+    doubtful -= {f.index for f in findings if (f.field or "").startswith("batch")}
+
+    def job(send: child.Send) -> None:
+        protect_files(dataset)
+        for index in sorted(index for index in doubtful if type(index) is int):
+            for _ in range(3):
+                with may_fail():
+                    if all(non_finite(value) is None for _, value in leaves(child.load_again(dataset, index))):
+                        send(index)
+                        break
+
+    return (
+        set(child.stream_from_child(job, _SECONDS).messages) if doubtful and read_replay(None) is not False else set()
+    )

@@ -6,7 +6,7 @@ from .._core.findings import headline, names_a_sample
 from .._core.text import clean, count
 from .._schema.specs import source_of
 from .causes import causes
-from .data import ReportData
+from .data import ReportData, indices_in
 
 _MOST_CAUSES = 12
 _EXAMPLES = 5
@@ -18,10 +18,12 @@ def subject(report: ReportData) -> str:
 
 def verdict(report: ReportData) -> str:
     places = {(finding.worker, finding.position) for finding in report.findings if finding.position is not None}
-    bad = len(report.bad_indices) + len(places)
+    unproven = len(report.bad_indices) - len(indices_in([each for each in report.findings if each.blame != "nothing"]))
+    bad = len(report.bad_indices) + len(places) - unproven
     general = sum(not names_a_sample(finding) for finding in report.findings)
     scanned = count(report.scanned, "sample")
     parts = [f"{bad:,} of {scanned} {'is' if bad == 1 else 'are'} bad"] if bad else []
+    parts += [f"{unproven:,} of {scanned} may be fine, but had a finding"] if unproven else []
     parts += [f"{count(general, 'finding')} about the dataset as a whole"] if general else []
     return ("; ".join(parts) or f"no findings in {scanned}") + (" (partial)" if report.partial else "")
 
@@ -40,7 +42,7 @@ def schema_line(report: ReportData) -> str | None:
 
 
 def exclude_lines(report: ReportData) -> list[str]:
-    indices = report.bad_indices
+    indices = indices_in([finding for finding in report.findings if finding.blame != "nothing"])
     if not indices or len(indices) == report.scanned or any(type(index) is not int for index in indices):
         return []
     if report.path is not None:

@@ -46,6 +46,7 @@ def scan(
     ignore: str | Iterable[str] = (),
     progress: bool | None = None,
     replay: bool | None = None,
+    validate: Callable[[Any], Any] | None = None,
 ) -> Report:
     """Load every sample of a dataset, a loader or a folder, and report all that are bad.
 
@@ -60,9 +61,12 @@ def scan(
         ignore: The id of a check to switch off, or several.
         progress: False prints nothing, neither progress nor the summary at the end.
         replay: False never loads a sample again. By default the loader's, or `SAFELOADER_REPLAY`, or True.
+        validate: Your own rule for a sample. Returning False, or raising, makes the sample bad.
     """
     with ranks.joined() as peers:
-        target = read_target(dataset_or_loader, schema, source, ignore, peers.size > 1, replay)
+        target = read_target(
+            dataset_or_loader, schema, source, ignore, peers.size > 1, replay=replay, validate=validate
+        )
         report = run_scan(target, peers, num_workers, limit, timeout, progress)
     if progress is not False and peers.rank == 0:
         print(printable(str(report), sys.stdout))
@@ -161,6 +165,8 @@ class _Scan:
         work = Reading(self._target, tally, self._progress)
         work.add(first)
         pool.run(work)
+        if tally.needs_main and isinstance(pool, ProcessPool) and not self._job.loader_workers:
+            raise CannotStart("it uses CUDA")
         if not tally.stopped and self._all_fail_alike(pilot):
             if isinstance(pool, ProcessPool) and self._loads_here(pilot[0]):
                 raise CannotStart(f"there, each sample {tally.findings[0][1].problem}")

@@ -9,12 +9,13 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from .._checks.collating import CollateBisector, attribute, collate_name
+from .._checks.collating import CollateBisector, attribute
 from .._checks.finite import Collated
 from .._checks.mismatch import ShapeCensus
 from .._core.faults import Fault
 from .._core.fields import copy_containers
 from .._core.foreign import may_fail
+from .._core.text import function_name
 from .._workers.batch import MISSING, LoadedBatch
 from .._workers.readers import BulkReader, MapReader
 from .._workers.transport import Unsendable, pickling_error
@@ -25,7 +26,7 @@ from .target import Job
 class Collator:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._name = None if job.collate is default_collate else collate_name(job.collate)
+        self._name = None if job.collate is default_collate else function_name(job.collate)
         self._has_worked = False
 
     def _collate(self, samples: list[Any]) -> Any:

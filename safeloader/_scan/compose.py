@@ -72,7 +72,7 @@ def compose(target: Target, tally: Tally, verdict: Verdict, total: int | None, s
 
 
 def _completed(finding: Finding, position: int, target: Target) -> Finding:
-    finding = amend(finding, action=None, worker=None)
+    finding = amend(target.job.options.enforced(amend(finding, action=None)), worker=None)
     if target.job.stream and position != NOWHERE:
         several = target.job.loader_workers > 1 or position >= STREAM
         return amend(finding, position=position % STREAM, worker=position // STREAM if several else None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 from typing import Any
 
 from .._checks.workers import Comparison
@@ -69,6 +70,14 @@ class Conclusion:
         if self._peers.rank == 0:
             self._run(Trying(self._target, tried, self._progress, examples, self._good))
         refusals, refused = dict(self._peers.gather(tried.findings)[0]), {}
+        for position, fault in odd.items():
+            usual = self.tally.census.fields[fault.path].usual()
+            keys = fault.got.keys if fault.got is not None else None
+            lacks = keys is not None and usual is not None and not (usual.keys or frozenset()) <= keys
+            if lacks and "mismatch" not in self._job.options.ignore:  # the collate may pass it on to the model
+                advice = "if the model needs these keys, add them, or name them in a schema to make this an error"
+                refused[position] = dataclasses.replace(fault)
+                refused[position].amend(level="warning", help=(advice,), blame="nothing")
         for kind, positions in kinds.items():
             everywhere = chosen[kind] <= refusals.keys()
             for position in positions if everywhere else refusals.keys() & positions:

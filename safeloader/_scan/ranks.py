@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import datetime
 import math
+import time
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+
+from .._core.text import error_text
 
 _T = TypeVar("_T")
 _MEETING = datetime.timedelta(minutes=10)
@@ -39,11 +42,15 @@ def joined() -> Iterator[Ranks]:
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         yield Ranks()
         return
+    began = time.monotonic()
     try:
         meeting: Any = dist.new_group(backend="gloo", timeout=_MEETING)
         dist.barrier(meeting)
     except RuntimeError as error:
-        raise RuntimeError("under torch.distributed every rank must call scan, and some have not") from error
+        waited = time.monotonic() - began > 0.9 * _MEETING.total_seconds()
+        advice = "set GLOO_SOCKET_IFNAME to an interface that all the machines share"
+        advice = "every rank must call scan, and some have not" if waited else f"{advice}, and call scan on every rank"
+        raise RuntimeError(f"scan cannot set up its gloo group ({error_text(error)}): {advice}") from error
     dist.destroy_process_group(meeting)
     group = dist.new_group(backend="gloo", timeout=PATIENCE)
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -11,11 +12,12 @@ from .._checks.finite import Collated
 from .._checks.inspector import Inspector
 from .._checks.workers import WorkerProbe
 from .._core.boundary import Boundary
-from .._core.errors import is_machine_fault
+from .._core.exceptions import CUDA_IN_A_FORK, machine_advice
 from .._core.faults import Fault
 from .._core.findings import Finding
 from .._core.text import error_text
-from .._diagnose.culprit import Diagnoser, Suspect, conclude
+from .._diagnose.advice import conclude
+from .._diagnose.culprit import Diagnoser, Suspect
 from .._diagnose.streams import Provenance
 from .._workers.batch import MISSING, LoadedBatch
 from .._workers.readers import BulkReader, MapReader
@@ -147,6 +149,9 @@ class Scanner:
         collated, refused = None, list[Fault]()
         if self._collator is not None and values:
             collated, refused = self._collator.collate(batch, forms, real)
+            if refused and all(fault.entry is not None for fault in refused):  # the loader would collate the rest
+                rest = dataclasses.replace(batch, faults=[*batch.faults, *refused])
+                collated = self._collator.collate(rest, forms, real=False)[0]
         if collated is None and samples and values:
             collated = Collated(samples)
         if collated is not None:
@@ -159,8 +164,14 @@ class Scanner:
         faults = [fault for fault in faults if fault.finding.check not in self._job.options.ignore]
         for fault in faults:
             error, entry = fault.error, fault.entry
-            # A damaged header can ask for any amount of memory.
-            if error is not None and is_machine_fault(error) and fault.fatal and not isinstance(error, MemoryError):
+            # One sample may be too large for memory, while the others are not.
+            if (
+                error is not None
+                and (advice := machine_advice(error))
+                and fault.fatal
+                and not isinstance(error, MemoryError)
+            ):
+                tally.needs_main |= advice == CUDA_IN_A_FORK
                 tally.stopped, fault.entry = f"{MACHINE_FAULT}: {error_text(error)}", None
             elif entry is not None and batch.samples[entry] is not MISSING:
                 self._examples.picture((fault.finding.check, fault.path), batch.samples[entry], positions[entry], tally)
@@ -171,7 +182,12 @@ class Scanner:
     def _concluded(self, position: int, fault: Fault) -> tuple[int, Finding]:
         if isinstance(self._job.dataset, Folder):
             fault.amend(at=None)
-        conclude(fault, in_a_scan=True)
+            if fault.finding.blame is None and fault.finding.index is not None:
+                fails_again = fault.aspect == "raised" and self._reader.read([fault.finding.index], go_on=True).faults
+                fault.amend(blame="file" if fails_again else "nothing" if fault.aspect == "raised" else "sample")
+        elif fault.aspect == "shape" and fault.finding.check == "mismatch" and not self._job.has_loader:
+            fault.advise("if your loader has a collate_fn that pads or resizes, scan the loader instead")
+        conclude(fault, scan_advice=None)
         fault.error = None
         return position, fault.finding
 

@@ -43,6 +43,7 @@ class Tally:
     notes: list[str] = field(default_factory=list)
     stopped: str | None = None  # why the scan is not whole
     cut_short: str | None = None  # why one stream was not read to its end, while others went on
+    needs_main: bool = False  # the dataset uses CUDA, which a forked worker cannot
     ended: bool = False  # this task's stream has no more
 
     def merge(self, other: Tally) -> None:
@@ -61,6 +62,7 @@ class Tally:
         self.unsure += other.unsure
         self.snapshots += other.snapshots
         self.uneven |= other.uneven
+        self.needs_main |= other.needs_main
         self.cut_short = self.cut_short or other.cut_short
         self.notes += [note for note in other.notes if note not in self.notes]
         self.stopped = self.stopped or other.stopped

@@ -81,7 +81,7 @@ class Target:
     context: Any = None
 
 
-def read_target(given: Any, schema: Any, source: Any, ignore: Any, shared_by_ranks: bool, replay: Any = None) -> Target:
+def read_target(given: Any, schema: Any, source: Any, ignore: Any, shared_by_ranks: bool, **others: Any) -> Target:
     loader = innermost_loader(given)
     dataset: Any = (
         Folder(given) if isinstance(given, (str, os.PathLike)) else loader.dataset if loader is not None else given
@@ -94,6 +94,8 @@ def read_target(given: Any, schema: Any, source: Any, ignore: Any, shared_by_ran
             f"scan takes a DataLoader, a folder, an IterableDataset, or a dataset with __len__ and __getitem__; "
             f"got {brief(given)}"
         )
+    if type(dataset).__name__ == "DataFrame":
+        raise TypeError("a DataFrame is no dataset, since df[0] looks up a column: scan df.to_numpy(), or your Dataset")
     if type(dataset) in (list, tuple, dict) and loader is None:
         first = next(iter(dataset.values() if isinstance(dataset, dict) else dataset), None)
         if isinstance(first, (data.Dataset, data.DataLoader)):
@@ -102,9 +104,18 @@ def read_target(given: Any, schema: Any, source: Any, ignore: Any, shared_by_ran
     prepare, collate = split_collate(loader.collate_fn if loader is not None else None)
     inherited = collate.options if isinstance(collate, CheckedCollate) else getattr(loader, "_options", None)
     options = read_options(
-        {"schema": schema, "source": source, "replay": replay}, inherited or Options(replay=read_replay(None))
+        {"schema": schema, "source": source, **others}, inherited or Options(replay=read_replay(None))
     )
-    job = Job(dataset, dataclasses.replace(options, ignore=options.ignore | read_ignore(ignore), source=None), stream)
+    job = Job(
+        dataset,
+        dataclasses.replace(
+            options,
+            ignore=options.ignore | read_ignore(ignore),
+            enforce=options.enforce - read_ignore(ignore),
+            source=None,
+        ),
+        stream,
+    )
     if loader is None:
         return Target(job, () if stream else range(len(dataset)), options.source)
     target = Target(job, (), options.source, context=loader.multiprocessing_context)
@@ -133,13 +144,15 @@ def _read_sampler(target: Target, loader: Any, shared_by_ranks: bool) -> None:
         short, total = (length(sampler) or len(drawn)) % job.batch_size, len(target.keys)
         job.last_batch = range(total - short, total) if not job.drop_last else range(0)
     else:
-        seen: dict[Any, None] = {}
+        seen: set[Any] = set()
+        keys: list[Any] = []
         target.batches, job.own_batches, job.collate = [], True, job.collate or data.default_collate
         for batch in _draw(batcher, job.dataset, lambda batch: plain_key(list(batch))):
-            start = len(seen)
-            seen.update(dict.fromkeys(batch))
-            target.batches += [range(start, len(seen))] if len(seen) > start else []
-        target.keys, job.batch_size = list(seen), max(map(len, target.batches), default=1)
+            if not seen.issuperset(batch):  # a batch stays whole, though some of its keys may have been drawn before
+                seen.update(batch)
+                target.batches.append(range(len(keys), len(keys) + len(batch)))
+                keys += batch
+        target.keys, job.batch_size = keys, max(map(len, target.batches), default=1)
 
 
 def _reach(sampler: Any, shared_by_ranks: bool) -> Sequence[int] | None:

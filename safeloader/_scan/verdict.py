@@ -20,7 +20,15 @@ from .tally import Tally
 from .target import Target
 
 _UNSTACKED_SHARE = 0.9  # at batch size 1 shapes may vary, so only what is all but universal is the rule
+_MANY = 0.1
 _SMALLEST_IMAGE = _SMALLEST_FOLDER = 8
+
+
+def _differs_only_in_size(fault: Fault) -> bool:
+    """An image's channels are no size."""
+    got, wanted = (fault.got and fault.got.shape) or (), fault.wanted_shape or ()
+    channels = len(got) == 3 and any(got[axis] != wanted[axis] == 3 for axis in (0, 2) if len(wanted) == 3)
+    return fault.aspect == "shape" and len(got) == len(wanted) and not channels
 
 
 class Verdict:
@@ -53,9 +61,17 @@ class Verdict:
             if usual is not None and ANY not in (usual.shape or ()):
                 layout[path] = usual
                 self._look_for_a_channel_axis(path, usual)
+        if not self._job.has_loader and self._folder is None:
+            self._spare_other_sizes()
         if self._job.has_loader and self._job.stacks:
             inspector = Inspector(self._job.options, self._job.dataset, boundary := Boundary())
             self.general += [*(fault.finding for fault in inspector.of_layout(layout)), *boundary.take()]
+
+    def _spare_other_sizes(self) -> None:
+        """Where another field varies or many samples differ, the loader surely pads, so size is no sample's fault."""
+        resized = [fault for fault in self.odd.values() if _differs_only_in_size(fault)]
+        for fault in resized if self.variable or len(resized) > max(_MANY * self._tally.scanned, 3) else ():
+            fault.amend(level="warning", blame="nothing")
 
     @property
     def _is_mixed_folder(self) -> bool:

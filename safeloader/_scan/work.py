@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from .._core.faults import Fault
 from .._core.findings import Finding
-from .._diagnose.culprit import conclude, identify
+from .._diagnose.advice import conclude
+from .._diagnose.culprit import identify
 from .._workers.status import DIAGNOSING, IDLE, LOADING, Activity
 from .pool import Task
 from .progress import Progress
@@ -99,6 +100,7 @@ class Reading(_Work):
                 event = "hung" if fault.finding.check == "worker-stalled" else "died"
                 fault.amend(problem=f"was being collated or checked when its worker {event}")
                 identify(fault, self._target.job.dataset, self._target.keys[position])
+                conclude(fault, scan_advice=None)
             self._hangs += fault.finding.check == "worker-stalled"
             self._tally.merge(Tally(1, [(position, fault.finding)]))
             self._progress.advance(1, {position})
@@ -165,7 +167,7 @@ class Explaining(_Work):
 
     def keep_the_rest(self) -> None:
         for position, fault in self._faults.items():
-            conclude(fault, in_a_scan=True)
+            conclude(fault, scan_advice=None)
             self._tally.findings.append((position, fault.finding))
         self._faults.clear()
 

@@ -26,7 +26,8 @@ class LoadedBatch:
     faults: list[Fault] = dataclasses.field(default_factory=list)
     start: int | None = None  # a stream's position
     variables: Sequence[Variables | None] = ()
-    state: RandomState | None = None  # from before the first sample was loaded
+    state: RandomState | None = None  # from before the keys in `since`, and then this batch, were loaded
+    since: Sequence[Any] = ()
     opened: BatchFiles | None = None
     faulty: Collection[int | None] = ()  # the entries that had a fault, once those are reported
     # Where `__getitems__` gives finished batches: the one for some keys.

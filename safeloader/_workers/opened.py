@@ -44,12 +44,14 @@ class OpenedFiles:
         self.known: dict[str, None] = {}
         self.kinds: set[str] = set()  # the extensions of which two loads have each opened a file of their own
         self._once: set[str] = set()
+        self.usual_count = 0  # how many files of its own the last good load opened
 
     def remember(self, paths: Collection[str]) -> None:
         """The paths of one good load."""
         if len(self.known) > _REMEMBERED:
             self.known = dict.fromkeys(list(self.known)[_REMEMBERED // 2 :])
         fresh = {_kind(path) for path in paths if path not in self.known}
+        self.usual_count = sum(path not in self.known and _kind(path) in self.kinds for path in paths)
         self.kinds |= fresh & self._once
         self._once |= fresh
         for path in paths:
@@ -94,6 +96,10 @@ class BatchFiles:
             for entry, paths in self._paths.items():
                 if entry not in faulty:
                     self._earlier.remember(paths)
+
+    @property
+    def usual_count(self) -> int:
+        return self._earlier.usual_count
 
     def is_common(self, path: str) -> bool:
         return path in self._earlier.known

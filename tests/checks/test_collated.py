@@ -94,3 +94,40 @@ def test_a_nan_is_found_beside_padding():
         series, collate_fn=lambda samples: pad_sequence(list(map(normalised, samples)), True, math.nan)
     )
     assert finding.index == 5
+
+
+def test_a_silent_clip_that_is_normalised_and_then_padded_with_zeros():
+    clips = Made(16, lambda i: {"wave": torch.rand(5 + i % 4) * (i != 5), "note": None})
+    (finding,) = warnings_of(
+        clips, collate_fn=lambda rows: pad_sequence([normalised(row["wave"]) for row in rows], True)
+    )
+    assert finding.index == 5
+
+
+def test_an_order_that_a_base_class_changes_names_no_sample():
+    class Sorting:
+        def __call__(self, samples):
+            return by_label(samples)
+
+    class Normalising(Sorting):
+        def __call__(self, samples):
+            return stacked(super().__call__(samples))
+
+    assert [finding.index for finding in warnings_of(WINDOWS, collate_fn=Normalising())] == [None]
+
+
+def padded(texts, batch_first=True):
+    return pad_sequence([torch.arange(1.0, len(text) + 1) for text in texts], batch_first, math.nan)
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [
+        padded,
+        lambda texts: padded(texts, batch_first=False),
+        lambda texts: torch.cat([padded(texts), padded(texts)], 1),
+        lambda texts: padded([*texts, *texts]),
+    ],
+)
+def test_nan_padding_of_texts_is_no_fault(collate):
+    assert warnings_of(["x" * (1 + i % 4) for i in range(16)], collate_fn=collate) == []

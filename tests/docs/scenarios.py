@@ -57,6 +57,10 @@ def step(shape, forward, prepare=lambda model: model, **layers):
     prepare(model)(*next(iter(SafeDataLoader(TensorDataset(torch.rand(32, *shape), torch.rand(32)), 32))))
 
 
+def not_blank(tile):
+    return tile.any()
+
+
 def shared_handle():
     pathlib.Path("features.bin").write_bytes(bytes(200))
     with open("features.bin", "rb", buffering=0) as file:
@@ -71,6 +75,7 @@ def in_place():
 SCENARIOS = {
     "load": lambda: epoch(Tiles(fault=lambda tile: tile.reshape(3, 8, 8))),
     "schema": lambda: epoch(Tiles(np.ones((16, 16, 3), "f4")), schema="3×H×W"),
+    "validate": lambda: epoch(Tiles(np.zeros((3, 16, 16), "f4")), validate=not_blank),
     "mismatch": lambda: epoch(Tiles(np.ones((5, 3, 16, 16), "f4"))),
     "collate": lambda: epoch(Tiles(fault=lambda tile: tile[:, ::-1])),
     "transfer": lambda: epoch(

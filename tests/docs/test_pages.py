@@ -5,11 +5,11 @@ import re
 
 import pytest
 import torch
-import torch_geometric
 from torch import nn
 
 import safeloader
 from examples import Made, warned
+from recipe_data import DIRT, clean_data
 from safeloader import Finding, SafeLoaderError, SchemaError
 from safeloader._checks.table import CHECKS
 from safeloader._cli.arguments import main
@@ -33,7 +33,7 @@ def given_names():
         "model": nn.Conv2d(3, 8, 3),
         "dataset": Made(100, lambda i: (torch.rand(3, 32, 32), i % 10)),
         "damaged": Made(100, lambda i: (torch.rand(1 if i == 2 else 3, 32, 32), i % 10)),
-        "graphs": [torch_geometric.data.Data(torch.rand(2, 4), torch.tensor([[0], [1]]))],
+        **clean_data(),
     }
 
 
@@ -51,6 +51,16 @@ def test_examples(page, capsys):
                 output = f"{type(error).__name__}: {error}"
                 assert shown, output
         assert set(shown.splitlines()) <= set(output.splitlines())
+
+
+@pytest.mark.parametrize(("name", "dirt"), [(name, each) for name in DIRT for each in range(len(DIRT[name]))])
+def test_each_recipe_catches_its_dirt(name, dirt):
+    names = {**given_names(), "SafeDataLoader": safeloader.SafeDataLoader, "wrap": safeloader.wrap}
+    names[name][5] = DIRT[name][dirt]
+    recipes = EXAMPLE.findall((ROOT / "docs" / "recipes.md").read_text("utf-8"))
+    with pytest.raises(SafeLoaderError) as caught:
+        exec(next(code for code, _ in recipes if f"({name}, " in code), names)
+    assert caught.value.index == 5
 
 
 def test_the_before_and_after_are_the_demos(capsys):

@@ -96,3 +96,15 @@ def test_a_collate_that_hides_ours_is_told_once(workers):
         assert [len(list(loader)) for _ in range(2)] == [6, 6]
     assert [finding.check for finding in findings] == ([] if workers else ["not-checked"])
     assert checked._said[0]
+
+
+def test_a_safe_loaders_own_collate_may_be_called():
+    loader = SafeDataLoader(Numbers(), 4)
+    assert (loader.collate_fn([loader.dataset[0]]).shape, loader.findings) == ((1, 3), [])
+
+
+def test_a_loader_that_borrows_a_collate_keeps_its_indices_to_itself():
+    first = SafeDataLoader(dataset := Numbers(), 4)
+    second = SafeDataLoader(dataset, 2, collate_fn=first.collate_fn)
+    next(iter(first)), next(iter(second))
+    assert (first.indices, second.indices) == ([0, 1, 2, 3], [0, 1])

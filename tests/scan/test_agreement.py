@@ -93,3 +93,11 @@ def test_a_samplers_own_order_is_kept():
 def test_a_scan_that_a_streams_exception_ends_is_partial():
     assert scan(Stream(Numbers(300, unreadable=[80])), progress=False).partial
     assert not scan(Stream(Numbers(300)), progress=False).partial
+
+
+def test_a_batch_sampler_that_draws_a_key_again_keeps_its_batches_whole():
+    batches = [[0, 1, 2, 3], [2, 3, 4, 5], [5, 6, 7, 0]]
+    loader = DataLoader(
+        Numbers(8, nan=[3]), batch_sampler=batches, collate_fn=lambda rows: torch.stack(rows).view(4, 3)
+    )
+    assert [(each.check, each.index) for each in scan(loader, progress=False).findings] == [("non-finite", 3)]

@@ -1,3 +1,6 @@
+import gzip
+import json
+
 import accelerate
 import datasets
 import pytest
@@ -6,8 +9,8 @@ import torch
 import transformers
 from torch.utils.data import DataLoader
 
-from examples import Made, Numbers, Stream, numbers_in, warned
-from safeloader import SafeDataLoader, SampleError, safe_collate, wrap
+from examples import Made, Numbers, Stream, error_of, numbers_in, warned
+from safeloader import SafeDataLoader, SampleError, exclude, safe_collate, scan, wrap
 
 
 def test_prepare_keeps_the_checks(workers):
@@ -110,3 +113,62 @@ def test_epoch_and_batch_are_right_beside_evaluation_and_after_a_resume(table, t
     whole = run()
     assert [epoch for epoch, _ in whole] == [0, 1, 2]
     assert run(resume_from_checkpoint=str(tmp_path / "checkpoint-11")) == [place for place in whole if place >= (1, 1)]
+
+
+def table_with_a_bad_row():
+    columns = {"id": [f"doc{i}" for i in range(40)], "input_ids": [[77 if i == 26 else i] * 3 for i in range(40)]}
+    return datasets.Dataset.from_dict(columns)
+
+
+def scanned(table):
+    return scan(table, schema={"input_ids": "int[T] in 0..49"}, num_workers=0, progress=False)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda table: table,
+        lambda table: table.shuffle(seed=1),
+        lambda table: table.select([39, 26, 3]),
+        lambda table: table.train_test_split(0.1, seed=0)["train"].remove_columns("id"),
+        lambda table: torch.utils.data.Subset(table.shuffle(seed=2), range(40)),
+    ],
+)
+def test_exclude_follows_a_shuffle_select_or_split(change, tmp_path):
+    scanned(table := table_with_a_bad_row()).save(tmp_path / "report.json")
+    changed = change(table)
+    firsts = [changed[place]["input_ids"][0] for place in range(len(changed))]
+    kept = exclude(changed, tmp_path / "report.json")
+    assert 77 in firsts
+    assert [kept[place]["input_ids"][0] for place in range(len(kept))] == [first for first in firsts if first != 77]
+
+
+def test_exclude_refuses_an_order_that_it_cannot_follow():
+    table = table_with_a_bad_row()
+    for source, other in (
+        (table, table.shuffle(seed=1).flatten_indices()),
+        (table.shuffle(seed=1), table.shuffle(seed=2)),
+    ):
+        with pytest.raises(ValueError, match="another order"):
+            exclude(other, scanned(source))
+
+
+def test_a_bad_row_is_quoted():
+    table = table_with_a_bad_row().shuffle(seed=1).with_format("torch", columns=["input_ids"])
+    assert scanned(table).findings[0].details == ("the row has id='doc26'",)
+
+
+@pytest.mark.parametrize("fault", ["truncated", "value"])
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_streams_shard_is_named_unless_a_shuffle_hides_it(fault, shuffled, tmp_path):
+    shards = [tmp_path / f"shard{number}.jsonl.gz" for number in range(4)]
+    for number, shard in enumerate(shards):
+        lines = (json.dumps({"id": 77 if (number, row) == (2, 0) else row}) + "\n" for row in range(40))
+        data = gzip.compress("".join(lines).encode())
+        shard.write_bytes(data[:80] if (number, fault) == (2, "truncated") else data)
+    stream = datasets.load_dataset(
+        "json", data_files=list(map(str, shards)), split="train", streaming=True, cache_dir=str(tmp_path)
+    )
+    stream = stream.shuffle(seed=0, buffer_size=30) if shuffled else stream
+    error = error_of(stream, schema={"id": "int[] in 0..49"})
+    assert error.file == str(shards[2]) or (shuffled and error.file is None)

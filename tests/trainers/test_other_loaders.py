@@ -136,4 +136,5 @@ def test_a_bad_sample_has_one_address_before_and_after_a_resume(dataset, workers
         [next(batches) for _ in range(5)]
         resumed.load_state_dict(first.state_dict())
         list(batches), list(resumed)
-    assert resumed.findings == [finding for finding in first.findings if finding.epoch == 1] != []
+    places = [[(f.epoch, f.batch, f.worker, f.index, f.position) for f in each.findings] for each in (first, resumed)]
+    assert places[1] == [place for place in places[0] if place[0] == 1] != []

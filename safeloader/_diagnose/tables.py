@@ -1,0 +1,77 @@
+"""Rows of Hugging Face `datasets`: what a bad one says, and which shard of a stream it is from."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import itertools
+from collections.abc import Mapping
+from types import CodeType
+from typing import Any
+
+from .._core.datasets import is_table
+from .._core.text import cut
+from .sources import Source
+
+_TELLING = (
+    "id",
+    "idx",
+    "uid",
+    "doc_id",
+    "key",
+    "url",
+    "path",
+    "file",
+    "title",
+    "text",
+    "sentence",
+    "question",
+    "prompt",
+)
+
+_DEEPEST = 20
+_ROW_BY_ROW = ("IterableDataset", "Formatted", "Rebatched", "ArrowExamples", "Examples", "Mapped", "Filtered", "Select")
+
+
+def shard_in(code: CodeType, values: Mapping[str, Any]) -> Source | None:
+    """The file that one of the library's builders is reading. It names a compressed one as `gzip://inner::outer`."""
+    is_a_builder = code.co_name in ("_generate_tables", "_generate_examples") and "packaged_modules" in code.co_filename
+    file = values.get("file") if is_a_builder else None
+    return Source(str(file).rpartition("::")[2]) if isinstance(file, str) else None
+
+
+def builder_behind(iterator: Any, depth: int = 0) -> Any:
+    """The generator that reads a stream's shards, if no stage after it shuffles, mixes or batches the rows."""
+    if inspect.isgenerator(iterator):
+        values = iterator.gi_frame.f_locals if iterator.gi_frame is not None else None
+        if values is None or shard_in(iterator.gi_code, values):
+            return values and iterator
+        stage = values.get("self")
+        batched = getattr(stage, "batched", True) and getattr(stage, "batch_size", 1) != 1
+        if stage is not None and (batched or not type(stage).__name__.startswith(_ROW_BY_ROW)):
+            return None
+    elif type(iterator) not in (itertools.islice, enumerate):
+        return None
+    held = gc.get_referents(iterator) if depth < _DEEPEST else []
+    held += [item for each in held if inspect.isframe(each) for item in gc.get_referents(each)]
+    return next(filter(None, (builder_behind(each, depth + 1) for each in held)), None)
+
+
+def excerpt(dataset: Any, key: Any, sample: Any) -> str | None:
+    """The row's id or text. A table's own cells are read, so no transform runs."""
+    if not any(cls.__module__.startswith("datasets.") for cls in type(dataset).__mro__):
+        return None
+    row = dict(sample) if isinstance(sample, dict) else {}
+    if is_table(dataset) and type(key) is int and 0 <= key < len(dataset):
+        place = key if dataset._indices is None else dataset._indices.column(0)[key].as_py()
+        names = [
+            field.name for field in dataset.data.schema if field.name in _TELLING or "string" in str(field.type)[:12]
+        ]
+        row = {name: dataset.data.column(name)[place].as_py() for name in names[:12]}
+    telling = [name for name in _TELLING if isinstance(row.get(name), (str, int))]
+    telling += [name for name, value in row.items() if isinstance(value, str) and name not in telling]
+    cells = [
+        f"{name}={cut(row[name], 60)!r}" if isinstance(row[name], str) else f"{name}={row[name]}"
+        for name in telling[:2]
+    ]
+    return f"the row has {', '.join(cells)}" if cells else None
