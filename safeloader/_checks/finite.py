@@ -28,7 +28,7 @@ from .._workers.batch import MISSING
 from .rows import entries_of_rows
 
 _ADVICE = (
-    'to stop at such a sample, pass enforce="non-finite", with on_error="replace" to replace it',
+    'with enforce="non-finite" this is an error: strict mode stops at it, and on_error="replace" replaces the sample',
     'if this is meant (a missing label, an additive mask), pass ignore="non-finite"',
 )
 _MASK_NAME = re.compile("mask|bias|pad", re.IGNORECASE)

@@ -34,7 +34,7 @@ def cover(loader: Any) -> None:
             os.close(descriptor)
     if not isinstance(loader, CheckedLoader):
         add_checks(loader, {}, foreign=NAMES)  # the script knows nothing of our options
-    loader._checks.counted = True
+    loader._safe_state.counted = True
 
 
 def main(options: argparse.Namespace) -> int:

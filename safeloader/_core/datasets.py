@@ -96,7 +96,9 @@ def identity(dataset: Any) -> dict[str, Any]:
         split = zlib.crc32(data, split or 0)
         inner = inner.dataset
     about = {"name": type(inner).__name__, "length": length(dataset), "split": split}
-    return about | _table_identity(inner) if is_table(inner) else about
+    held = holdings(inner) if "datasets.arrow_dataset" in sys.modules else ()
+    tables = [inner] if is_table(inner) else [value for _, _, value in held if is_table(value)]
+    return about | _table_identity(tables[:8]) if tables else about
 
 
 def holdings(dataset: Any) -> Iterator[tuple[str, Any, Any]]:
@@ -148,11 +150,14 @@ def is_table(dataset: Any) -> bool:
     return module is not None and isinstance(dataset, module.Dataset)
 
 
-def _table_identity(table: Any) -> dict[str, Any]:
+def _table_identity(tables: list[Any]) -> dict[str, Any]:
     """A shuffle or a select keeps the rows, and gives them an order. A few cells of each column identify the rows."""
-    rows, order = spread(table.data.num_rows, 16), table._indices
-    cells = {name: [table.data.column(name)[row].as_py() for row in rows] for name in table.data.column_names[:16]}
-    return {
-        "columns": {name: zlib.crc32(ascii(values).encode()) for name, values in cells.items()},
-        "order": None if order is None else zlib.crc32(order.column(0).to_numpy().astype("<i8").tobytes()),
-    }
+    columns: dict[str, int] = {}
+    order = None
+    for table in tables:
+        for name in table.data.column_names[:16]:
+            cells = [table.data.column(name)[row].as_py() for row in spread(table.data.num_rows, 16)]
+            columns[name] = zlib.crc32(ascii(cells).encode(), columns.get(name, 0))
+        if table._indices is not None:
+            order = zlib.crc32(table._indices.column(0).to_numpy().astype("<i8").tobytes(), order or 0)
+    return {"columns": columns, "order": order}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import gc
 import multiprocessing
 import os
 import random
@@ -97,7 +98,7 @@ def stream_from_child(job: Callable[[Send], None], seconds: float | None = None)
         with ours, theirs:
             with _ctrl_c_deferred(), warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads; the time limit covers it
-                if (pid := os.fork()) == 0:
+                if (pid := _fork()) == 0:
                     _be_child(job, _Child(theirs, deadline), state)
             theirs.close()
             while ours.poll(max(0.0, deadline + _GRACE - time.monotonic())):
@@ -113,6 +114,19 @@ def stream_from_child(job: Callable[[Send], None], seconds: float | None = None)
     finally:
         if pid:
             _reap(pid)
+
+
+def _fork() -> int:
+    """The child never collects its parent's garbage, whose finalizers may delete files or unmap memory."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        if (pid := os.fork()) == 0:
+            gc.freeze()
+        return pid
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _reap(pid: int) -> None:

@@ -78,7 +78,7 @@ def _cut_descriptors(keep: int) -> None:
 
 def _protect_shared_memory() -> None:
     """A small mapping, such as a lock or a counter, becomes a private copy. A write to a large one ends the child."""
-    libc = ctypes.CDLL(None)
+    libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.restype = ctypes.c_void_p
     with open(_MAPS, "rb") as maps:
         rows = [line.split() for line in maps]
@@ -96,7 +96,7 @@ def _protect_shared_memory() -> None:
             if not failed:
                 ctypes.memmove(start, data, len(data))
         if failed:
-            raise OSError("a shared mapping cannot be protected")
+            raise OSError(ctypes.get_errno(), "a shared mapping cannot be protected", os.fsdecode(name))
 
 
 def _deny_writes_in_the_kernel() -> None:

@@ -188,14 +188,8 @@ class Diagnoser:
             decodes = bool(proof.decoding_frames(fault.error))
             # A load that has failed before its other files were opened does not show which of them is at fault.
             firm = firm and (opened is None or decodes or len(own) >= opened.usual_count)
-            if decodes and (
-                chosen := given
-                if given in held
-                else Source(own[-1])
-                if own and firm and not self._reads_in_c_for(suspect)
-                else None
-            ):
-                files.name_files(fault, candidates, chosen, "decoding" if given in held else "opened")
+            if decodes and (chosen := given if given in held else proof.undecodable(fault.error, candidates)):
+                files.name_files(fault, candidates, chosen, "decoding")
             elif firm and (len(candidates) != 1 or not own or self._may_hold(candidates[0], suspect)):
                 files.name_files(fault, candidates, None, "opened" if own else "frames")
             elif candidates:

@@ -6,9 +6,12 @@ again in a replay. Only then may a finding advise its removal.
 
 from __future__ import annotations
 
+import contextlib
+import io
 import itertools
 import math
 import os
+import pathlib
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any
@@ -17,7 +20,8 @@ from .._core.datasets import length
 from .._core.exceptions import causes_of
 from .._core.faults import Fault
 from .._core.frames import is_users
-from .files import reads_of
+from .._core.text import error_text
+from .files import is_label, reads_of
 from .sources import Source, arguments, frames_of, same_file, sources_in
 from .summaries import ValueSummary, is_odd
 from .trace import Trace, trace_of
@@ -28,6 +32,7 @@ _DECODERS = (
     *("encodings", "wave", "soundfile", "torchaudio._backend", "audioread", "torchvision.io", "scipy.io", "nibabel"),
     *("pydicom", "tifffile", "imageio", "rasterio", "pandas.io", "pyarrow.parquet", "safetensors", "h5py._hl.files"),
 )
+_SETTINGS = ("UnicodeDecodeError", "DecompressionBomb", "Weights only load failed", "Object arrays cannot", "Unpickler")
 _TOLERANCE = 0.1  # a spectrogram's length follows its recording's only roughly
 
 
@@ -42,12 +47,46 @@ def decoding_frames(error: BaseException | None) -> list[FrameType]:
     return list(filter(is_decoding, itertools.takewhile(lambda frame: not is_users(frame.f_code.co_filename), frames)))
 
 
-def undecodable(error: BaseException | None) -> Source | None:
-    """The file that a decoder was reading when it raised, if its frames show that."""
-    for frame in decoding_frames(error):
-        if len(held := sources_in(arguments(frame))) == 1:
+def undecodable(error: BaseException | None, read: Sequence[Source] = ()) -> Source | None:
+    """The file that a decoder was reading when it raised. If it was given bytes, one of `read` may have just those."""
+    given = [arguments(frame) for frame in decoding_frames(error)]
+    for values in given:
+        names = [name for value in values for name in _names_in(value)]
+        if len(held := sources_in(values) or sources_in(names)) == 1:
             return held[0]
+    contents = [data for values in given for value in values if (data := _contents_of(value)) is not None]
+    for source in read if contents else ():
+        with contextlib.suppress(OSError):
+            if (
+                os.path.getsize(source.path) in map(len, contents)
+                and pathlib.Path(source.path).read_bytes() in contents
+            ):
+                return source
     return None
+
+
+def _names_in(value: Any) -> list[Any]:
+    """A decoder's own wrapper of a file keeps its name."""
+    held = getattr(value, "__dict__", {})
+    return [held[name] for name in ("name", "filename", "file_like") if name in held]
+
+
+def _contents_of(value: Any) -> bytes | None:
+    value = getattr(value, "__dict__", {}).get("fp", value)
+    if isinstance(value, io.BytesIO):
+        return None if value.closed else value.getvalue()
+    return value.encode(errors="replace") if isinstance(value, str) else value if isinstance(value, bytes) else None
+
+
+def is_proof(fault: Fault, culprit: Source, bad: Trace) -> bool:
+    """False where the way in which a sound file is read explains the fault as well."""
+    if bad.error is not None and decoding_frames(bad.error):
+        texts = [error_text(link) for link in causes_of(bad.error)]
+        return not any(word in text for word in _SETTINGS for text in texts)
+    windowed = any(read.windowed for read in bad.reads if read.source.path == culprit.path)
+    # A text file's shape depends on its parser, and a NaN in a file may lie in a part that the sample does not use.
+    unrelated = fault.aspect == "values" and fault.got is not None and not fault.got.shape
+    return not (windowed or unrelated or (is_label(culprit) and fault.aspect != "values"))
 
 
 def is_odd_as_reported(fault: Fault, read: ValueSummary | None, goods: Sequence[ValueSummary | None]) -> bool:

@@ -23,7 +23,6 @@ from .summaries import summarize
 from .trace import Trace, trace_of
 
 GOODS = 3
-_TRIES = 2  # `_steady` may need a third
 
 
 class Replayed(NamedTuple):
@@ -72,22 +71,22 @@ def good_traces(dataset: Any, key: Any, known: Sequence[Any], fault: Fault) -> l
     return traces
 
 
-def _reproduce(fault: Fault, dataset: Any, key: Any, rewind: Rewind | None) -> Trace:
+def _reproduce(fault: Fault, dataset: Any, key: Any, rewind: Rewind | None) -> tuple[Trace, bool]:
+    """A load that shows the fault if one does, and whether both tries did. Only the first has the old random state."""
     if rewind is not None:
         rewind.state.restore()
         for earlier in rewind.earlier:
             with may_fail():
                 child.load_again(dataset, earlier)
-    for _ in range(_TRIES):
-        if shows(fault, trace := trace_of(dataset, key, fault.violates)) or trace.error is not None:
-            break
-    return trace
+    traces = [trace_of(dataset, key, fault.violates) for _ in range(2)]
+    showing = [trace for trace in traces if shows(fault, trace)]
+    return (showing or traces)[0], len(showing) == len(traces)
 
 
 def replay(dataset: Any, key: Any, fault: Fault, goods: Callable[[], list[Trace]], rewind: Rewind | None) -> Replayed:
     """The finding with its file and origin."""
     fault = dataclasses.replace(fault)
-    bad = _reproduce(fault, dataset, key, rewind)
+    bad, steady = _reproduce(fault, dataset, key, rewind)
     if not shows(fault, bad):
         if bad.error is None:
             origin_text = "not reproduced when loaded again, so it may be random or transient"
@@ -97,14 +96,16 @@ def replay(dataset: Any, key: Any, fault: Fault, goods: Callable[[], list[Trace]
             fault.amend(details=(*fault.finding.details, detail))
         return Replayed(fault.finding, reproduced=False)
     others = goods()
-    fault.amend(blame=fault.finding.blame or "sample")
+    fault.amend(blame=fault.finding.blame or ("sample" if steady else "nothing"))
+    if not steady:
+        fault.amend(details=(*fault.finding.details, "it does not happen at every load, so something in it is random"))
     drawn_folders = proof.drawn_at_random(dataset, others)
     candidates, firm = files.particular(bad, others)
     drawn = [read.source for read in reads_of(bad) if os.path.dirname(read.source.path) in drawn_folders]
     if fault.finding.file is None and fault.listed is None and candidates and firm and not drawn:
         candidates, firm = _steady(dataset, key, fault, candidates, bad, others)
     culprit, evidence = _at_fault(fault, sources.narrowest([*candidates, *drawn]) if firm or drawn else [], bad, others)
-    if drawn and (culprit in drawn or (culprit is None and not shows(fault, trace_of(dataset, key, fault.violates)))):
+    if drawn and (culprit in drawn or (culprit is None and not steady)):
         culprit, evidence = culprit or (drawn[0] if len(drawn) == 1 else None), "drawn"
         fault.amend(blame="nothing", help=(DRAWN.format(path=" or ".join(source.path for source in drawn[:3])),))
     source = _settle_file(
@@ -117,7 +118,12 @@ def replay(dataset: Any, key: Any, fault: Fault, goods: Callable[[], list[Trace]
     proven = (
         culprit is not None and evidence != "drawn" and fault.finding.blame == "sample" and not fault.finding.transform
     )
-    if culprit is not None and proven and not proof.serves_others(dataset, key, culprit, others):
+    if (
+        culprit is not None
+        and proven
+        and proof.is_proof(fault, culprit, bad)
+        and not proof.serves_others(dataset, key, culprit, others)
+    ):
         fault.amend(blame="file")
     if fault.finding.blame != "nothing" and (
         source is None or any(read.source.path == source.path for trace in others for read in trace.reads)
@@ -133,8 +139,7 @@ def _at_fault(
     reads = [read for read in reads_of(bad) if read.source in candidates]
     named = files.from_exception(bad.error)
     if named or proof.decoding_frames(bad.error):
-        # A decoder that is given bytes does not show their file, which is then the one read last.
-        held = named or proof.undecodable(bad.error) or (bad.reads[-1].source if bad.reads else None)
+        held = named or proof.undecodable(bad.error, [read.source for read in reads])
         inside = [read.source for read in reversed(reads) if held and sources.same_file(read.source.path, held.path)]
         return inside[0] if inside else named, "exception" if named else "decoding"
     missing = [read.source for read in reads if not read.exists]

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import mmap
+import numbers
 import os
 import sys
 import threading
@@ -22,6 +23,7 @@ from .sources import Source
 from .summaries import ValueSummary, summarize
 
 _DECODERS = ("open", "load", "imread", "decode_image", "decode_jpeg", "decode_png")
+_WINDOW = ("start", "stop", "frames", "offset", "duration", "frame_offset", "num_frames", "count", "max_rows", "nrows")
 _GETTERS = ("__getitem__", "__getitems__")
 _MOST_READS = 200
 
@@ -30,6 +32,7 @@ _MOST_READS = 200
 class Read:
     source: Source
     exists: bool
+    windowed: bool = False  # only a part of it was asked for
     look: ValueSummary | None = None  # the array that came out of it
 
 
@@ -159,6 +162,8 @@ class Tracer:
             for value in sources.arguments(frame):
                 if path := sources.existing(value):
                     self.read(Source(path), frame)
+                    window = [frame.f_locals.get(name) for name in _WINDOW]
+                    self.trace.reads[-1].windowed |= any(isinstance(n, numbers.Real) and float(n) > 0 for n in window)
         if self._chains and caller is self._chains[-1][0]:
             place = chains.current_place(*self._chains[-1])
             if place is not None and chains.runs(frame, place.step):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import pickle
 import weakref
@@ -39,9 +40,10 @@ def _state_for(dataset: Any, earlier: CheckedCollate | None) -> LoaderState:
 class CheckedLoader(DataLoader[_T_co]):
     """What `SafeDataLoader` and a wrapped loader have in common."""
 
-    _options: Options
-    _checks: LoaderState
+    _safe_options: Options
+    _safe_state: LoaderState
     _foreign_names: Collection[str] = ()  # of options, which a wrapped loader uses for attributes of its own
+    _own_names: Collection[str] = ()  # of options, for which a bad value raises in a subclass too
     _ahead_of: weakref.ref[Any] | None = None
     _iterator: Any
     collate_fn: Any
@@ -49,31 +51,35 @@ class CheckedLoader(DataLoader[_T_co]):
     @property
     def findings(self) -> list[Finding]:
         """What this loader has reported: all of it, or the first and the latest 500."""
-        return self._checks.journal.findings
+        return self._safe_state.journal.findings
 
     @property
     def indices(self) -> list[Any] | None:
         """The dataset indices in the batch last yielded, substitutes included. None where they are not known."""
         outer = self._ahead_of() if self._ahead_of else None
-        return self._checks.history.keys(id(self))[0 if outer is not None and not outer.end_of_dataloader else 1]
+        return self._safe_state.history.keys(id(self))[0 if outer is not None and not outer.end_of_dataloader else 1]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in NAMES and name not in self._foreign_names:
-            self._set_option(name, value)
+            # Someone else's class may have its own use for the name, and then the value is no option's.
+            with contextlib.suppress(
+                *() if type(self) is SafeDataLoader or name in self._own_names else (TypeError, ValueError)
+            ):
+                self._set_option(name, value)
         elif name == "collate_fn":
             value = _unwrapped(value)[0]
-            if self._options.mode != "off":
-                value = CheckedCollate(value, self._options, self._checks, self.findings)
+            if self._safe_options.mode != "off":
+                value = CheckedCollate(value, self._safe_options, self._safe_state, self.findings)
             else:
                 value = or_torchs(value, self.batch_sampler is not None)
         super().__setattr__(name, value)
 
     def _set_option(self, name: str, value: Any) -> None:
-        options = start_log(read_options({name: value}, self._options, resets=True))
+        options = start_log(read_options({name: value}, self._safe_options, resets=True))
         if hasattr(self, "_stock"):
-            type(self)._options = options
+            type(self)._safe_options = options
         else:
-            self._options = options
+            self._safe_options = options
         self.collate_fn = self.collate_fn
         self._iterator = None
 
@@ -83,19 +89,25 @@ class CheckedLoader(DataLoader[_T_co]):
         try:
             return super().__iter__()
         except (pickle.PicklingError, AttributeError, TypeError) as error:
-            parts = {"dataset": self.dataset, "worker_init_fn": self.worker_init_fn, "validate": self._options.validate}
-            checked = self.num_workers and self._options.mode != "off" and "transfer" not in self._options.ignore
+            parts = {
+                "dataset": self.dataset,
+                "worker_init_fn": self.worker_init_fn,
+                "validate": self._safe_options.validate,
+            }
+            checked = (
+                self.num_workers and self._safe_options.mode != "off" and "transfer" not in self._safe_options.ignore
+            )
             if not checked or not (finding := unpicklable(error, **parts, collate_fn=_unwrapped(self.collate_fn)[0])):
                 raise
             raise sample_error(
-                self._checks.journal.record([finding], self._options)[0], Cause.of(error, keep_class=True)
+                self._safe_state.journal.record([finding], self._safe_options)[0], Cause.of(error, keep_class=True)
             ) from error
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_checks", "_ahead_of")}
+        return {name: value for name, value in vars(self).items() if name not in ("_safe_state", "_ahead_of")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _checks=LoaderState(None, state.get("dataset")))
+        vars(self).update(state, _safe_state=LoaderState(None, state.get("dataset")))
         self.collate_fn = self.collate_fn
 
 
@@ -116,6 +128,9 @@ class SafeDataLoader(CheckedLoader[_T_co]):
     """
 
     __module__ = "safeloader"
+    _own_names = ("schema", "mode", "on_error", "max_errors", "source", "ignore")
+    replay = validate = None
+    enforce: Any = ()
 
     def __init__(
         self,
@@ -151,8 +166,10 @@ class SafeDataLoader(CheckedLoader[_T_co]):
         given = dict(zip(NAMES, (schema, mode, on_error, max_errors, source, ignore, replay, validate, enforce)))
         earlier = _unwrapped(collate_fn)[1]
         inherited = earlier.options if earlier else None
-        self._options, self._checks = start_log(read_options(given, inherited)), _state_for(dataset, earlier)
-        vars(self).update(given, mode=self._options.mode)  # Lightning rebuilds a loader from its attributes
+        self._safe_options, self._safe_state = start_log(read_options(given, inherited)), _state_for(dataset, earlier)
+        # Lightning rebuilds a loader from its attributes. A default must not hide a subclass's `validate` method.
+        stated = {name: value for name, value in given.items() if name in self._own_names or value not in (None, ())}
+        vars(self).update(stated, mode=self._safe_options.mode)
         try:
             super().__init__(
                 dataset,
@@ -182,9 +199,15 @@ def _wrapped_class(stock: Any, options: Options, state: LoaderState, foreign: Co
     """The checks live on the class, so that they survive a rebuild even where the constructor drops `collate_fn`."""
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _rewrapped, (stock, self._options, foreign), self.__getstate__()
+        return _rewrapped, (stock, self._safe_options, foreign), self.__getstate__()
 
-    body = {"_options": options, "_checks": state, "_stock": stock, "_foreign_names": foreign, "__reduce_ex__": reduce}
+    body = {
+        "_safe_options": options,
+        "_safe_state": state,
+        "_stock": stock,
+        "_foreign_names": foreign,
+        "__reduce_ex__": reduce,
+    }
     return type(stock)(stock.__name__, (CheckedLoader, stock), {**body, "__module__": stock.__module__})
 
 
@@ -208,14 +231,14 @@ def wrap(loader: _Loader, **options: Any) -> _Loader:
 def add_checks(loader: Any, given: dict[str, Any], foreign: Collection[str] = ()) -> None:
     """The loader's attributes that are named as options stay its own, and so do those in `foreign`."""
     earlier, ours = _unwrapped(loader.collate_fn)[1], isinstance(loader, CheckedLoader)
-    inherited = loader._options if ours else earlier.options if earlier else None
+    inherited = loader._safe_options if ours else earlier.options if earlier else None
     options = start_log(read_options(given, inherited))
     if getattr(loader, "_initial_iter_for_state_dict", False):  # a StatefulDataLoader that has started early
         loader.load_state_dict(loader.state_dict())
     if isinstance(loader, SafeDataLoader):
-        vars(loader).update(given, _options=options, mode=options.mode)
+        vars(loader).update(given, _safe_options=options, mode=options.mode)
     else:
-        state = loader._checks if ours else _state_for(loader.dataset, earlier)
+        state = loader._safe_state if ours else _state_for(loader.dataset, earlier)
         foreign = loader._foreign_names if ours else {*foreign, *(name for name in NAMES if hasattr(loader, name))}
         loader.__class__ = _wrapped_class(getattr(loader, "_stock", type(loader)), options, state, foreign)
     loader.collate_fn = loader.collate_fn

@@ -33,4 +33,4 @@ class LoaderState:
 
     def is_loaders_own(self, loader: DataLoader[Any]) -> bool:
         """False for a stock loader that merely has our collate."""
-        return getattr(loader, "_checks", None) is self
+        return getattr(loader, "_safe_state", None) is self

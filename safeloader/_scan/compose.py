@@ -12,7 +12,7 @@ import numpy as np
 from .._core.census import FieldCensus
 from .._core.datasets import identity
 from .._core.fields import FieldPath, field_name
-from .._core.findings import Finding, amend, with_others
+from .._core.findings import Finding, amend, names_a_sample, with_others
 from .._core.journal import with_source
 from .._core.text import error_text
 from .._report.causes import cause_of
@@ -55,6 +55,10 @@ def compose(target: Target, tally: Tally, verdict: Verdict, total: int | None, s
             continue
         named.add(repr(first.index))
         findings[position, cause] = _completed(with_others(first, others), position, target)
+    alike = collections.Counter(cause_of(each)[:3] for each in findings.values() if names_a_sample(each))
+    for place, finding in findings.items():
+        if alike[cause_of(finding)[:3]] == tally.scanned > 1:  # then the code is at fault, and no sample
+            findings[place] = amend(finding, blame="nothing")
     spec = spec_of(tally.census, root, verdict.free_axes(root) if job.stacks else None)
     fields = [(path, field) for path, field in tally.census.fields.items() if not (field.keys or _is_container(field))]
     return Report(

@@ -102,7 +102,7 @@ def read_target(given: Any, schema: Any, source: Any, ignore: Any, shared_by_ran
             raise TypeError(f"scan takes one dataset or loader, and this is a {type(dataset).__name__} of several")
     # A bare collate has options too, and a loader of ours has them also in mode "off".
     prepare, collate = split_collate(loader.collate_fn if loader is not None else None)
-    inherited = collate.options if isinstance(collate, CheckedCollate) else getattr(loader, "_options", None)
+    inherited = collate.options if isinstance(collate, CheckedCollate) else getattr(loader, "_safe_options", None)
     options = read_options(
         {"schema": schema, "source": source, **others}, inherited or Options(replay=read_replay(None))
     )

@@ -1,6 +1,7 @@
 """A finding says how far its evidence goes, and doing what it advises costs no healthy file."""
 
 import errno
+import io
 import json
 import os
 import random
@@ -291,3 +292,43 @@ def test_a_stream_that_needs_one_seed_is_no_shared_rng():
 def test_leaving_samples_out_of_an_ordered_pass_is_said_once(shuffle):
     findings = warnings_of(Numbers(unreadable=[1, 9, 17]), on_error="drop", shuffle=shuffle)
     assert sum("batch_indices" in str(finding) for finding in findings) == (not shuffle)
+
+
+def test_a_decoder_that_fails_on_something_else_condemns_no_file(tmp_path):
+    paths = npy_files(tmp_path)
+    finding = error_of(Made(24, lambda i: (np.load(paths[i]), json.loads("{" if i == BAD else "1")))).finding
+    assert (finding.blame, advises_removal(finding)) == ("sample", False)
+
+
+def test_of_two_files_that_are_read_and_then_decoded_the_right_one_is_named(tmp_path):
+    images, masks = npy_files(tmp_path / "images"), npy_files(tmp_path / "masks")
+    DAMAGE["truncated"](images[BAD])
+
+    def pair(index):
+        return [np.load(io.BytesIO(data)) for data in (images[index].read_bytes(), masks[index].read_bytes())]
+
+    assert error_of(Made(24, pair)).file == warnings_of(Made(24, pair), mode="warn")[0].file == str(images[BAD])
+
+
+@pytest.mark.parametrize("read", ["a window", "one row of text", "an object array"])
+def test_a_sound_file_that_is_read_in_the_wrong_way_is_not_condemned(read, tmp_path):
+    paths = npy_files(tmp_path)
+    for index, path in enumerate(paths):
+        np.savetxt(path.with_suffix(".txt"), np.ones((1 if index == BAD else 2, 5)))
+        np.savetxt(path.with_suffix(".dat"), np.ones((9, 5)))
+    np.save(paths[BAD], np.array([{}], object))
+    reads = {
+        "a window": lambda i: np.loadtxt(paths[i].with_suffix(".dat"), max_rows=3 if i == BAD else 4),
+        "one row of text": lambda i: np.loadtxt(paths[i].with_suffix(".txt"))[:, 1:],
+        "an object array": lambda i: np.load(paths[i]),
+    }
+    finding = error_of(Made(24, reads[read])).finding
+    assert (finding.index, finding.blame) == (BAD, "sample")
+
+
+def test_a_random_failure_and_a_broken_rule_condemn_no_sample():
+    random.seed(0)
+    flaky = Made(200, lambda i: 1 / (random.random() > 0.04))
+    for dataset, rule in ((flaky, None), (Numbers(), lambda sample: sample.shap)):
+        report = scan(dataset, validate=rule, num_workers=0, progress=False)
+        assert {finding.blame for finding in report.findings} == {"nothing"}

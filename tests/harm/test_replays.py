@@ -1,6 +1,7 @@
 """A replay that does run leaves the user's things alone."""
 
 import ctypes
+import gc
 import math
 import multiprocessing
 import os
@@ -148,3 +149,15 @@ def test_a_load_that_outlasts_the_wait_is_left_to_finish(monkeypatch):
     assert outcome.hangs
     assert child.status() != psutil.STATUS_ZOMBIE
     child.wait(30)
+
+
+def test_the_parents_garbage_is_not_finalized_in_the_child():
+    class Garbage:
+        def __del__(self):
+            finalized.append(os.getpid())
+
+    finalized, garbage = [], Garbage()
+    garbage.cycle = garbage
+    del garbage
+    outcome = children.stream_from_child(lambda send: (gc.collect(), send(os.getpid() in finalized)))
+    assert outcome.messages == [False]

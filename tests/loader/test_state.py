@@ -108,3 +108,13 @@ def test_a_loader_that_borrows_a_collate_keeps_its_indices_to_itself():
     second = SafeDataLoader(dataset, 2, collate_fn=first.collate_fn)
     next(iter(first)), next(iter(second))
     assert (first.indices, second.indices) == ([0, 1, 2, 3], [0, 1])
+
+
+def test_a_subclass_keeps_its_own_use_of_a_newer_options_name():
+    class Mine(SafeDataLoader):
+        def validate(self):
+            return "mine"
+
+    loader = Mine(Numbers(), 4)
+    loader.replay = ["a buffer"]
+    assert (loader.validate(), loader.replay, len(list(loader))) == ("mine", ["a buffer"], 6)

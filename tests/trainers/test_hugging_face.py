@@ -153,6 +153,16 @@ def test_exclude_refuses_an_order_that_it_cannot_follow():
             exclude(other, scanned(source))
 
 
+def test_exclude_refuses_a_shuffle_inside_another_dataset():
+    def inside(table):
+        return torch.utils.data.ConcatDataset([table])
+
+    table = table_with_a_bad_row()
+    assert len(exclude(inside(table), scanned(inside(table)))) == 39
+    with pytest.raises(ValueError, match="another order"):
+        exclude(inside(table.shuffle(seed=1)), scanned(inside(table)))
+
+
 def test_a_bad_row_is_quoted():
     table = table_with_a_bad_row().shuffle(seed=1).with_format("torch", columns=["input_ids"])
     assert scanned(table).findings[0].details == ("the row has id='doc26'",)
