@@ -1,5 +1,6 @@
 """Real architectures with random weights. The tests guard a few, and benchmarks/guard_architectures.py guards all."""
 
+import contextlib
 import copy
 import functools
 
@@ -10,7 +11,7 @@ import transformers
 from torch.utils._pytree import tree_leaves
 
 from examples import warned
-from safeloader import SafeDataLoader, guard
+from safeloader import BatchAxisError, SafeDataLoader, guard
 
 WIDTH = 16  # the size of some layer or axis in each of them
 
@@ -111,3 +112,35 @@ def findings_on(name, batch_sizes=(1, 2, 3, WIDTH)):
                     torch.testing.assert_close(_step(guarded, batch, training), expected, equal_nan=True)
         findings += handle.findings
     return findings
+
+
+class WithFaultyHead(torch.nn.Module):
+    """The head combines the samples, which only a guard that has followed them through the whole body can tell."""
+
+    def __init__(self, body, size):
+        super().__init__()
+        self.body, self.head = body, torch.nn.Linear(size, 2)
+
+    def forward(self, **batch):
+        outputs = self.body(batch["x"]) if "x" in batch else self.body(**batch)
+        first = next(each for each in tree_leaves(outputs) if isinstance(each, torch.Tensor))
+        return self.head(first.movedim(0, -1))
+
+
+def _changed(tensor):
+    """Normalised and noised, or with tokens masked: no value is left to know the batch by."""
+    if tensor.is_floating_point():
+        return (tensor - 0.5) / 0.25 + torch.randn_like(tensor)
+    return tensor.masked_fill(torch.rand(tensor.shape) < 0.15, 1)
+
+
+def catches_a_faulty_head(name, changed):
+    """`changed` means that the loop changes the batch, whose size is that of a side, or of the sequence."""
+    make, sample = ARCHITECTURES[name]
+    last = next(iter(sample().values())).shape[-1]
+    size = (last if last <= 64 else WIDTH) if changed else 5
+    model = WithFaultyHead(make(), size)
+    with warned(), guard(model) as handle, torch.no_grad(), contextlib.suppress(BatchAxisError):
+        for batch in SafeDataLoader([sample() for _ in range(size)], size):
+            model(**{key: _changed(value) if changed else value for key, value in batch.items()})
+    return [(finding.check, finding.layer) for finding in handle.findings] == [("batch-as-features", "head")]

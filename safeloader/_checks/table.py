@@ -55,6 +55,7 @@ TABLE = (
     Check("batch-as-time", "error", "model"),
     Check("batch-as-features", "error", "model"),
     Check("loss-broadcast", "error", "model"),
+    Check("mispaired-rows", "warning", "model"),
     Check("softmax-over-batch", "warning", "model"),
     Check("one-sample-output", "warning", "model"),
     Check("not-checked", "warning", "loading", once=True),

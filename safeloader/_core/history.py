@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 _MOST_TENSORS = 24
+_MOST_BATCHES = 66  # a trainer that accumulates the gradients of 64 fetches them all first
 
 
 class Field(NamedTuple):
@@ -20,7 +21,7 @@ class Field(NamedTuple):
     storage: weakref.ref[torch.UntypedStorage]
     shape: torch.Size
     strides: tuple[int, ...]
-    line: list[Any] | None  # values along the batch axis, kept when another axis has the same size
+    line: list[Any] | None  # values along the batch axis, kept when its shape says too little
     single: bool  # it belongs to one sample, in a list that a custom collate made
 
 
@@ -32,10 +33,10 @@ class Batch(NamedTuple):
 
 
 class LoaderHistory:
-    """One loader's last two batches."""
+    """One loader's last batches."""
 
     def __init__(self) -> None:
-        self.batches: collections.deque[Batch] = collections.deque(maxlen=2)
+        self.batches: collections.deque[Batch] = collections.deque(maxlen=_MOST_BATCHES)
         self._threads = threading.local()
 
     def keys(self, loader: int) -> tuple[list[Any] | None, list[Any] | None]:
@@ -55,7 +56,9 @@ class LoaderHistory:
         singles = () if stacked or not size else {id(tensor) for tensor in _listed_samples(batch, size, top=True)}
         for tensor in tensors_in(batch):
             shape = tensor.shape
-            ambiguous = stacked and size is not None and size > 1 and shape.count(size) > 1 and tensor.is_cpu
+            ambiguous = (
+                size and size > 1 and tensor.is_cpu and (shape == (size,) or (stacked and shape.count(size) > 1))
+            )
             line = middle_line(tensor, 0) if ambiguous else None
             fields.append(
                 Field(weakref.ref(tensor.untyped_storage()), shape, tensor.stride(), line, id(tensor) in singles)
@@ -63,8 +66,9 @@ class LoaderHistory:
         record = Batch(size, stacked, shuffled, fields)
         self.batches.append(record)
         _latest.append(record)
+        global generation, yielded
+        yielded += 1
         if len(self.batches) == 1:
-            global generation
             generation += 1
             _loaders.add(self)
 
@@ -72,6 +76,7 @@ class LoaderHistory:
 _loaders: weakref.WeakSet[LoaderHistory] = weakref.WeakSet()
 _latest: collections.deque[Batch] = collections.deque(maxlen=2)  # outlives a loader that made just one batch
 generation = 0  # how many loaders have yielded a batch
+yielded = 0  # how many batches they have yielded
 live: dict[int, LoaderHistory] = {}  # the loaders in mid-iteration
 
 
@@ -84,17 +89,25 @@ def started(history: LoaderHistory, epoch: object) -> Callable[[], object]:
 
 
 def recent() -> list[Batch]:
-    """The batches that a model could be given now, newest first."""
-    held = [batch for loader in list(_loaders) for batch in reversed(loader.batches)]
+    """The batches that a model is likely to be given now, newest first."""
+    held = [batch for loader in list(_loaders) for batch in list(loader.batches)[:-3:-1]]
     known = {id(batch) for batch in held}
     newest = [b for b in reversed(_latest) if id(b) in known or any(field.storage() is not None for field in b.fields)]
     return list({id(batch): batch for batch in newest + held}.values())
+
+
+def held() -> list[Batch]:
+    """Those, and then all the older ones."""
+    older = [batch for loader in list(_loaders) for batch in list(loader.batches)[-3::-1]]
+    return recent() + older
 
 
 def middle_line(tensor: torch.Tensor, axis: int) -> list[Any]:
     """The values along `axis` through the middle of the other axes, whatever their order."""
     if not tensor.numel():
         return []
+    if tensor.dim() == 1:
+        return tensor.tolist()
     place = tuple(slice(None) if number == axis else size // 2 for number, size in enumerate(tensor.shape))
     return tensor.detach().as_subclass(torch.Tensor)[place].tolist()
 

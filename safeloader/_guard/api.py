@@ -86,16 +86,16 @@ def guard(
 def _install(module: nn.Module, batch_size: int | None, options: Options) -> Guard:
     # These use private names of torch, which a torch that only loads data need not have.
     from . import compat, compiled, entry
+    from .hooks import hooks_on
     from .reporter import Reporter
 
     original = compat.compiled_original(module)
     module = original if original is not None else module
     reporter = Reporter(module, batch_size, options)
-    earlier = getattr(vars(module).get(compat.CALL_SLOT), "reporter", None)
-    if earlier is not None and earlier.root() is module:
-        entry.detach(earlier)
+    for earlier in hooks_on(module):
+        if isinstance(earlier, entry.Entry) and earlier.reporter.root() is module:
+            entry.detach(earlier.reporter)
     if options.mode != "off":
         compiled.define_op()
-        compat.hide_from_torchscript()
-        entry.attach(module, reporter, replace=True)
+        entry.attach(module, reporter)
     return Guard(reporter.findings, lambda: entry.detach(reporter))

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import functools
 import sys
-import weakref
+import threading
 from collections.abc import Callable
-from types import CodeType
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, cast
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 __all__ = ["TorchDispatchMode"]
 
-# `Module.__call__` runs this attribute in place of the usual call if it is set, and `Module.__getstate__` drops it.
-CALL_SLOT = "_compiled_call_impl"
-_MARK = -1
 _COMPILER_ENTERS_CALLS = torch.__version__ >= "2.10"
-_NEEDS_OWN_CALL = _COMPILER_ENTERS_CALLS and torch.__version__ < "2.14"
+_HOOK_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_always_called",
+)
 
 _C: Any = torch._C
 _frames = _C._dynamo.eval_frame
@@ -37,39 +39,51 @@ def never_compile(code: CodeType) -> None:
         _frames.skip_code(code)
 
 
-def show_to_compiler(module: torch.nn.Module, shown: bool) -> None:
-    """The compiler goes straight to `forward` unless a hook table has an entry. This one names no hook."""
-    table = vars(module).get("_forward_pre_hooks_with_kwargs")
-    if isinstance(table, dict) and shown:
-        table[_MARK] = True
-    elif isinstance(table, dict):
-        table.pop(_MARK, None)
-    if not _NEEDS_OWN_CALL or not isinstance(table, dict) or type(module).__call__ is not torch.nn.Module.__call__:
-        return
-    if shown:
-        vars(module).setdefault("__call__", _OwnCall(module))
-    elif isinstance(vars(module).get("__call__"), (_OwnCall, functools.partial)):
-        del vars(module)["__call__"]
+def hook_tables(module: torch.nn.Module) -> list[Any]:
+    """The first holds the pre-hooks."""
+    return [getattr(module, name) for name in _HOOK_TABLES]
 
 
-class _OwnCall:
-    """An older compiler ignores that table, but not a `__call__` on the instance, which Python never uses."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._module = weakref.ref(module)
-
-    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
-        return self._module()(*arguments, **options)  # type: ignore[misc]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (self._module(),)
+def renumber(handle: Any, key: int) -> None:
+    """Give a hook that has just been put first or last another number."""
+    for reference in (handle.hooks_dict_ref, *handle.extra_dict_ref):
+        if handle.id in (table := reference()):
+            is_first = next(iter(table)) == handle.id
+            table[key] = table.pop(handle.id)
+            table.move_to_end(key, last=not is_first)
+    handle.id = key
 
 
-def hide_from_torchscript() -> None:
-    """It passes over the other attributes that every module has, but fails on the annotation of this one."""
-    ignored = getattr(sys.modules.get("torch.jit._recursive"), "ignored_attributes", [])
-    if CALL_SLOT not in ignored:
-        ignored.append(CALL_SLOT)
+def identity(module: torch.nn.Module) -> int:
+    """The same for a module and the replicas that `DataParallel` makes of it."""
+    return id(module._forward_pre_hooks)
+
+
+def is_replica(module: torch.nn.Module) -> bool:
+    return bool(vars(module).get("_is_replica"))
+
+
+def is_scripted(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return vars(module).get("_compiled_call_impl") is not None or compiled_original(module) is not None
+
+
+def may_be_fused(module: torch.nn.Module, ever: bool = False) -> bool:
+    """True for a layer whose faster kernel, with its own rounding, is switched off by a hook on any part of it."""
+    return (
+        isinstance(module, torch.nn.TransformerEncoderLayer)
+        and type(module).forward is torch.nn.TransformerEncoderLayer.forward
+        and getattr(module.self_attn, "batch_first", False)
+        and (ever or not module.training)
+    )
+
+
+def version(tensor: torch.Tensor) -> int:
+    """It grows with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def run_while_tracing(function: Callable[..., Any]) -> None:
@@ -107,14 +121,41 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
+def is_being_recorded() -> bool:
+    """True under tracing and export."""
+    return bool(_C._get_tracing_state() or torch.compiler.is_compiling())
+
+
 def is_transformed() -> bool:
-    """True under vmap, tracing, export or another dispatch mode, where shapes are not what they seem."""
-    mapped = _C._functorch.peek_interpreter_stack() is not None
-    return bool(mapped or _C._get_tracing_state() or _C._len_torch_dispatch_stack() or torch.compiler.is_compiling())
+    """True under vmap or another dispatch mode, where shapes are not what they seem."""
+    return bool(_C._functorch.peek_interpreter_stack() is not None or _C._len_torch_dispatch_stack())
 
 
-def is_on_top(mode: TorchDispatchMode) -> bool:
-    return _get_current_dispatch_mode() is mode
+def push_mode(mode: Any) -> None:
+    # `__enter__` also saves and sets flags of the whole process, which threads would restore in the wrong order.
+    if threading.current_thread() is threading.main_thread():
+        mode.__enter__()
+    else:
+        _C._push_on_torch_dispatch_stack(mode)
+
+
+def pop_mode(mode: Any) -> bool:
+    if mode is not cast(Any, _get_current_dispatch_mode()):
+        return False
+    if threading.current_thread() is threading.main_thread():
+        mode.__exit__(None, None, None)
+    else:
+        _C._pop_torch_dispatch_stack(None)
+    return True
+
+
+def wrap_recomputation(frame: FrameType, wrapper: type) -> None:
+    """If `frame` runs a checkpoint that is not reentrant, wrap the function that will run it again."""
+    if "gen" in frame.f_code.co_varnames and frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+        steps = getattr(frame.f_locals.get("gen"), "gi_frame", None)
+        saved = steps and steps.f_locals.get("new_frame")
+        if saved is not None and not isinstance(saved.recompute_fn, wrapper):
+            saved.recompute_fn = wrapper(saved.recompute_fn)
 
 
 @functools.cache
@@ -157,7 +198,3 @@ def is_about_shapes(error: RuntimeError) -> bool:
 
 def viewed(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
-
-
-def storage_id(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)

@@ -23,12 +23,20 @@ def say_not_checked(reporter: Reporter) -> None:
     )
 
 
-def while_tracing(token: torch.Tensor) -> None:
+def while_tracing(token: torch.Tensor, is_batched: bool) -> None:
     if (entry := entries.get(int(token))) is not None:
+        entry.reporter.has_taken_batches |= is_batched
         say_not_checked(entry.reporter)
 
 
 compat.run_while_tracing(while_tracing)
+
+
+def between_graphs(entry: Any, arguments: Any) -> None:
+    """For a hook that the compiler leaves to Python."""
+    say_not_checked(entry.reporter)
+    if entry.unbatched_rank and arguments and arguments[0].dim() == entry.unbatched_rank:
+        _judge(arguments[0], entry.number, torch.is_grad_enabled())
 
 
 def _judge(tensor: torch.Tensor, number: int, training: bool) -> None:
@@ -37,17 +45,15 @@ def _judge(tensor: torch.Tensor, number: int, training: bool) -> None:
     if entry is None or module is None or module.groups == size or size == 1:
         return
     reporter, batches = entry.reporter, history.recent()
-    known = bool(batches) or reporter.batch_size is not None
-    if known:
-        fields = [(batch, field) for batch in batches if batch.stacked for field in batch.fields]
-        whole = any(tensor.shape == field.shape for _, field in fields)
-        one_sample = any(tensor.shape == field.shape[1:] for _, field in fields)
-        sized = size == reporter.batch_size or (training and any(batch.size == size for batch in batches))
-        reporter.takes_single_images |= one_sample and not whole
-        if not whole and (not sized or reporter.takes_single_images):
+    shapes = [field.shape for batch in batches if batch.stacked for field in batch.fields]
+    singles = [field.shape for batch in batches for field in batch.fields if field.single or batch.size is None]
+    known = tensor.shape in shapes
+    if not known:
+        reporter.takes_single_images |= tensor.shape in [*singles, *(shape[1:] for shape in shapes)]
+        known = size == reporter.batch_size or (training and any(batch.size == size for batch in batches))
+        is_preview = reporter.batch_size is not None or (reporter.has_taken_batches and not training)
+        if reporter.takes_single_images or (is_preview and not known):
             return
-    elif reporter.takes_single_images or (reporter.has_taken_batches and not training):
-        return
     verdict = rules.unbatched_convolution(tensor, tensor.shape, size, guessed=not known)
     # The later layers of a model that is given one image have many channels, and must not be judged by that.
     reporter.takes_single_images |= verdict.level == "warning"

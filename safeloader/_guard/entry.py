@@ -1,182 +1,165 @@
-"""The object through which each module of a guarded model is called.
-
-It is not a hook, because a hook cannot clean up after Ctrl-C, turns off the fused path of transformer layers, and must
-be hidden from TorchScript and pickle. It takes the slot that `Module.compile` uses, which torch leaves out of copies.
-"""
+"""The standing hooks: on the root, on the modules where a program may enter the model, and on convolutions."""
 
 from __future__ import annotations
 
-import functools
+import inspect
 import itertools
 import sys
 import threading
 import weakref
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
 
-from .._core import history
 from .._core.errors import BatchAxisError
-from . import compat, compiled, evidence
+from . import compat, compiled
 from .call import Call
 from .compat import is_being_compiled
+from .hooks import Hooks, hooks_on, leaving_error
 from .reporter import Reporter, add_notes
 from .rules import CONVOLUTIONS, is_stock
+from .schedule import Schedule
+from .where import is_running
 
-# Each kind of call has 16 credits. A tracked call takes 8, and one with no batch to follow takes 1.
-_CREDITS, _TRACKED = 16, 8
-_MOST_KINDS = 32
-_MOST_RENEWALS = 16  # a new loader renews the credits, and some programs make one at every step
-_UNTRACKED: Any = object()
+_NEAR = 2  # a Lightning module calls `self.net.encoder(x)`, and never its own `forward`
+_KEY = -1  # the compiler specialises on a hook's number, and would compile each of a model's identical blocks anew
 _numbers = itertools.count()
 
 
 class _Thread(threading.local):
+    """The outermost guarded call. Ctrl-C skips forward hooks, so it counts only while its frame is on the stack."""
+
+    frame: FrameType | None = None
     call: Call | None = None
+
+    def reset(self) -> None:
+        call, self.frame, self.call = self.call, None, None
+        if call is not None:
+            call.close()
 
 
 _thread = _Thread()
 
 
-class Entry:
+class Entry(Hooks):
     def __init__(self, module: nn.Module, reporter: Reporter) -> None:
-        self.module, self.reporter = weakref.ref(module), reporter
-        self.compiled = vars(module).get(compat.CALL_SLOT)
-        if isinstance(self.compiled, Entry):
-            self.compiled = self.compiled.compiled
-        self.is_compiled = self.compiled is not None or compat.compiled_original(module) is not None
+        super().__init__(module, _KEY)
+        self.module, self.reporter, self._schedule = weakref.ref(module), reporter, Schedule(reporter)
         stock = isinstance(module, CONVOLUTIONS) and is_stock(module)
         self.unbatched_rank = len(module.kernel_size) + 1 if stock else None  # type: ignore[arg-type]
         self.number = next(_numbers)
-        # The compiler would specialise on an int, and so compile each of a model's identical blocks anew.
-        self.token = torch.tensor(self.number, device="cpu")
-        self._spent: dict[tuple[Any, ...], int] = {}
-        self._renewals: dict[tuple[Any, ...], int] = {}
+        self.token = torch.tensor(self.number, device="cpu")  # a tensor, for the same reason as `_KEY`
         compiled.entries[self.number] = self
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # for the classes whose own `__getstate__` or `__deepcopy__` keeps this slot
-
-    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+    def before(self, module: nn.Module, arguments: Any, options: Any = None) -> Any:
         if is_being_compiled():
-            return self._traced(arguments, options)
-        # Not `self.module`: DataParallel's replicas are shallow copies that share this object.
-        module = sys._getframe(1).f_locals["self"]
-        function = self.compiled or module._call_impl
-        call = _thread.call
-        if call is _UNTRACKED:
-            return function(*arguments, **options)
+            arguments = self._traced(arguments)
+            return arguments if options is None else (arguments, options)
         compiler = compat.set_compiler(None)
         try:
-            if compiler or self.is_compiled:
-                compiled.say_not_checked(self.reporter)
-            elif call is not None:
-                return call.layer(self.reporter, module, lambda: function(*arguments, **options), arguments, options)
-            else:
-                kind = _kind_of(module, arguments, options)
-                if self._spent.get(kind, 0) < _CREDITS and (found := self._evidence(module, kind, arguments, options)):
-                    return self._track(module, found, kind, arguments, options)
-            if call is not None and not compiler:
-                with call.suspended():
-                    return _untracked(function, arguments, options)
+            if compiler:
+                compiled.between_graphs(self, arguments)
+            if _thread.frame is None or not is_running(_thread.frame):
+                _thread.reset()
+                _thread.frame = sys._getframe(1)
+                if not compiler:
+                    self._begin(module, arguments, options or {})
+            elif (call := _thread.call) is not None and not call.follows(module):
+                call.join(self, self.reporter, module, arguments, options or {})
         finally:
-            if compiler is not None:
-                compat.set_compiler(compiler)
-        _thread.call = _UNTRACKED
-        try:
-            return function(*arguments, **options)
-        except RuntimeError as error:  # a misread that was only warned about often crashes on the short last batch
-            if not isinstance(error, BatchAxisError) and compat.is_about_shapes(error):
-                add_notes(error, self.reporter.findings)
-            raise
-        finally:
-            _thread.call = call
-
-    def _traced(self, arguments: Any, options: Any) -> Any:
-        """The compiler runs this once, symbolically."""
-        if not compat.is_exporting():
-            token = self.token
-            if torch.compiler.is_dynamo_compiling():
-                compiled.while_tracing(token)
-            else:  # a backend, which takes only fake tensors
-                compiled.say_not_checked(self.reporter)
-                token = torch.tensor(self.number, device="cpu")
-            if self.unbatched_rank and arguments and arguments[0].dim() == self.unbatched_rank:
-                checked = torch.ops.safeloader.unbatched(arguments[0], token, torch.is_grad_enabled())
-                arguments = (checked, *arguments[1:])
-        return self.module()._call_impl(*arguments, **options)  # type: ignore[union-attr]
-
-    def _evidence(self, module: nn.Module, kind: Any, arguments: Any, options: Any) -> evidence.Evidence | None:
-        with self.reporter.boundary.around("the guard's search for the batch"):
-            # Checkpointing calls layers again in the backward pass, cut off from the batch that they came with.
-            if module is not self.module() or compat.is_transformed() or compat.in_backward():
-                return None
-            if kind not in self._spent and not self._admit(kind):
-                return None
-            self._spent[kind] = self._spent.get(kind, 0) + 1
-            tensors = history.tensors_in([*arguments, *options.values()])
-            return evidence.gather(tensors, self.reporter.batch_size, self.reporter.has_taken_batches)
-        self.reporter.flush()
+            compat.set_compiler(compiler)
         return None
 
-    def _admit(self, kind: Any) -> bool:
-        generation, call = kind[0], kind[1:]
-        if call not in self._renewals and len(self._renewals) >= _MOST_KINDS:
-            return False
-        self._renewals[call] = count = self._renewals.get(call, 0) + 1
-        self._spent = {other: spent for other, spent in list(self._spent.items()) if other[0] == generation}
-        self._spent[kind] = _CREDITS if count > _MOST_RENEWALS else 0
-        return count <= _MOST_RENEWALS
-
-    def _track(self, module: nn.Module, found: evidence.Evidence, kind: Any, arguments: Any, options: Any) -> Any:
-        attach(module, self.reporter, replace=False)  # layers may have been added since
-        call = _thread.call = Call(module, found, self.reporter.boundary)
-        self._spent[kind] = spent = self._spent.get(kind, 1) - 1  # a call that fails is checked again
+    def after(self, module: nn.Module, arguments: Any, result: Any) -> None:
+        if is_being_compiled() or (outer := _thread.frame) is None:
+            return
+        compiler = compat.set_compiler(None)
         try:
-            result = call.run(
-                self.reporter, module, functools.partial(module._call_impl, *arguments, **options), arguments, options
-            )
+            caller, error, call = sys._getframe(1), leaving_error(), _thread.call
+            if outer is caller or (error is not None and not is_running(outer)):
+                _thread.frame = _thread.call = None
+                self._end(call, module, result, error)
+            elif call is not None and not call.follows(module):
+                call.leave(module, result, error)
         finally:
-            _thread.call = None
-        self.reporter.flush()
-        self._spent[kind] = spent + (_TRACKED if found.size > 1 else 1)
-        return result
+            error = None  # its traceback may come to hold this frame
+            compat.set_compiler(compiler)
+
+    def _traced(self, arguments: Any) -> Any:
+        """The compiler runs this once, symbolically."""
+        if compat.is_exporting():
+            return arguments
+        token, rank = self.token, self.unbatched_rank
+        given = arguments[0].dim() if rank and arguments else None
+        if torch.compiler.is_dynamo_compiling():
+            compiled.while_tracing(token, given is not None and given > rank)
+        else:  # a backend, which takes only fake tensors
+            compiled.say_not_checked(self.reporter)
+            token = torch.tensor(self.number, device="cpu")
+        if given is not None and given == rank:
+            return torch.ops.safeloader.unbatched(arguments[0], token, torch.is_grad_enabled()), *arguments[1:]
+        return arguments
+
+    def _begin(self, module: nn.Module, arguments: Any, options: Any) -> None:
+        if (found := self._schedule.evidence(module, arguments, options)) is not None:
+            assert _thread.frame is not None
+            _thread.call = call = Call(self.reporter, found, _thread.frame, self._schedule.payment(found))
+            call.start(self, module, arguments, options)
+
+    def _end(self, call: Call | None, module: nn.Module, result: Any, error: BaseException | None) -> None:
+        if call is not None:
+            call.finish(module, result, error)
+        elif (
+            isinstance(error, RuntimeError) and not isinstance(error, BatchAxisError) and compat.is_about_shapes(error)
+        ):
+            add_notes(error, self.reporter.findings)  # a misread that was only warned about crashes on a short batch
+
+    def remove(self) -> None:
+        compiled.entries.pop(self.number, None)
+        super().remove()
 
 
-compat.never_compile(Entry.__call__.__code__)
+compat.never_compile(Entry.before.__code__)
+compat.never_compile(Entry.after.__code__)
 
 
-def _untracked(function: Any, arguments: Any, options: Any) -> Any:
-    call, _thread.call = _thread.call, _UNTRACKED
-    try:
-        return function(*arguments, **options)
-    finally:
-        _thread.call = call
+def _entrances(module: nn.Module, depth: int, seen: set[int]) -> Iterator[nn.Module]:
+    """The submodules that get standing hooks. Each costs microseconds at every call, so most single layers get none."""
+    for child in module.children():
+        if id(child) in seen or compat.may_be_fused(child, ever=True) or compat.is_scripted(module):
+            continue
+        seen.add(id(child))
+        callable_ = inspect.getattr_static(child, "forward") is not nn.Module.forward
+        is_block, has_weights = next(child.children(), None) is not None, next(child.parameters(), None) is not None
+        is_near = depth < _NEAR and not (depth and isinstance(module, nn.Sequential))
+        wanted = depth == 0 if not has_weights else is_block or is_near or isinstance(child, CONVOLUTIONS)
+        wanted &= has_weights or not isinstance(module, nn.Sequential)
+        if wanted and callable_ and compat.compiled_original(child) is None:
+            yield child
+        yield from _entrances(child, depth + callable_, seen)
 
 
-def _kind_of(module: nn.Module, arguments: Any, options: Any) -> tuple[Any, ...]:
-    values = (*arguments, *options.values()) if options else arguments
-    ranks = [value.dim() for value in values if isinstance(value, torch.Tensor)]
-    ranks = ranks or [tensor.dim() for tensor in history.tensors_in(values)[:4]]
-    return history.generation, module.training, torch.is_grad_enabled(), bool(history.live), *ranks
-
-
-def attach(root: nn.Module, reporter: Reporter, *, replace: bool) -> None:
-    near = {id(root), *map(id, root.children())}
+def attach(root: nn.Module, reporter: Reporter) -> None:
+    """The latest guard of a module is the one that counts."""
+    _forget_an_interrupted_call()
     for module in root.modules():
-        if replace or not isinstance(vars(module).get(compat.CALL_SLOT), Entry):
-            entry = vars(module)[compat.CALL_SLOT] = Entry(module, reporter)
-            compat.show_to_compiler(module, entry.unbatched_rank is not None or (replace and id(module) in near))
+        for earlier in hooks_on(module):
+            if isinstance(earlier, Entry):
+                earlier.remove()
+    for module in (root, *_entrances(root, 0, {id(root)})):
+        Entry(module, reporter)
 
 
 def detach(reporter: Reporter) -> None:
+    _forget_an_interrupted_call()
     for entry in list(compiled.entries.values()):
-        module = entry.module()
-        if entry.reporter is reporter and module is not None:
-            del compiled.entries[entry.number]
-            if vars(module).get(compat.CALL_SLOT) is entry:
-                del vars(module)[compat.CALL_SLOT]
-                compat.show_to_compiler(module, False)
-                if entry.compiled is not None:
-                    vars(module)[compat.CALL_SLOT] = entry.compiled
+        if entry.reporter is reporter:
+            entry.remove()
+
+
+def _forget_an_interrupted_call() -> None:
+    if _thread.frame is not None and not is_running(_thread.frame):
+        _thread.reset()

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from .._core import history
 from .._core.history import Batch, Field
 from . import compat
-from .labels import MIXED, Kind, Label, on_axes
+from .labels import MIXED, Kind, Label, at_steps, on_axes
+
+_TELLING = 6  # fewer values may rise and fall together by chance
 
 
 class Evidence(NamedTuple):
@@ -53,12 +55,12 @@ def _as_view(tensor: torch.Tensor, whole: torch.Size, strides: Sequence[int], ba
     """`strides` leads from one sample to the next in the tensor that is viewed, under each hypothesis."""
     assert batch.size is not None
     if len(strides) == 1 and tensor.is_contiguous() and tensor.numel() == whole.numel():
-        return _Found(Label(Kind.BATCH, frozenset(strides)), batch.size, batch.shuffled)  # any reshape of the whole
+        return _Found(at_steps(strides), batch.size, batch.shuffled)  # any reshape of the whole
     places = [axis for axis in range(tensor.dim()) if tensor.stride(axis) in strides and tensor.shape[axis] > 1]
     sizes = {tensor.shape[axis] for axis in places}
     if len(places) != len(strides) or len(sizes) != 1 or max(sizes) > batch.size:
         return _NO_BATCH
-    return _Found(on_axes(tensor.shape, places), sizes.pop(), batch.shuffled)
+    return _Found(on_axes(tensor, places), sizes.pop(), batch.shuffled)
 
 
 def _in_field(tensor: torch.Tensor, batch: Batch, field: Field) -> _Found:
@@ -85,9 +87,30 @@ def _could_be_copy(tensor: torch.Tensor, field: Field) -> bool:
 
 def _axes_in_copy(copy: torch.Tensor, size: int, fields: Sequence[Field]) -> list[int]:
     axes = _axes_of_size(copy.shape, size)
-    lines = [torch.tensor(field.line, device="cpu").to(copy.dtype).tolist() for field in fields if field.line]
+    lines = [_cast(field.line, copy.dtype) for field in fields if field.line]
     telling = [line for line in lines if len(set(line)) > 1]  # padding is the same along any axis
-    return [axis for axis in axes if telling and history.middle_line(copy, axis) in telling] or axes
+    if len(axes) < 2 or not telling or copy.is_meta:
+        return axes
+    own = {axis: history.middle_line(copy, axis) for axis in axes}
+    return [axis for axis in axes if any(_is_rescaled(own[axis], line) for line in telling)] or axes
+
+
+def _is_rescaled(values: list[Any], line: list[Any]) -> bool:
+    """True if `values` are those of `line`, perhaps normalised."""
+    if values == line or len(line) < _TELLING or isinstance(values[0], complex):
+        return values == line
+    return bool(torch.tensor([values, line], dtype=torch.float64, device="cpu").corrcoef()[0, 1] > 0.9999)
+
+
+def _is_recorded(tensor: torch.Tensor, batch: Batch) -> bool:
+    """One axis is little to go by, so its values must be those of a field."""
+    lines = [field.line for field in batch.fields if field.shape.numel() == tensor.numel()]
+    values = [] if tensor.is_meta else tensor.tolist()
+    return not values or any(line is None or _is_rescaled(values, _cast(line, tensor.dtype)) for line in lines)
+
+
+def _cast(line: list[Any], dtype: torch.dtype) -> list[Any]:
+    return torch.tensor(line, device="cpu").to(dtype).tolist()
 
 
 def _as_copy(tensor: torch.Tensor, copy: torch.Tensor, batches: Sequence[Batch]) -> _Found | None:
@@ -99,7 +122,8 @@ def _as_copy(tensor: torch.Tensor, copy: torch.Tensor, batches: Sequence[Batch])
             return _in_field(tensor, batch, fields[0])
         if axes := _axes_in_copy(copy, batch.size, fields):
             if tensor is copy:
-                return _Found(on_axes(copy.shape, axes), batch.size, batch.shuffled)
+                label = on_axes(copy, axes)._replace(assumed=copy.dim() == 1 and not _is_recorded(copy, batch))
+                return _Found(label, batch.size, batch.shuffled)
             return _as_view(tensor, copy.shape, [copy.stride(axis) for axis in axes], batch)
     return None
 
@@ -113,7 +137,8 @@ def _is_like_a_sample(tensor: torch.Tensor, batches: Sequence[Batch]) -> bool:
 
 def _locate(tensor: torch.Tensor, batches: Sequence[Batch]) -> _Found | None:
     storage = tensor.untyped_storage()
-    for batch in batches:
+    held = history.held()  # a trainer may fetch all the batches of an optimizer step before it runs the first
+    for batch in held:
         for field in batch.fields:
             if field.storage() is storage:
                 return _in_field(tensor, batch, field)
@@ -122,15 +147,37 @@ def _locate(tensor: torch.Tensor, batches: Sequence[Batch]) -> _Found | None:
     if base is not None and found is not None and (found.label or tensor.numel() != base.numel()):
         return found
     # Before copies, since one image of 3 channels may have the sizes of a batch of 3 masks.
-    return _LIKE_A_SAMPLE if _is_like_a_sample(tensor, batches) else _as_copy(tensor, tensor, batches)
+    if _is_like_a_sample(tensor, batches):
+        return _LIKE_A_SAMPLE
+    alike = [batch for batch in held if tensor.dim() > 1 and any(field.shape == tensor.shape for field in batch.fields)]
+    return _as_copy(tensor, tensor, [*batches, *alike])
 
 
 def _hypotheses(tensors: Sequence[torch.Tensor], size: int) -> list[tuple[torch.Tensor, Label]]:
-    return [(tensor, on_axes(tensor.shape, _axes_of_size(tensor.shape, size))) for tensor in tensors]
+    return [(tensor, on_axes(tensor, _axes_of_size(tensor.shape, size))) for tensor in tensors]
 
 
-def _led_by(tensors: Sequence[torch.Tensor], size: int) -> list[tuple[torch.Tensor, Label]]:
-    return _hypotheses([tensor for tensor in tensors if tensor.shape[0] == size], size)
+def _is_made_from(tensor: torch.Tensor, batch: Batch) -> bool:
+    """Could the loop have made it from a field, as by resizing, cropping, one-hot coding or cutting into patches?"""
+    shape = tensor.shape
+    return any(
+        shape.numel() == field.shape.numel()
+        or shape[1] == field.shape[1]
+        or (len(shape) == len(field.shape) and shape[-1] == field.shape[-1])
+        or len(shape) == 4
+        for field in batch.fields
+        if min(len(shape), len(field.shape)) > 1 and field.shape[0] == batch.size
+    )
+
+
+def _led_by(tensors: Sequence[torch.Tensor], size: int, batches: Sequence[Batch]) -> list[tuple[torch.Tensor, Label]]:
+    """Having `size` rows is not enough: a tensor must resemble a field, or have been computed in this step."""
+    found = []
+    for tensor, label in _hypotheses([tensor for tensor in tensors if tensor.shape[0] == size], size):
+        resembles = any(_is_made_from(tensor, batch) for batch in batches)
+        if resembles or tensor.grad_fn is not None:
+            found.append((tensor, label._replace(assumed=not resembles and tensor.dim() > 2)))
+    return found
 
 
 def _outermost(tensor: torch.Tensor) -> int:
@@ -149,7 +196,9 @@ def _was_led_by(tensor: torch.Tensor, size: int) -> bool:
     return size in (tensor.shape[0], _outermost(tensor))
 
 
-def gather(tensors: Sequence[torch.Tensor], batch_size: int | None, has_taken_batches: bool) -> Evidence | None:
+def gather(
+    tensors: Sequence[torch.Tensor], batch_size: int | None, has_taken_batches: bool, is_replica: bool
+) -> Evidence | None:
     """None means that the inputs hold no batch, or none that can be found."""
     tensors = [
         tensor for tensor in tensors if tensor.dim() and tensor.numel() and not isinstance(tensor, torch.nn.Parameter)
@@ -163,7 +212,9 @@ def gather(tensors: Sequence[torch.Tensor], batch_size: int | None, has_taken_ba
         inputs = [(tensor, place.label) for tensor, place in located if place.size == first.size and place.label]
         others += [tensor for tensor, place in found if place is _LIKE_A_SAMPLE]
         apart = [(tensor, MIXED) for tensor, place in found if place is _NO_BATCH]
-        return Evidence(first.size, inputs + _led_by(others, first.size) + apart, first.shuffled)
+        return Evidence(first.size, inputs + _led_by(others, first.size, batches[:1]) + apart, first.shuffled)
+    if is_replica and (share := _share(others, batch_size, batches)):
+        return share
     if batch_size is not None:
         inputs = _hypotheses([tensor for tensor in others if _was_led_by(tensor, batch_size)], batch_size)
         return Evidence(batch_size, inputs) if inputs else None
@@ -174,15 +225,32 @@ def gather(tensors: Sequence[torch.Tensor], batch_size: int | None, has_taken_ba
     return _unlocated(tensors, has_taken_batches) if tensors and len(usable) == len(tensors) else None
 
 
+def _sample_shape(batch: Batch, field: Field) -> torch.Size:
+    return field.shape if batch.size is None or field.single else field.shape[1:]
+
+
+def _share(tensors: Sequence[torch.Tensor], batch_size: int | None, batches: Sequence[Batch]) -> Evidence | None:
+    """`DataParallel` gives each replica a copy of some of the batch's rows."""
+    tails = [field.shape[1:] for batch in batches for field in batch.fields if field.shape[:1] == (batch.size,)]
+    parts = [each for each in tensors if each.shape[1:] in tails or (batch_size and batch_size % len(each) == 0)]
+    if not parts:
+        return None
+    inputs = [(tensor, on_axes(tensor, [0])) for tensor in parts if len(tensor) == len(parts[0])]
+    return Evidence(len(parts[0]), inputs, any(batch.shuffled for batch in batches[:1]))
+
+
 def _unlocated(tensors: Sequence[torch.Tensor], has_taken_batches: bool) -> Evidence | None:
     training = torch.is_grad_enabled()
     live = [loader.batches[-1] for loader in list(history.live.values()) if loader.batches]
     upright = [tensor for tensor in tensors if not _is_time_major(tensor, [batch.size for batch in live])]
     for batch in live if training else ():
-        if batch.size and batch.size > 1 and (inputs := _led_by(upright, batch.size)):
+        if batch.size and batch.size > 1 and (inputs := _led_by(upright, batch.size, [batch])):
             return Evidence(batch.size, inputs, batch.shuffled)
-    if any(batch.size is None or batch.size == 1 for batch in live) or (not training and (live or has_taken_batches)):
+    largest = max(tensors, key=lambda tensor: tensor.dim())
+    size = len(largest)
+    samples = [_sample_shape(batch, field) for batch in live for field in batch.fields]
+    is_resized_sample = any(len(shape) == largest.dim() and shape[0] == size for shape in samples)
+    if is_resized_sample or (not training and has_taken_batches):
         return None
-    size = max(tensors, key=lambda tensor: tensor.dim()).shape[0]
-    inputs = [(tensor, on_axes(tensor.shape, [0])) for tensor in tensors if tensor.shape[0] == size]
+    inputs = [(tensor, on_axes(tensor, [0])) for tensor in tensors if tensor.shape[0] == size]
     return Evidence(size, inputs, guessed=True)

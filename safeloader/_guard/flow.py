@@ -1,21 +1,21 @@
-"""How each family of ops passes a label on. An op that is not listed loses it, and the guard then stays quiet."""
+"""How each family of ops passes a label on. An op that is not listed loses it."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from . import compat
-from .labels import FIXED, LOST, MIXED, Kind, Label, Origin, agreed, axis_of, inner, merged, moved
+from .labels import FIXED, LOST, MIXED, Kind, Label, Origin, agreed, at_steps, axis_of, inner, merged, moved, spared
 
 
 @dataclasses.dataclass
 class Op:
-    """One op with a batch among its operands."""
+    """One op with a batch, or its samples, among its operands."""
 
     function: Any
     arguments: Any
@@ -40,6 +40,9 @@ class Op:
     def move(self, result: torch.Size, place: Callable[[int], int | None], operand: int = 0) -> Label:
         label = self.labels[operand]
         return moved(label, self.size, self.shapes[operand], result, place) if label.kind is Kind.BATCH else label
+
+    def spare(self, axes: Iterable[int], operand: int = 0) -> None:
+        self.labels[operand] = spared(self.labels[operand], self.size, self.shapes[operand], axes)
 
     def move_first(self, result: torch.Size, place: Callable[[int], int | None]) -> Label:
         """For an op whose other operands are weights or indices."""
@@ -108,6 +111,15 @@ def _pointwise(op: Op, result: torch.Size, number: int) -> Label:
     return agreed(labels)
 
 
+def _expand(op: Op, result: torch.Size, number: int) -> Label:
+    return _pointwise(op, result, number)._replace(copied=op.labels[0].copied or result.numel() > op.shapes[0].numel())
+
+
+def pairs_rows(function: Any) -> bool:
+    """True for an op that takes row `i` of each operand together."""
+    return rule_for(function) is _pointwise or compat.op_name(function) in _ROW_BY_ROW
+
+
 def _copy(op: Op, result: torch.Size, number: int) -> Label:
     return broadcast_labels(op, result)[1]
 
@@ -163,9 +175,14 @@ def _slice(op: Op, result: torch.Size, number: int) -> Label:
     return picked or _keeps_axes(op, result, number)
 
 
+def _split(op: Op, result: torch.Size, number: int) -> Label:
+    axis, sizes = op.axis(), op.named.get("split_sizes") or [op.named["split_size"]]
+    return (_pick(op, number, axis) if set(sizes) == {1} else None) or _keeps_axes(op, result, number)
+
+
 def _scatter(op: Op, result: torch.Size, number: int) -> Label:
     """Into a constant, as `one_hot` does, the index says where the batch is."""
-    if op.labels[0].kind is not Kind.FIXED:
+    if op.labels[0].kind is Kind.BATCH:
         return _keeps_axes(op, result, number)
     label = op.move(result, lambda axis: -1 if axis == op.axis() else axis, 1)
     return label if label.kind is Kind.BATCH else LOST
@@ -173,6 +190,12 @@ def _scatter(op: Op, result: torch.Size, number: int) -> Label:
 
 def _join(op: Op, result: torch.Size, number: int) -> Label:
     axis, stacks = op.axis(rank=len(result)), op.name == "stack"
+    samples = [label.steps if label.kind is Kind.ONE else None for label in op.labels]
+    if (
+        samples == [frozenset({sample}) for sample in range(op.size)] and len(set(op.shapes)) == 1
+    ):  # the end of a loop over them
+        step = inner(result, axis) * (result[axis] // op.size)
+        return at_steps([step])._replace(learned=op.labels[0].learned) if step else LOST
     labels = [
         op.move(result, lambda other: other + (other >= axis) if stacks else -1 if other == axis else other, operand)
         for operand, shape in enumerate(op.shapes)
@@ -184,19 +207,85 @@ def _join(op: Op, result: torch.Size, number: int) -> Label:
 
 
 def _repeat(op: Op, result: torch.Size, number: int) -> Label:
-    return op.move_first(result, lambda axis: axis + len(result) - len(op.shapes[0]))
+    before = op.shapes[0]
+    label = moved(op.labels[0], op.size, before, result, lambda axis: axis + len(result) - len(before), tiles=True)
+    if result.numel() == before.numel():
+        return label
+    return label._replace(copied=True, origin=op.origin(f"repeat made {list(result)} from {list(before)}"))
 
 
 def _embedding(op: Op, result: torch.Size, number: int) -> Label:
-    return op.move(result, lambda axis: axis, 1)._replace(learned=True) if op.labels[0].kind <= Kind.LEARNED else LOST
+    return op.move(result, lambda axis: axis, 1)._replace(learned=True) if _is_apart(op.labels[0]) else LOST
+
+
+def _is_apart(label: Label) -> bool:
+    """It is no part of the batch: weights, or a constant that the call was not seen to make."""
+    return label.kind <= Kind.LEARNED or label == LOST
+
+
+def _step_of(samples: torch.Tensor, size: int) -> int | None:
+    """The step of a tensor whose elements belong to these samples, if it has one."""
+    flat = samples.reshape(-1)
+    if flat.is_meta or not flat.numel() or flat.numel() % size:
+        return None
+    step = int((flat == 1).int().argmax())
+    return step if step and torch.equal(flat, torch.arange(len(flat), device=flat.device) // step % size) else None
+
+
+def _taken(op: Op, index: torch.Tensor, axis: int, after: int) -> Label:
+    """Where the batch is once `index` has picked along its `axis`, and is followed by `after` values in the result."""
+    label, shape = op.labels[0], op.shapes[0]
+    within = label.likeliest // inner(shape, axis)
+    step = _step_of(index.long() % shape[axis] // within % op.size, op.size)
+    if step is None or not after:
+        return MIXED
+    return label._replace(
+        steps=frozenset({step * after}), likeliest=step * after, copied=label.copied or op.name == "index_select"
+    )
+
+
+def _batch_axis(op: Op) -> int | None:
+    return axis_of(op.shapes[0], op.labels[0].likeliest, op.size) if op.labels[0].kind is Kind.BATCH else None
+
+
+def _index_select(op: Op, result: torch.Size, number: int) -> Label:
+    axis = op.axis()
+    if axis == _batch_axis(op):
+        return _taken(op, op.tensors[1], axis, inner(result, axis))
+    if _is_apart(op.labels[0]):  # a look-up in a table
+        return op.move(result, lambda _: axis, 1)._replace(learned=op.labels[0].learned)
+    return _along_axes(op, result, number)
 
 
 def _index(op: Op, result: torch.Size, number: int) -> Label:
-    first = next(axis for axis, index in enumerate(op.named["indices"]) if index is not None)
-    before, one_index = op.shapes[0], len(op.tensors) == 2 and op.tensors[1].dtype in (torch.int32, torch.int64)
-    if one_index and first == 0 and op.labels[0].kind <= Kind.LEARNED:  # a look-up in a table
-        return op.move(result, lambda axis: axis, 1)._replace(learned=op.labels[0].learned)
-    return op.move_first(result, lambda axis: axis if axis < first and before[:first] == result[:first] else -1)
+    indices = {axis: index for axis, index in enumerate(op.named["indices"]) if index is not None}
+    first, last, before = min(indices), max(indices), op.shapes[0]
+    if any(index.dtype not in (torch.int32, torch.int64) for index in indices.values()):  # a mask
+        return op.move_first(result, lambda axis: axis if axis < first and before[:first] == result[:first] else -1)
+    picks = torch.broadcast_shapes(*(index.shape for index in indices.values()))
+    start = first if last - first + 1 == len(indices) else 0  # indices that stand apart put their axes in front
+    if _is_apart(op.labels[0]):  # a look-up in a table
+        labels = [
+            op.move(result, lambda axis, shape=shape: start + axis + len(picks) - len(shape), operand)  # type: ignore[misc]
+            for operand, shape in enumerate(op.shapes)
+            if operand
+        ]
+        return agreed(labels)._replace(learned=op.labels[0].learned)
+    if (axis := _batch_axis(op)) in indices:
+        return _taken(op, indices[axis].expand(picks), axis, inner(result, start + len(picks) - 1))
+    places: list[int | None] = [axis for axis in range(len(before)) if axis not in indices]
+    places[start:start] = [None] * len(picks)
+    return op.move_first(result, lambda axis: places.index(axis) if axis in places else None)
+
+
+def _put(op: Op, result: torch.Size, number: int) -> Label:
+    """`out[arange(B), ...] = values` makes a batch of a constant."""
+    rows = op.named["indices"][0]
+    if op.labels[0].kind is Kind.BATCH:
+        return _keeps_axes(op, result, number)
+    is_rows = rows is not None and rows.dtype is torch.int64 and rows.numel() == len(rows) == result[0] == op.size
+    leads = all(label.likeliest == inner(shape, 0) for label, shape in zip(op.labels, op.shapes) if label.likeliest)
+    return at_steps([inner(result, 0)]) if is_rows and leads and _step_of(rows, op.size) else LOST
 
 
 def factors(op: Op) -> tuple[int, int]:
@@ -205,27 +294,53 @@ def factors(op: Op) -> tuple[int, int]:
 
 
 def _product(op: Op, result: torch.Size, number: int) -> Label:
-    left, right = factors(op)
-    rank, other_rank = len(op.shapes[left]), len(op.shapes[right])
-    labels = [
-        op.move(result, lambda axis: None if axis == rank - 1 else axis, left),
-        op.move(result, lambda axis: None if axis == max(other_rank - 2, 0) else axis, right),
-    ]
-    if any(label.kind is Kind.MIXED for label in labels):
-        return MIXED
-    leading = len(result) == 3 and all(axis_of(result, step, op.size) == 0 for label in labels for step in label.steps)
-    if not leading and any(label.kind is Kind.LOST for label in labels):
-        return LOST
+    pair = factors(op)
+    summed = len(op.shapes[pair[0]]) - 1, max(len(op.shapes[pair[1]]) - 2, 0)
+    labels = []
+    for operand, other, along in zip(pair, reversed(pair), summed):
+        if op.labels[other].kind is Kind.LEARNED:
+            op.spare([along], operand)
+        label = op.move(result, lambda axis, along=along: None if axis == along else axis, operand)  # type: ignore[misc]
+        # A factor from outside the call may be another batch only if it has as many rows. Otherwise it is a constant.
+        kept = [size for axis, size in enumerate(op.shapes[operand]) if axis != along][-1:]
+        rows = op.shapes[other][0 if len(result) < 3 and other == pair[0] else -2 if other == pair[0] else -1]
+        labels.append(FIXED if op.labels[operand] == LOST and not {op.size, rows} & set(kept) else label)
+    batches = [label for label in labels if label.kind is Kind.BATCH]
+    leading = len(result) == 3 and batches and all(axis_of(result, each.likeliest, op.size) == 0 for each in batches)
+    if not leading and any(label.kind in (Kind.MIXED, Kind.LOST) for label in labels):
+        return merged([label for label in labels if label.kind is not Kind.BATCH])
     return agreed(labels)._replace(lifted=False)
 
 
+def _linear(op: Op, result: torch.Size, number: int) -> Label:
+    """Apple's GPUs have a kernel for it. Elsewhere it is seen as a product."""
+    if not _is_apart(op.labels[1]):
+        return MIXED
+    op.spare([last := len(result) - 1])
+    return op.move_first(result, lambda axis: None if axis == last else axis)._replace(lifted=False)
+
+
 def _convolution(op: Op, result: torch.Size, number: int) -> Label:
+    if op.named["groups"] == 1:
+        op.spare([1])
+    op.spare(axis for axis, size in enumerate(op.shapes[1]) if axis > 1 and size > 1)
     return _spatial(op, result, number)._replace(lifted=False)
+
+
+def _attention(op: Op, result: torch.Size, number: int) -> Label:
+    if not number:
+        op.spare([len(result) - 2, len(result) - 1])
+    return _spatial(op, result, number)
 
 
 def _frames(op: Op, result: torch.Size, number: int) -> Label:
     """How `stft` cuts each signal into windows."""
     return _spatial(op, result, number) if op.named["stride"][0] == inner(op.shapes[0], 0) else LOST
+
+
+def _new(op: Op, result: torch.Size, number: int) -> Label:
+    """A kernel that no mode can see may be about to fill it."""
+    return LOST
 
 
 def _constant(op: Op, result: torch.Size, number: int) -> Label:
@@ -235,14 +350,20 @@ def _constant(op: Op, result: torch.Size, number: int) -> Label:
 _FAMILIES: dict[Rule, str] = {
     _reshape: "view _unsafe_view reshape _reshape_alias squeeze unsqueeze alias detach clone _to_copy lift_fresh",
     _permute: "permute transpose t",
-    _pointwise: "expand native_dropout _prelu_kernel log_sigmoid_forward rrelu_with_noise hardtanh "
+    _expand: "expand",
+    _pointwise: "native_dropout _prelu_kernel log_sigmoid_forward rrelu_with_noise hardtanh "
     "elu celu mish softplus softshrink hardshrink leaky_relu threshold masked_fill where floor_divide tril triu "
     "hardswish hardsigmoid mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits",
     _copy: "copy",
-    _keeps_axes: "split split_with_sizes unsafe_split constant_pad_nd glu scatter_add index_put",
+    _keeps_axes: "constant_pad_nd glu slice_scatter select_scatter index_add index_copy index_fill",
+    _split: "split split_with_sizes unsafe_split",
+    _put: "index_put _index_put_impl",
+    _index_select: "index_select",
+    _linear: "linear",
+    _new: "empty_like new_empty new_empty_strided",
     _slice: "slice",
-    _scatter: "scatter",
-    _along_axes: "_softmax _log_softmax _safe_softmax flip roll cumsum cumprod sort topk index_select gather "
+    _scatter: "scatter scatter_add scatter_reduce",
+    _along_axes: "_softmax _log_softmax _safe_softmax flip roll cumsum cumprod sort topk gather "
     "_fft_r2c _fft_c2c _fft_c2r",
     _reduce: "sum mean amax amin max min argmax argmin prod var std var_mean std_mean logsumexp linalg_vector_norm "
     "norm any all median",
@@ -255,11 +376,13 @@ _FAMILIES: dict[Rule, str] = {
     _convolution: "convolution",
     _frames: "as_strided",
     _spatial: "im2col col2im unfold pixel_shuffle pixel_unshuffle channel_shuffle "
-    "grid_sampler_2d grid_sampler_3d _transformer_encoder_layer_fwd",
-    _constant: "zeros_like ones_like full_like empty_like rand_like randn_like new_zeros new_ones new_full",
+    "grid_sampler_2d grid_sampler_3d cudnn_grid_sampler",
+    _attention: "_transformer_encoder_layer_fwd _native_multi_head_attention",
+    _constant: "zeros_like ones_like full_like rand_like randn_like new_zeros new_ones new_full",
 }
 _RULES = {name: rule for rule, names in _FAMILIES.items() for name in names.split()}
-_BY_WORD = ("pool", "upsample", "_pad", "batch_norm", "layer_norm", "group_norm", "rms_norm", "scaled_dot_product")
+_ROW_BY_ROW = ("cat", "bmm", "baddbmm", "nll_loss_forward")
+_BY_WORD = ("pool", "upsample", "_pad", "batch_norm", "layer_norm", "group_norm", "rms_norm")
 
 
 @functools.cache
@@ -271,4 +394,6 @@ def rule_for(function: Any) -> Rule | None:
         return _RULES[name]
     if torch.Tag.pointwise in function.tags:
         return _pointwise
+    if "scaled_dot_product" in name:
+        return _attention
     return _spatial if any(word in name for word in _BY_WORD) and "packed" not in name else None

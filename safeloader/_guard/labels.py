@@ -2,7 +2,8 @@
 
 One integer says it: row-major element `i` belongs to sample `(i // step) % size`. A reshape keeps `step`, which covers
 folding time, heads or windows into the batch. When the evidence allows several places, a label holds a step for each,
-and a fault counts only if it is one for all of them.
+and a fault counts only if it is one for all of them. A step that cannot be followed is dropped, and the others live on.
+The likeliest is the exception: when it goes, the batch was probably mixed on purpose, and the others would be wrong.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ import enum
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
+
+import torch
 
 Shape = Sequence[int]
 
@@ -22,12 +25,12 @@ class Kind(enum.IntEnum):
     LEARNED = 1  # made from parameters and constants
     ONE = 2  # made from one sample
     MIXED = 3  # samples were combined on purpose: a mean over the batch, a table of pairs
-    LOST = 4
+    LOST = 4  # with no origin, it has come from outside the call
     BATCH = 5
 
 
 class Origin(NamedTuple):
-    """The op that put the batch where it is, or that picked one sample."""
+    """The op that put the batch where it is, picked one sample, or lost the axis."""
 
     text: str
     line: str | None
@@ -41,6 +44,9 @@ class Label(NamedTuple):
     origin: Origin | None = None
     learned: bool = False  # it has passed through parameters
     lifted: bool = False  # it was given an axis of 1 since its last weights, so broadcasting is meant
+    likeliest: int = 0  # one of `steps`
+    assumed: bool = False  # only its size says that it is the batch
+    copied: bool = False  # each sample has been repeated
 
 
 FIXED, LEARNED = Label(Kind.FIXED), Label(Kind.LEARNED, learned=True)
@@ -51,8 +57,14 @@ def inner(shape: Shape, axis: int) -> int:
     return math.prod(shape[axis + 1 :])
 
 
-def on_axes(shape: Shape, axes: Iterable[int]) -> Label:
-    return Label(Kind.BATCH, frozenset(inner(shape, axis) for axis in axes))
+def at_steps(steps: Sequence[int]) -> Label:
+    """The first is the likeliest."""
+    return Label(Kind.BATCH, frozenset(steps), likeliest=steps[0] if steps else 0)
+
+
+def on_axes(tensor: torch.Tensor, axes: Iterable[int]) -> Label:
+    """The batch comes first in memory, unless the tensor has been transposed and then copied."""
+    return at_steps([inner(tensor.shape, axis) for axis in sorted(axes, key=lambda axis: -tensor.stride()[axis])])
 
 
 def varies(shape: Shape, axis: int, step: int, size: int) -> bool:
@@ -70,30 +82,58 @@ def axis_of(shape: Shape, step: int, size: int) -> int | None:
     return None
 
 
-def moved(label: Label, size: int, before: Shape, after: Shape, place: Callable[[int], int | None]) -> Label:
-    """The label after an op that takes each axis to `place(axis)`; None means that the op combines along it."""
-    steps = set()
-    for step in label.steps:
+def moved(
+    label: Label, size: int, before: Shape, after: Shape, place: Callable[[int], int | None], tiles: bool = False
+) -> Label:
+    """The label after an op that takes each axis to `place(axis)`; None means that the op combines along it.
+
+    `tiles` means that an axis which has grown holds whole copies of what it held.
+    """
+
+    def follow(step: int) -> int | Label:
         axis = axis_of(before, step, size)
         if axis is None:
             return LOST
         target = place(axis)
         if target is None:
             return MIXED
-        if not 0 <= target < len(after) or after[target] != before[axis] or 0 in after:
-            return MIXED if 0 <= target < len(after) and after[target] < before[axis] else LOST
-        steps.add(step // inner(before, axis) * inner(after, target))
-    return label._replace(steps=frozenset(steps))
+        if not 0 <= target < len(after) or 0 in after:
+            return LOST
+        if after[target] != before[axis] and not tiles:
+            return MIXED if after[target] < before[axis] else LOST
+        return step // inner(before, axis) * inner(after, target)
+
+    likeliest = follow(label.likeliest)
+    if isinstance(likeliest, Label):
+        return likeliest
+    steps = frozenset(step for step in map(follow, label.steps) if isinstance(step, int))
+    return label._replace(steps=steps, likeliest=likeliest)
+
+
+def spared(label: Label, size: int, shape: Shape, axes: Iterable[int]) -> Label:
+    """The label without the steps for which a layer that combines along `axes` would be at fault, if any are left."""
+    axes = list(axes)
+    steps = frozenset(step for step in label.steps if not any(varies(shape, axis, step, size) for axis in axes))
+    if label.kind is not Kind.BATCH or not steps:
+        return label
+    return label._replace(steps=steps, likeliest=label.likeliest if label.likeliest in steps else max(steps))
 
 
 def merged(labels: Sequence[Label]) -> Label:
     """The label of what an op with no rule makes from these."""
     top = max(labels, key=lambda label: label.kind, default=FIXED)
-    if top.kind >= Kind.LOST:
+    if top.kind is Kind.BATCH:
         return LOST
+    if top.kind >= Kind.MIXED:
+        return Label(top.kind, origin=next((each.origin for each in labels if is_astray(each)), None))
     if top.kind is Kind.ONE and any(label.kind is Kind.ONE and label.steps != top.steps for label in labels):
         return MIXED
     return top._replace(learned=any(label.learned for label in labels))
+
+
+def is_astray(label: Label) -> bool:
+    """It was made from the batch, whose axis is no longer known."""
+    return label.kind in (Kind.MIXED, Kind.LOST) and label.origin is not None
 
 
 def agreed(labels: Sequence[Label]) -> Label:
@@ -102,7 +142,14 @@ def agreed(labels: Sequence[Label]) -> Label:
     if not batches:
         return merged(labels)
     steps = frozenset.intersection(*(label.steps for label in batches))
-    if not steps:
+    likeliest = next((label.likeliest for label in batches if label.likeliest in steps), None)
+    if likeliest is None:
         return MIXED
-    learned = any(label.learned for label in labels)
-    return batches[0]._replace(steps=steps, learned=learned, lifted=any(label.lifted for label in batches))
+    return batches[0]._replace(
+        steps=steps,
+        likeliest=likeliest,
+        learned=any(label.learned for label in labels),
+        lifted=any(label.lifted for label in batches),
+        assumed=all(label.assumed for label in batches),
+        copied=all(label.copied for label in batches),
+    )

@@ -13,8 +13,11 @@ from .._core.errors import BatchAxisError
 from .._core.findings import Finding, amend
 from .._core.journal import Journal
 from .._core.options import Options
+from . import compat
+from .blindness import Blindness
+from .labels import Origin
 from .rules import CONVOLUTIONS, SEQUENCE_LAYERS, Verdict
-from .tracker import current_function, current_line
+from .where import current_function, current_line
 
 _SPEAK_FOR_THEMSELVES = (*CONVOLUTIONS, *SEQUENCE_LAYERS, nn.Linear)
 
@@ -23,7 +26,7 @@ def _spoken(name: str) -> str:
     return f"layer {name}" if name[0].isdigit() else name
 
 
-def add_notes(error: Exception, findings: Iterable[Finding]) -> None:
+def add_notes(error: BaseException, findings: Iterable[Finding]) -> None:
     for finding in findings:
         if finding.check != "not-checked":
             vars(error).setdefault("__notes__", []).append(f"safeloader: {finding.check}: {finding}")
@@ -37,6 +40,7 @@ class Reporter:
         self.has_taken_batches = False
         self.takes_single_images = False
         self.boundary = Boundary()
+        self.blindness = Blindness(self.journal, options)
 
     @property
     def findings(self) -> list[Finding]:
@@ -46,6 +50,7 @@ class Reporter:
         """Raises for an error in strict mode. Otherwise returns the finding, unless it is ignored."""
         if verdict.check in self.options.ignore:
             return None
+        self.blindness.is_watching = False
         finding = self.options.enforced(self._finding(verdict, module, size))
         raises = finding.level == "error" and self.options.mode == "strict"
         self._issue(amend(finding, action="raised" if raises else "delivered"))
@@ -53,6 +58,14 @@ class Reporter:
 
     def not_checked(self, problem: str, advice: str) -> None:
         self.journal.warn_once(not_checked(problem, advice), self.options)
+
+    def lost(self, origin: Origin) -> None:
+        finding = not_checked(
+            f"the guard lost the batch axis in {origin.text}, so most of the model's weights are not checked",
+            "to check the layers after it, guard that part of the model by itself and call it once on a batch",
+        )
+        if not self.findings:  # after a misread, or a compiled part, the loss is no news
+            self.journal.warn_once(amend(finding, at=origin.line), self.options, "lost")
 
     def flush(self) -> None:
         """Say which of the guard's own steps have failed."""
@@ -70,8 +83,8 @@ class Reporter:
 
     def _finding(self, verdict: Verdict, module: nn.Module, size: int) -> Finding:
         root = self.root()
-        names = {id(each): name for name, each in root.named_modules()} if root is not None else {}
-        name, kind = names.get(id(module)), type(module).__name__
+        names = {compat.identity(each): name for name, each in root.named_modules()} if root is not None else {}
+        name, kind = names.get(compat.identity(module)), type(module).__name__
         subject = f"{_spoken(name)} ({kind})" if name else kind
         function = current_function() or verdict.function
         if function and not isinstance(module, _SPEAK_FOR_THEMSELVES):

@@ -12,16 +12,24 @@ from torch import nn
 from .._core.fields import dtype_name
 from .._core.findings import Level
 from .flow import Op, broadcast_labels, factors
-from .labels import Kind, Label, Origin, axis_of, varies
+from .labels import Kind, Label, Origin, axis_of, inner, varies
+from .where import in_loss_function, site
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 SEQUENCE_LAYERS = (nn.RNNBase, nn.MultiheadAttention, nn.TransformerEncoderLayer)
 FUSED_ATTENTION = "scaled_dot_product_attention"
 
-_ATTENTION_KERNELS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+_ATTENTION_KERNELS = (
+    "flash_attention",
+    "flash_attention_for_cpu",
+    "efficient_attention",
+    "cudnn_attention",
+    "attention_math_for_mps",
+)
 _LAYOUTS = {3: "[N, C, L]", 4: "[N, C, H, W]", 5: "[N, C, D, H, W]"}
 _INPUTS = {3: "signal", 4: "image", 5: "volume"}
 _MOST_COLOURS = 4
+_NO_TRANSPOSE = "do not transpose the input of a layer that has batch_first=True"
 _PAIRINGS = ("sub", "rsub", "mul", "mse_loss", "smooth_l1_loss", "huber_loss")
 
 
@@ -41,12 +49,11 @@ class Scene(NamedTuple):
     size: int
     guessed: bool  # nothing says that axis 0 of the input is a batch
     shuffled: bool
-    site: Callable[[], Any]
-    in_loss_function: Callable[[], bool]
 
 
 def is_stock(module: nn.Module) -> bool:
-    return type(module).forward.__module__.startswith("torch.nn.")
+    """False for a subclass or a patched `forward`, which may rearrange the input first."""
+    return type(module).forward.__module__.startswith("torch.nn.") and "forward" not in vars(module)
 
 
 def typed(tensor: torch.Tensor, shape: Sequence[int] | None = None) -> str:
@@ -85,7 +92,7 @@ def _convolution(op: Op, scene: Scene) -> Verdict | None:
     if not all(map(max, channels, under)):
         return None
     function = f"conv{'_transpose' * op.named['transposed']}{len(shape) - 2}d"
-    if any(channels) and label.origin is not None and label.origin.site == scene.site():  # torch added the axis itself
+    if any(channels) and label.origin is not None and label.origin.site == site():  # torch added the axis itself
         return unbatched_convolution(op.tensors[0], shape[1:], op.size, scene.guessed)._replace(function=function)
     if scene.guessed:
         return None
@@ -100,7 +107,7 @@ def _convolution(op: Op, scene: Scene) -> Verdict | None:
 
 
 def _product(op: Op, scene: Scene) -> Verdict | None:
-    left, right = factors(op)
+    left, right = (0, 1) if op.name == "linear" else factors(op)
     data, axis = (
         (left, len(op.shapes[left]) - 1)
         if op.labels[right].kind is Kind.LEARNED
@@ -133,7 +140,7 @@ def _softmax(op: Op, scene: Scene) -> Verdict | None:
     if not all(varies(shape, axis, step, op.size) for step in label.steps):
         return None
     advice = "normalise over the classes or features, usually with dim=-1 or dim=1"
-    if len(shape) == 1 and scene.in_loss_function():
+    if len(shape) == 1 and in_loss_function():
         advice = "give the loss [N, classes] logits; for one logit per sample, use BCEWithLogitsLoss"
     problem = f"normalises across the {op.size} samples of the batch"
     got = f"{typed(op.tensors[0])}, with dim={axis}"
@@ -171,7 +178,7 @@ def _pairing(op: Op, scene: Scene) -> Verdict | None:
     meant = len(op.shapes[0]) == len(op.shapes[1]) or any(lifted) or result in op.shapes
     if op.tensors[0].requires_grad == op.tensors[1].requires_grad:
         return None
-    if all(lifted) if scene.in_loss_function() else meant:
+    if all(lifted) if in_loss_function() else meant:
         return None
     prediction, target = (
         _unexpanded(tensor) for tensor in sorted(op.tensors, key=lambda tensor: not tensor.requires_grad)
@@ -196,6 +203,46 @@ def _attention(op: Op, scene: Scene) -> Verdict | None:
     return Verdict("batch-as-time", problem, got, (advice,), level, label.origin, FUSED_ATTENTION)
 
 
+def _fused_layer(op: Op, scene: Scene) -> Verdict | None:
+    """A transformer layer with `batch_first=True` that is being evaluated has no hooks."""
+    label, shape = op.labels[0], op.shapes[0]
+    if label.kind is not Kind.BATCH or any(axis_of(shape, step, op.size) != 1 for step in label.steps):
+        return None
+    problem = f"reads the batch of {op.size} samples as time steps, so the samples attend to one another"
+    got = f"{typed(op.tensors[0])}, read as [N, T, F] (batch_first=True)"
+    level: Level = "warning" if shape[0] == 1 else "error"
+    return Verdict("batch-as-time", problem, got, (_NO_TRANSPOSE,), level, label.origin, "a transformer layer")
+
+
+def mispairing(op: Op, scene: Scene) -> Verdict | None:
+    """Two operands have several rows for each sample, in different orders."""
+    batches = [(label, shape) for label, shape in zip(op.labels, op.shapes) if label.kind is Kind.BATCH]
+    if len(batches) < 2 or not any(label.copied for label, _ in batches):
+        return None
+    # For each operand and hypothesis: how many rows in a run belong to one sample.
+    runs = [{step / inner(shape, 0) for step in label.steps} for label, shape in batches]
+    rows = {shape[0] for _, shape in batches}
+    ranks = {len(shape) for _, shape in batches} if op.name != "nll_loss_forward" else {1}
+    in_rows = all(axis_of(shape, step, op.size) == 0 for label, shape in batches for step in label.steps)
+    if len(rows) > 1 or len(ranks) > 1 or not in_rows or set.intersection(*runs):
+        return None
+    if op.name == "cat" and op.axis() == 0:
+        return None
+    short, long = int(min(map(min, runs))), int(max(map(max, runs)))
+    if all(label.copied for label, _ in batches) and long % (short * op.size) == 0:
+        return None  # every sample against every other
+    problem = (
+        f"pairs rows of different samples: one operand has {long} rows of each sample in turn, and the other {short}"
+    )
+    got = " and ".join(typed(tensor) for tensor, label in zip(op.tensors, op.labels) if label.kind is Kind.BATCH)
+    advice = (
+        f"x.repeat({long}, ...) gives samples 0, 1, 2, 0, 1, 2; to match a flattened [N, {long}, ...], "
+        f"use x.repeat_interleave({long}, dim=0)"
+    )
+    origin = next((label.origin for label, _ in batches if label.copied and label.origin), None)
+    return Verdict("mispaired-rows", problem, f"{got}, from {op.size} samples", (advice,), "warning", origin, op.name)
+
+
 def _packing(op: Op, scene: Scene) -> Verdict | None:
     label, shape, batch_first = op.labels[0], op.shapes[0], op.named["batch_first"]
     time = int(batch_first)
@@ -214,20 +261,20 @@ def _unexpanded(tensor: torch.Tensor) -> list[int]:
 
 OP_RULES: dict[str, Callable[[Op, Scene], Verdict | None]] = {
     "convolution": _convolution,
-    **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"), _product),
+    **dict.fromkeys(("linear", "mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"), _product),
     **dict.fromkeys(("_softmax", "_log_softmax"), _softmax),
     **dict.fromkeys(_PAIRINGS, _pairing),
     **dict.fromkeys((f"_scaled_dot_product_{kernel}" for kernel in _ATTENTION_KERNELS), _attention),
     "_pack_padded_sequence": _packing,
     "scatter": _scatter,
+    "_transformer_encoder_layer_fwd": _fused_layer,
 }
 
 
 def sequence_inputs(module: nn.Module, arguments: Any, options: Any) -> tuple[Any, Any] | None:
     """The input that a layer's output is laid out like, and the one that it mixes along time."""
-    base = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
-    if not base.__module__.startswith("torch.nn."):
-        return None  # a subclass may rearrange its input first
+    if not is_stock(module):
+        return None
     values = list(inspect.signature(module.forward).bind(*arguments, **options).arguments.values())
     return values[0], values[1 if isinstance(module, nn.MultiheadAttention) else 0]
 
@@ -253,7 +300,7 @@ def sequence_layer(module: Any, tensor: torch.Tensor, label: Label, scene: Scene
         problem = "gets sequences that are stitched together from several samples"
         advice = "swap axes with transpose or permute; view and reshape keep the values in their order"
     elif batch_first:
-        advice = "do not transpose the input of a layer that has batch_first=True"
+        advice = _NO_TRANSPOSE
     else:
         advice = "build the layer with batch_first=True, or pass x.transpose(0, 1)"
     return Verdict("batch-as-time", problem, got, (advice,), origin=label.origin)

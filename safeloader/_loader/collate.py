@@ -131,4 +131,7 @@ class _Direct:
             if self._recorder is None:
                 self._recorder = EpochRecorder(self._state, self.link.options, None, Start())
             batch = LoadedBatch(list(samples) if self.link.batched else [samples])
-            return self._recorder.open(assemble(self._context, batch))
+            result = assemble(self._context, batch)
+            collated = self._recorder.open(result)
+            self._recorder.remember(result, self.link.batched, shuffled=False)
+            return collated

@@ -77,7 +77,8 @@ class CheckedIterator:
                         return result
                     batch = recorder.open(result)
                     if result.size:
-                        self._remember(recorder, result)
+                        self._state.history.note_keys(self._loader_id, result.keys)
+                        recorder.remember(result, self._link.batched, self._shuffles)
                         return batch
             except Exception:
                 del (
@@ -89,14 +90,6 @@ class CheckedIterator:
             self._next_result()  # a death is raised again
         self._end(finished=True)
         raise StopIteration
-
-    def _remember(self, recorder: EpochRecorder, result: BatchResult) -> None:
-        size = result.size if self._link.batched else None
-        self._state.history.note_keys(self._loader_id, result.keys)
-        try:
-            self._state.history.add(result.batch, size, result.stacked, self._shuffles)
-        except Exception as error:
-            recorder.boundary.caught("the record of batches that the guard reads", error)
 
 
 class SavesItsEpoch:

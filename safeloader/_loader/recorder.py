@@ -39,7 +39,7 @@ class EpochRecorder:
         self, state: LoaderState, options: Options, dataset: Any, start: Start, in_order: bool = False
     ) -> None:
         """`in_order` means that the loop may take a batch's place for its samples' indices."""
-        self._journal, self._in_order = state.journal, in_order
+        self._journal, self._history, self._in_order = state.journal, state.history, in_order
         self._options, self._steadiness, self._owes_a_total = options, state.steadiness, False
         self._stop = history.started(state.history, self) if dataset is not None else lambda: None
         self._comparison = Comparison()
@@ -70,6 +70,12 @@ class EpochRecorder:
         if self.boundary.has_news:
             self.warn(self.boundary.take())
         return result.batch
+
+    def remember(self, result: BatchResult, batched: bool, shuffled: bool) -> None:
+        try:
+            self._history.add(result.batch, result.size if batched else None, result.stacked, shuffled)
+        except Exception as error:
+            self.boundary.caught("the record of batches that the guard reads", error)
 
     def _with_misalignment(self, finding: Finding) -> Finding:
         """Say once what else leaving a sample out changes."""

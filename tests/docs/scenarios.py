@@ -97,6 +97,9 @@ SCENARIOS = {
     "batch-as-time": lambda: step((90, 4), lambda m, x, y: m.rnn(x), rnn=nn.LSTM(4, 8)),
     "batch-as-features": lambda: step((3, 4), lambda m, x, y: m.head(x.view(-1, 8)), head=nn.Linear(8, 1)),
     "loss-broadcast": lambda: step((4,), lambda m, x, y: m.loss(m.head(x), y), head=nn.Linear(4, 1), loss=nn.MSELoss()),
+    "mispaired-rows": lambda: step(
+        (7, 10), lambda m, x, y: m.out(x.flatten(0, 1)) + y[:, None].repeat(7, 1), out=nn.Linear(10, 1)
+    ),
     "softmax-over-batch": lambda: step((10,), lambda m, x, y: m.out(x), out=nn.Softmax(0)),
     "one-sample-output": lambda: step((90, 4), lambda m, x, y: m.rnn(x)[0][-1], rnn=nn.GRU(4, 8, batch_first=True)),
     "not-checked": lambda: step((4,), lambda m, x, y: x + 1, lambda model: torch.compile(model, backend="eager")),

@@ -281,7 +281,7 @@ def circular_padding(run):
     run.guard(nn.Conv2d(B, 2, 3, padding=1, padding_mode="circular"))(next(run.load((7, 7)))[0])
 
 
-@gives()
+@gives("not-checked")
 def a_loop_over_chosen_images(run):
     conv = nn.Conv2d(B, 2, 3)
     run.guard(lambda x, y: [conv(image) for image in x[y > y.min()]], conv)(*next(run.load((B, 7, 7), ())))

@@ -183,8 +183,10 @@ def test_ctrl_c_leaves_nothing_switched_on(model):
     with pytest.raises(KeyboardInterrupt):
         model(GOOD)
     hook.remove()
-    assert torch._C._len_torch_dispatch_stack() == 0
+    assert torch.equal(copy.deepcopy(model)(BAD), model.body[2].forward(model.body[0].forward(BAD).relu()) * 2)
     assert is_guarded(model)
+    assert torch._C._len_torch_dispatch_stack() == 0
+    assert not model.body[1]._forward_pre_hooks
 
 
 def test_a_model_that_is_entered_below_its_root(model):

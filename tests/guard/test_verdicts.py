@@ -80,7 +80,7 @@ RIGHT = {
     "contrastive": ((4,), linear(4, lambda m, x, y: (m.layer(x) @ m.layer(x).T).softmax(0))),
     "pairs": ((4,), linear(4, lambda m, x, y: (m.layer(x) - y[None]).relu().mean())),
     "mse": ((4,), linear(4, lambda m, x, y: F.mse_loss(m.layer(x).squeeze(1), y))),
-    "masked": ((4,), linear(4, lambda m, x, y: m.layer(x[y > 0]))),
+    "masked": ((4,), linear(4, lambda m, x, y: m.layer(x)[y > 0].softmax(0))),
 }
 
 

@@ -1,0 +1,83 @@
+"""Which label each tensor of a tracked call has. It keeps none of them alive."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .labels import LEARNED, LOST, Kind, Label, axis_of, inner
+
+
+class _Written(NamedTuple):
+    """Samples were written into a storage through a view, which the other views of it know nothing of."""
+
+    time: int
+    label: Label  # its steps count elements of the storage
+    offsets: dict[int, int]  # while it is filled one sample at a time: where each begins
+
+
+class Ledger:
+    def __init__(self, size: int) -> None:
+        self._size, self._clock = size, itertools.count()
+        self._labels: Any = WeakIdKeyDictionary()
+        self._written: Any = WeakIdKeyDictionary()
+
+    def __setitem__(self, tensor: torch.Tensor, label: Label) -> None:
+        self._labels[tensor] = label, next(self._clock)
+
+    def get(self, tensor: torch.Tensor) -> Label:
+        label: Label
+        label, time = self._labels.get(tensor) or (LEARNED if isinstance(tensor, nn.Parameter) else LOST, -1)
+        if label.kind is not Kind.BATCH and len(self._written) and _has_storage(tensor):
+            written = self._written.get(tensor.untyped_storage())
+            if written is not None and written.time > time:
+                return self._seen_through(tensor, written.label)
+        return label
+
+    def write(self, tensor: torch.Tensor, label: Label) -> None:
+        """For the result of an op in place."""
+        if label.kind > Kind.LEARNED and self.get(tensor).kind is not Kind.BATCH and _has_storage(tensor):
+            storage = tensor.untyped_storage()
+            offsets = self._written[storage].offsets if storage in self._written else {}
+            self._written[storage] = _Written(next(self._clock), self._stored(tensor, label, offsets), offsets)
+        self[tensor] = label
+
+    def _stored(self, tensor: torch.Tensor, label: Label, offsets: dict[int, int]) -> Label:
+        if label.kind is Kind.ONE:
+            offsets.setdefault(min(label.steps), int(tensor.storage_offset()))
+            stride = offsets.get(1, 0) - offsets.get(0, 0)
+            if stride > 0 and offsets == {each: offsets.get(0, 0) + each * stride for each in range(self._size)}:
+                return Label(Kind.BATCH, frozenset({stride}), learned=label.learned, likeliest=stride)
+            return label if len(offsets) == 1 else LOST
+        if label.kind is not Kind.BATCH:
+            return label
+        shape = tensor.shape
+        axes = {step: axis_of(shape, step, self._size) for step in label.steps}
+        strides = {
+            step: step // inner(shape, axis) * tensor.stride(axis) for step, axis in axes.items() if axis is not None
+        }
+        return _with_steps(label, strides)
+
+    def _seen_through(self, tensor: torch.Tensor, stored: Label) -> Label:
+        if stored.kind is not Kind.BATCH:
+            return stored if stored.kind is not Kind.ONE else LOST
+        steps = {
+            stride: stride // own * inner(tensor.shape, axis)
+            for stride in stored.steps
+            for axis, (own, length) in enumerate(zip(tensor.stride(), tensor.shape))
+            if own and stride % own == 0 and own * length % (stride * self._size) == 0
+        }
+        return _with_steps(stored, steps)
+
+
+def _with_steps(label: Label, steps: dict[int, int]) -> Label:
+    likeliest = steps.get(label.likeliest)
+    return label._replace(steps=frozenset(steps.values()), likeliest=likeliest) if likeliest else LOST
+
+
+def _has_storage(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested

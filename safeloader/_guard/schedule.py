@@ -1,0 +1,72 @@
+"""Which calls of a module are tracked: the first two of each kind."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._core import history
+from . import compat
+from .evidence import Evidence, gather
+from .reporter import Reporter
+
+# Each kind of call has 16 credits. A tracked call takes 8, and one with no batch to follow takes 1.
+_CREDITS, _TRACKED = 16, 8
+_MOST_KINDS = 32
+_MOST_RENEWALS = 16  # a new loader renews the credits, and some programs make one at every step
+
+_Kind = tuple[Any, ...]
+
+
+class Schedule:
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._spent: dict[_Kind, int] = {}
+        self._renewals: dict[_Kind, int] = {}
+        self._kind: _Kind = ()
+
+    def evidence(self, module: nn.Module, arguments: Any, options: Any) -> Evidence | None:
+        """None for a call that is not to be tracked."""
+        reporter, found = self._reporter, None
+        values = (*arguments, *options.values()) if options else arguments
+        kind = _kind_of(module, values)
+        has_credit = self._spent.get(kind, 0) < _CREDITS
+        # Checkpointing calls layers again in the backward pass, cut off from the batch that they came with.
+        if not (has_credit or reporter.blindness.is_watching) or compat.in_backward() or compat.is_being_recorded():
+            return None
+        with reporter.boundary.around("the guard's search for the batch"):
+            tensors = history.tensors_in(values)
+            if has_credit and not compat.is_transformed() and (kind in self._spent or self._admit(kind)):
+                self._spent[kind] = self._spent.get(kind, 0) + 1
+                self._kind, found = (
+                    kind,
+                    gather(tensors, reporter.batch_size, reporter.has_taken_batches, compat.is_replica(module)),
+                )
+                reporter.blindness.searched(found, values, tensors)
+            reporter.blindness.called(module, tensors)
+        reporter.flush()
+        return found
+
+    def payment(self, found: Evidence) -> Callable[[], None]:
+        """For the end of a tracked call. One that fails pays nothing, and so is checked again."""
+        spent = self._spent[self._kind] = self._spent.get(self._kind, 1) - 1
+        return functools.partial(self._spent.__setitem__, self._kind, spent + (_TRACKED if found.size > 1 else 1))
+
+    def _admit(self, kind: _Kind) -> bool:
+        generation, call = kind[0], kind[1:]
+        if call not in self._renewals and len(self._renewals) >= _MOST_KINDS:
+            return False
+        self._renewals[call] = count = self._renewals.get(call, 0) + 1
+        self._spent = {other: spent for other, spent in list(self._spent.items()) if other[0] == generation}
+        self._spent[kind] = _CREDITS if count > _MOST_RENEWALS else 0
+        return count <= _MOST_RENEWALS
+
+
+def _kind_of(module: nn.Module, values: Any) -> _Kind:
+    ranks = [value.dim() for value in values if isinstance(value, torch.Tensor)]
+    ranks = ranks or [tensor.dim() for tensor in history.tensors_in(values)[:4]]
+    return history.generation, module.training, torch.is_grad_enabled(), bool(history.live), *ranks
