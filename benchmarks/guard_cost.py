@@ -1,49 +1,77 @@
 """What the guard costs once its first calls are over, and what those first calls cost."""
 
 import copy
+import itertools
 import statistics
 import time
-import timeit
 
 import torch
 import torchvision
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from safeloader import SafeDataLoader, guard
+from safeloader._core import history
+
+WARM_UP = 20
 
 
-def added_seconds(plain, guarded, batch, number, rounds):
-    """The median time of a plain call, and the median of what the guard adds, from alternating runs."""
-    pairs = [
-        [timeit.timeit(lambda m=m: m(batch), number=number) / number for m in (plain, guarded)] for _ in range(rounds)
-    ]
-    return statistics.median(one for one, _ in pairs), statistics.median(other - one for one, other in pairs)
+def mlp(*widths):
+    layers = [each for pair in itertools.pairwise(widths) for each in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
 
 
-def first_calls(model, batch):
-    began = time.perf_counter()
-    model(batch), model(batch)
-    return time.perf_counter() - began
+class Training:
+    """Whole steps: the loader, which keeps more once there is a guard, the model, a loss module and the optimizer."""
+
+    def __init__(self, model, data, size, steps, guarded):
+        self.model, self.loss, self.guarded, self.times = copy.deepcopy(model), nn.CrossEntropyLoss(), guarded, []
+        self.handles = [guard(self.model), guard(self.loss)] if guarded else []
+        self.optimizer = torch.optim.Adam(self.model.parameters())
+        self.batches = iter(SafeDataLoader(data, size, sampler=torch.randint(len(data), (size * steps,)).tolist()))
+
+    def step(self):
+        history.is_read = self.guarded  # or the plain run's loader would pay for the other's guard
+        began = time.perf_counter()
+        x, y = next(self.batches)
+        self.optimizer.zero_grad()
+        self.loss(self.model(x), y).backward()
+        self.optimizer.step()
+        self.times.append(time.perf_counter() - began)
+
+
+def compare(name, model, shape, size, steps):
+    """A plain and a guarded run take their steps in turn, and each goes first half the time."""
+    data = TensorDataset(torch.rand(256, *shape), torch.randint(10, (256,)))
+    plain, guarded = runs = [Training(model, data, size, WARM_UP + steps, guarded) for guarded in (False, True)]
+    for number in range(WARM_UP + steps):
+        for run in runs[:: (-1) ** number]:
+            run.step()
+    for handle in guarded.handles:
+        assert not handle.findings
+        handle.remove()
+    added = [other - one for one, other in zip(plain.times, guarded.times)]
+    whole, steady = statistics.median(plain.times[WARM_UP:]), statistics.median(added[WARM_UP:])
+    print(f"{name}: {steady * 1e6:+,.0f} µs on {whole * 1000:,.2f} ms, {steady / whole:+.1%}", end="; ")
+    print(f"the first two steps {sum(added[:2]):+.2f} s")
 
 
 def main():
-    batch = next(iter(SafeDataLoader(torch.rand(8, 3, 224, 224), 8)))
-    plain = torchvision.models.resnet50()
-    guarded = copy.deepcopy(plain)
-    first_calls(plain, batch)
-    began = time.perf_counter()
-    guard(guarded)
-    guarding = time.perf_counter() - began
-    extra = guarding + first_calls(guarded, batch) - first_calls(plain, batch)
-    print(f"ResNet-50, guard() and the first two calls: {extra:+.2f} s")
-    whole, added = added_seconds(plain, guarded, batch, 1, 21)
-    print(f"ResNet-50, forward pass on 8 images of 224×224: {added / whole:+.2%} of {whole * 1000:.0f} ms")
-
-    guard(root := nn.Identity())
-    print(f"At the root: +{added_seconds(nn.Identity(), root, batch, 20_000, 15)[1] * 1e6:.1f} µs a call")
-    guard(chain := nn.Sequential(*(nn.Identity() for _ in range(100))))
-    each = added_seconds(copy.deepcopy(chain), chain, batch, 500, 15)[1] / 100
-    print(f"Each submodule: +{each * 1e6:.2f} µs a call")
+    torch.set_num_threads(1)
+    Training(mlp(4, 10), TensorDataset(torch.rand(8, 4), torch.arange(8)), 4, 1, True).step()  # the late imports
+    compare("MLP 784-256-128-10, batch 64", mlp(784, 256, 128, 10), (784,), 64, 2000)
+    compare("MLP 20-64-64-10, batch 32", mlp(20, 64, 64, 10), (20,), 32, 4000)
+    resnet = torchvision.models.resnet18(num_classes=10)
+    compare("ResNet-18, 32 images of 32×32", resnet, (3, 32, 32), 32, 100)
+    # That difference is smaller than the noise. The same modules with one channel each show the guard's own time.
+    thin = torchvision.models.resnet18(num_classes=10)
+    for layer in thin.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.weight = nn.Parameter(torch.rand(1, 3 if layer is thin.conv1 else 1, *layer.kernel_size))
+        elif isinstance(layer, nn.BatchNorm2d):
+            layer.__init__(1)
+    thin.fc = nn.Linear(1, 10)
+    compare("ResNet-18's modules with one channel each", thin, (3, 32, 32), 32, 500)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from ._core.errors import BatchAxisError, SafeLoaderError, SafeLoaderWarning, SampleError, SchemaError
 from ._core.findings import Finding
 from ._core.version import VERSION
-from ._guard.api import guard
+from ._guard.api import explain, guard
 from ._loader.api import SafeDataLoader, safe_collate, wrap
 from ._report.exclude import exclude
 from ._report.report import Report
@@ -23,6 +23,7 @@ __all__ = [
     "Schema",
     "SchemaError",
     "exclude",
+    "explain",
     "guard",
     "safe_collate",
     "scan",

@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import sys
 from unittest import mock
 
 import pytest
@@ -29,8 +30,10 @@ def plain_environment(restored_environment, monkeypatch):
     torch.manual_seed(0)
     torch.set_num_threads(1)  # Lightning changes it, and a thread pool does not survive a fork
     # The guard reads the batches of every loader that is alive, and an earlier test's may not have been collected.
-    for record in (history._loaders, history._latest, history.live):
+    for record in (history._loaders, history._latest, history.live, history.traced):
         record.clear()
+    if reporters := sys.modules.get("safeloader._guard.reporter"):
+        reporters.guards.clear()
 
 
 @pytest.fixture(params=[0, 2], ids=["no-workers", "2-workers"])

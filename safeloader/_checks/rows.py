@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from .._core.code import usage_of
-from .._core.fields import ARRAYS, FieldPath, leaves, walk
+from .._core.fields import ARRAYS, FieldPath, is_numbers, leaves, walk
+from .._schema.values import as_numpy
 
+_FIRST = 16
 _REORDERING = re.compile("sort|shuffle|perm(?!ute)|flip|revers|roll|choice|mix|bucket|^pack_", re.IGNORECASE)
 
 
@@ -21,7 +24,11 @@ def entries_of_rows(
     """The entry behind each row, or None if that cannot be known. `given` is the order that the collate was given."""
     if len(given) == 1:
         return given
-    return _by_a_label(samples, batch, len(given)) or (None if _may_reorder(collate) else given)
+    return by_content(samples, batch, len(given)) or (None if may_reorder(collate) else given)
+
+
+def by_content(samples: Mapping[int, Any], batch: Any, size: int) -> list[int | None] | None:
+    return _by_a_label(samples, batch, size) or _by_first_values(samples, batch, size)
 
 
 def _by_a_label(samples: Mapping[int, Any], batch: Any, size: int) -> list[int | None] | None:
@@ -42,6 +49,28 @@ def _by_a_label(samples: Mapping[int, Any], batch: Any, size: int) -> list[int |
     return None
 
 
-def _may_reorder(collate: Any) -> bool:
+def _by_first_values(samples: Mapping[int, Any], batch: Any, size: int) -> list[int | None] | None:
+    """So does an array that the collate pads at its end. Samples that begin alike stay unknown."""
+    columns: dict[FieldPath, dict[int, Any]] = collections.defaultdict(dict)
+    for entry, sample in samples.items():
+        for path, value in leaves(sample):
+            if (isinstance(value, ARRAYS) or is_numbers(value)) and (array := as_numpy(value)) is not None:
+                columns[path][entry] = array.reshape(-1)[:_FIRST]
+    made = [value for _, value in leaves(batch) if isinstance(value, ARRAYS) and value.ndim > 1]
+    for column, value, axis in itertools.product(columns.values(), made, (0, 1)):
+        if value.shape[axis] == size and (array := as_numpy(value)) is not None and array.size:
+            rows = [row.flat[:_FIRST] for row in np.moveaxis(array, axis, 0)]
+            owners: dict[tuple[Any, ...], list[int]] = collections.defaultdict(list)
+            for entry, first in column.items():
+                owners[tuple(first.astype(array.dtype).tolist())].append(entry)
+            widths = sorted({len(first) for first in owners}, reverse=True)  # one may be the beginning of another
+            found = [next(filter(None, (owners.get(tuple(row[:n].tolist())) for n in widths)), None) for row in rows]
+            known = [entries[0] for entries in found if entries and len(entries) == 1]
+            if all(found) and len(set(known)) == len(known) > size // 2:
+                return [entries[0] if entries and len(entries) == 1 else None for entries in found]
+    return None
+
+
+def may_reorder(collate: Any) -> bool:
     usage = usage_of(collate)
     return usage.strided_slice or any(map(_REORDERING.search, usage.names))

@@ -58,6 +58,9 @@ TABLE = (
     Check("mispaired-rows", "warning", "model"),
     Check("softmax-over-batch", "warning", "model"),
     Check("one-sample-output", "warning", "model"),
+    Check("out-of-range", "error", "model"),
+    Check("step", "error", "model"),
+    Check("non-finite-step", "warning", "model"),
     Check("not-checked", "warning", "loading", once=True),
 )
 CHECKS = tuple(check.id for check in TABLE)

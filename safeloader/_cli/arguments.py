@@ -7,6 +7,7 @@ import io
 import sys
 from collections.abc import Callable, Sequence
 
+from .._core.options import POLICIES
 from .._core.text import clean
 from .._core.version import VERSION
 from . import demo, run, scan
@@ -32,6 +33,7 @@ SAFELOADER_MODE (strict, warn or off) and SAFELOADER_LOG apply. The exit status 
 
 examples:
   safeloader run train.py --epochs 3
+  safeloader run --guard --on-error replace train.py
   SAFELOADER_MODE=warn safeloader run -m package.train
   torchrun --nproc-per-node 8 -m safeloader run train.py"""
 
@@ -66,10 +68,13 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("run", help="check a script's loaders", description=_RUN, formatter_class=raw)
     command.set_defaults(command=run.main)
     command.add_argument("-m", dest="module", action="store_true", help="SCRIPT is a module, as with python -m")
+    command.add_argument("--guard", action="store_true", help="guard each top-level model and loss module too")
+    command.add_argument("--schema", help="a schema for the samples of every loader, as scan takes it")
+    command.add_argument("--on-error", choices=POLICIES, help="what to do with a bad sample")
     command.add_argument("script", metavar="SCRIPT", help="the script to run")
     command.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER, help="passed on to it")
 
-    command = commands.add_parser("demo", help="show five failures, without and with safeloader")
+    command = commands.add_parser("demo", help="show six failures, without and with safeloader")
     command.set_defaults(command=demo.main)
     return parser
 
@@ -80,7 +85,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     options = _parser().parse_args(words)
     if words[0] == "run":  # argparse would drop a "--" that is meant for the script
-        options.arguments = words[words.index(options.script, 1) + 1 :]
+        last = len(words) - len(options.arguments)  # an option's value may be the same word as the script
+        options.arguments = words[max(n for n, word in enumerate(words[:last]) if word == options.script) + 1 :]
     try:
         return int(options.command(options))
     except (OSError, ValueError, TypeError, ImportError) as error:

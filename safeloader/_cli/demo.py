@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import tempfile
 import textwrap
@@ -27,7 +28,9 @@ def _epoch(loader: Any, model: Any) -> str:
     except Exception as error:
         cls = type(error)
         name = f"{cls.__module__}.{cls.__name__}".removeprefix("builtins.")
-        return f"{name}: {error}" + (f"\n(after {done} batches had gone through the model)" if done and model else "")
+        late = [f"(after {done} batches had gone through the model)"] if done and model else []
+        notes = getattr(error, "__notes__", None)
+        return "\n".join([f"{name}: {error}", *(notes or late)])
     return "(no error)"
 
 
@@ -36,10 +39,9 @@ def _show(number: int, case: Case) -> None:
     print(textwrap.indent(_epoch(DataLoader(case.dataset, _BATCH), case.model), " " * 6))
     schema = f", schema={case.schema!r}" if case.schema else ""
     print(f"\n   With SafeDataLoader(dataset, {_BATCH}{schema}){' and guard(model)' if case.model else ''}:")
-    if case.model is not None:
-        guard(case.model, mode="strict")
     loader = SafeDataLoader(case.dataset, _BATCH, schema=case.schema, mode="strict")
-    print(textwrap.indent(_epoch(loader, case.model), " " * 6), flush=True)
+    with guard(case.model, mode="strict") if case.model is not None else contextlib.nullcontext():
+        print(textwrap.indent(_epoch(loader, case.model), " " * 6), flush=True)
 
 
 def main(options: argparse.Namespace) -> int:

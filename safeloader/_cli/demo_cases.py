@@ -1,7 +1,8 @@
-"""Five broken programs, written as their authors would write them."""
+"""Six broken programs, written as their authors would write them."""
 
 from __future__ import annotations
 
+import collections
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -82,10 +83,22 @@ def failing_reshape() -> Case:
     return Case("A reshape fails on a file whose name is only a local variable", Recordings(ids))
 
 
+def token_past_the_table() -> Case:
+    os.mkdir("talks")
+    paths = [os.path.join("talks", f"{number:04}.npy") for number in range(200)]
+    for number, path in enumerate(paths):
+        ids = np.arange(number, number + 24) * 211
+        ids[17] = 50257 if number == 193 else ids[17]
+        np.save(path, ids)
+    model = nn.Sequential(collections.OrderedDict(embed_tokens=nn.Embedding(50257, 8), head=nn.Linear(8, 2)))
+    return Case("One file has a token that was added to the tokenizer, but not to the model", Tiles(paths), model)
+
+
 CASES: tuple[Callable[[], Case], ...] = (
     missing_channel_axis,
     whole_array,
     one_odd_file,
     windows_off_the_end,
     failing_reshape,
+    token_past_the_table,
 )

@@ -6,6 +6,7 @@ import bisect
 import collections
 import functools
 import itertools
+import os
 import sys
 import types
 import weakref
@@ -64,6 +65,19 @@ def innermost(dataset: Any, key: Any) -> tuple[Any, Any]:
     except IndexError:
         pass
     return dataset, key
+
+
+def listed_file(dataset: Any, key: Any) -> str | None:
+    """The file of a dataset whose class is known to read just that one."""
+    inner, place = innermost(dataset, key)
+    folder = sys.modules.get("torchvision.datasets.folder")
+    try:
+        if folder is not None and inherits(inner, folder.DatasetFolder):
+            return os.fsdecode(inner.samples[place][0])
+        locate = getattr(type(inner), "_safeloader_source", None)
+        return locate(inner, place) if locate else None
+    except (IndexError, TypeError):
+        return None
 
 
 def loads_in_bulk(dataset: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from .text import brief, clean
 
-_MOST_OTHERS = 3
+_MOST_OTHERS, _MOST_INDICES = 3, 32
 
 Blame = Literal["file", "sample", "unconfirmed", "nothing"]
 Level = Literal["error", "warning"]
@@ -56,6 +56,7 @@ class Finding:
     help: tuple[str, ...] = ()
     rank: int | None = None
     blame: Blame | None = None
+    batch_indices: tuple[Any, ...] = ()
 
     def __str__(self) -> str:
         return render(self)
@@ -112,6 +113,8 @@ def from_record(record: Mapping[str, Any]) -> Finding:
     for name, value in values.items():
         if name in ("files", "details", "help"):
             right = isinstance(value, tuple) and all(isinstance(item, str) for item in value)
+        elif name == "batch_indices":
+            right = isinstance(value, tuple)
         elif name in ("position", "entry", "epoch", "batch", "worker", "rank"):
             right = isinstance(value, int)
         else:
@@ -151,6 +154,11 @@ def _where(finding: Finding) -> str:
     return ", ".join(f"{name} {number}" for name, number in parts.items() if number is not None)
 
 
+def _samples(indices: Sequence[Any]) -> str | None:
+    more = f" and {len(indices) - _MOST_INDICES:,} more" if len(indices) > _MOST_INDICES else ""
+    return f"samples {', '.join(map(brief, indices[:_MOST_INDICES]))}{more}" if indices else None
+
+
 def _action(finding: Finding) -> str | None:
     if finding.action == "replaced":
         return f"replaced by {finding.substitute}"
@@ -180,6 +188,7 @@ def render(finding: Finding) -> str:
         ("at", finding.at),
         *(("detail", line) for line in finding.details),
         ("where", _where(finding)),
+        ("batch", _samples(finding.batch_indices) if finding.index is None else None),
         ("action", _action(finding)),
         ("repeat", f"loader.dataset[{key}]" if repeatable else None),
         ("check", finding.check),

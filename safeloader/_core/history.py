@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
+import itertools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-_MOST_TENSORS = 24
+from .fields import Attribute, FieldPath, value_at
+from .sketch import INDICES, Sketch, extremes_of_rows, sketch_of
+
+_MOST_TENSORS, _DEEPEST = 24, 4
+_ATOMS = frozenset({str, int, float, bool, type(None)})
 _MOST_BATCHES = 66  # a trainer that accumulates the gradients of 64 fetches them all first
 
 
@@ -19,10 +25,50 @@ class Field(NamedTuple):
     """One tensor of a yielded batch."""
 
     storage: weakref.ref[torch.UntypedStorage]
+    tensor: weakref.ref[torch.Tensor]
     shape: torch.Size
     strides: tuple[int, ...]
     line: list[Any] | None  # values along the batch axis, kept when its shape says too little
-    single: bool  # it belongs to one sample, in a list that a custom collate made
+    path: FieldPath
+    single: (
+        int | None
+    )  # for one sample's, in a list that a custom collate made: where `path` has its place in that list
+    sketch: Sketch | None = None
+    extremes: torch.Tensor | None = None  # of each row, for labels or indices that are too many to sketch whole
+
+
+class FetchNotes(NamedTuple):
+    """What only the fetcher knows of a batch's samples."""
+
+    start: int | None = None  # the first one's place in its stream
+    files: list[tuple[str, ...]] | None = None
+    order: Sequence[int | None] | None = None  # under a custom collate: the sample in each row
+    shapes: Sequence[Sequence[tuple[int, ...]]] = ()  # and of each field, its shape in each sample
+
+
+class LoaderFacts:
+    """What outlives a loader in the record of its batches."""
+
+    def __init__(self) -> None:
+        self.dataset: Callable[[], Any] = lambda: None
+        self.source: Callable[[Any], Any] | None = None
+        self.unseen = 0  # how many batches it has yielded since a guarded module was last called
+        self.is_ahead = False  # of the model, as behind a prefetcher
+
+
+class Samples(NamedTuple):
+    """Which samples a batch holds."""
+
+    loader: LoaderFacts
+    keys: list[Any] | None
+    epoch: int
+    number: int
+    worker: int | None
+    notes: FetchNotes
+
+    @property
+    def is_not_the_first(self) -> bool:
+        return bool(self.epoch or self.number)
 
 
 class Batch(NamedTuple):
@@ -30,6 +76,17 @@ class Batch(NamedTuple):
     stacked: bool  # the default collate made it, so axis 0 is the batch
     shuffled: bool
     fields: list[Field]
+    serial: int
+    samples: Samples | None  # kept only once there is a guard
+
+    def earlier(self) -> list[Batch]:
+        """Those of the same loader that are still on record."""
+        loader = self.samples and self.samples.loader
+        return [
+            each
+            for each in traced.copy()
+            if each.serial < self.serial and each.samples and each.samples.loader is loader
+        ]
 
 
 class LoaderHistory:
@@ -37,6 +94,7 @@ class LoaderHistory:
 
     def __init__(self) -> None:
         self.batches: collections.deque[Batch] = collections.deque(maxlen=_MOST_BATCHES)
+        self.facts = LoaderFacts()
         self._threads = threading.local()
 
     def keys(self, loader: int) -> tuple[list[Any] | None, list[Any] | None]:
@@ -51,23 +109,30 @@ class LoaderHistory:
         fetched = vars(self._threads)
         fetched[str(loader)] = fetched["latest"] = fetched.get(str(loader), (None, None))[1], keys
 
-    def add(self, batch: Any, size: int | None, stacked: bool, shuffled: bool) -> None:
-        fields = []
-        singles = () if stacked or not size else {id(tensor) for tensor in _listed_samples(batch, size, top=True)}
-        for tensor in tensors_in(batch):
-            shape = tensor.shape
-            ambiguous = (
-                size and size > 1 and tensor.is_cpu and (shape == (size,) or (stacked and shape.count(size) > 1))
-            )
-            line = middle_line(tensor, 0) if ambiguous else None
-            fields.append(
-                Field(weakref.ref(tensor.untyped_storage()), shape, tensor.stride(), line, id(tensor) in singles)
-            )
-        record = Batch(size, stacked, shuffled, fields)
-        self.batches.append(record)
-        _latest.append(record)
+    def add(self, batch: Any, size: int | None, stacked: bool, shuffled: bool, samples: Samples | None) -> None:
         global generation, yielded
+        fields = []
+        for path, tensor in _named_tensors(batch):
+            shape = tensor.shape
+            ambiguous = size and size > 1 and (shape == (size,) or (stacked and shape.count(size) > 1))
+            line = middle_line(tensor, 0) if ambiguous and tensor.is_cpu else None
+            single = None if stacked or not size else _place_in_a_list(batch, path, size)
+            sketch = extremes = None
+            if samples is not None:
+                sketch = sketch_of(tensor)
+                is_labels = tensor.dtype in INDICES or (tensor.dtype is torch.uint8 and len(shape) < 4)
+                if is_labels and not sketch.is_whole and sketch.values is not None and tensor.is_cpu:
+                    extremes = extremes_of_rows(tensor.as_subclass(torch.Tensor))
+            storage = weakref.ref(tensor.untyped_storage())
+            fields.append(
+                Field(storage, weakref.ref(tensor), shape, tensor.stride(), line, path, single, sketch, extremes)
+            )
         yielded += 1
+        self.facts.unseen += 1
+        self.batches.append(record := Batch(size, stacked, shuffled, fields, yielded, samples))
+        _latest.append(record)
+        if samples is not None:
+            traced.append(record)
         if len(self.batches) == 1:
             generation += 1
             _loaders.add(self)
@@ -75,17 +140,47 @@ class LoaderHistory:
 
 _loaders: weakref.WeakSet[LoaderHistory] = weakref.WeakSet()
 _latest: collections.deque[Batch] = collections.deque(maxlen=2)  # outlives a loader that made just one batch
+traced: collections.deque[Batch] = collections.deque(maxlen=_MOST_BATCHES)  # those whose samples are known
 generation = 0  # how many loaders have yielded a batch
 yielded = 0  # how many batches they have yielded
+ended = 0  # how many epochs they have finished
 live: dict[int, LoaderHistory] = {}  # the loaders in mid-iteration
+is_read = False  # there is a guard, so it is worth keeping which samples a batch holds
 
 
-def started(history: LoaderHistory, epoch: object) -> Callable[[], object]:
+def started(history: LoaderHistory, epoch: object, dataset: Any, source: Any) -> Callable[[], object]:
     """The loader is in mid-iteration until the returned function is called, or `epoch` is collected."""
+    history.facts.unseen, history.facts.source = 0, source
+    with contextlib.suppress(TypeError):  # a list has no weak references, and no files
+        history.facts.dataset = weakref.ref(dataset)
     live[key := id(epoch)] = history
     stop = functools.partial(live.pop, key)
     vars(epoch)["_live"] = weakref.ref(epoch, stop)  # a callback that ran Python code could swallow a Ctrl-C
     return functools.partial(stop, None)
+
+
+def note_end() -> None:
+    global ended
+    ended += 1
+
+
+def note_call() -> Batch | None:
+    """A guarded module is being called. Returns the newest batch, if it may be the one that it is given."""
+    batch, found = _latest[-1] if _latest else None, None
+    for history in tuple(live.values()):
+        if (loader := history.facts).unseen:
+            loader.is_ahead, loader.unseen = loader.is_ahead or loader.unseen > 1, 0
+        if batch is not None and batch.samples is not None and batch.samples.loader is loader:
+            found = batch
+    return found
+
+
+def newest() -> Batch | None:
+    return _latest[-1] if _latest else None
+
+
+def since(serial: int) -> list[Batch]:
+    return [batch for batch in traced.copy() if batch.serial > serial] if serial < yielded else []
 
 
 def recent() -> list[Batch]:
@@ -99,7 +194,7 @@ def recent() -> list[Batch]:
 def held() -> list[Batch]:
     """Those, and then all the older ones."""
     older = [batch for loader in list(_loaders) for batch in list(loader.batches)[-3::-1]]
-    return recent() + older
+    return list({id(batch): batch for batch in (*recent(), *older, *reversed(traced.copy()))}.values())
 
 
 def middle_line(tensor: torch.Tensor, axis: int) -> list[Any]:
@@ -112,30 +207,49 @@ def middle_line(tensor: torch.Tensor, axis: int) -> list[Any]:
     return tensor.detach().as_subclass(torch.Tensor)[place].tolist()
 
 
-def _listed_samples(value: Any, size: int, top: bool) -> list[torch.Tensor]:
-    if isinstance(value, (list, tuple)) and len(value) == size and not (top and isinstance(value, tuple)):
-        return tensors_in(value)
-    fields = list(value.values()) if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else []
-    return [tensor for field in fields[:_MOST_TENSORS] for tensor in _listed_samples(field, size, False)] if top else []
+def _place_in_a_list(batch: Any, path: FieldPath, size: int) -> int | None:
+    """A tuple at the top is rather the batch's fields."""
+    holder = batch
+    for depth, key in enumerate(path[:2]):
+        if isinstance(holder, (list, tuple)) and len(holder) == size and (depth or not isinstance(holder, tuple)):
+            return depth
+        holder = value_at(holder, (key,))
+    return None
 
 
-def tensors_in(value: Any, depth: int = 4) -> list[torch.Tensor]:
-    """The first few ordinary tensors in a batch, or in a call's arguments."""
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested and torch._C._has_storage(tensor)
+
+
+def _named_tensors(value: Any, path: FieldPath = ()) -> list[tuple[FieldPath, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
-        ordinary = value.layout is torch.strided and not value.is_nested and torch._C._has_storage(value)
-        return [value] if ordinary else []
-    if not depth or isinstance(value, str):
+        return [(path, value)] if _is_ordinary(value) else []
+    items: Iterable[tuple[Any, Any]]
+    if len(path) == _DEEPEST:
         return []
-    if not isinstance(value, (list, tuple)):
-        if isinstance(value, (dict, collections.UserDict)):
-            value = list(value.values())
-        elif hasattr(type(value), "__dataclass_fields__"):
-            value = [getattr(value, name, None) for name in value.__dataclass_fields__]
-        else:
-            return []
-    found: list[torch.Tensor] = []
-    for item in value[:_MOST_TENSORS]:
-        found += tensors_in(item, depth - 1)
+    if isinstance(value, (list, tuple)):
+        items = enumerate(value)
+    elif isinstance(value, (dict, collections.UserDict)):
+        items = value.items()
+    elif hasattr(type(value), "__dataclass_fields__"):
+        items = ((Attribute(name), getattr(value, name, None)) for name in value.__dataclass_fields__)
+    else:
+        return []
+    found = []
+    for key, item in itertools.islice(items, _MOST_TENSORS):
+        if isinstance(item, torch.Tensor):
+            found += [((*path, key), item)] if _is_ordinary(item) else []
+        elif type(item) not in _ATOMS:
+            found += _named_tensors(item, (*path, key))
         if len(found) >= _MOST_TENSORS:
             break
     return found
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """The first few ordinary tensors in a batch, or in a call's arguments."""
+    if type(value) is tuple and len(value) < _MOST_TENSORS:
+        found = [item for item in value if type(item) is torch.Tensor and _is_ordinary(item)]
+        if len(found) == len(value):
+            return found
+    return [tensor for _, tensor in _named_tensors(value)]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import ConcatDataset, IterableDataset
 
 from .._core.boundary import Boundary
-from .._core.datasets import innermost, plain_key, without_subsets
+from .._core.datasets import innermost, listed_file, plain_key, without_subsets
 from .._core.exceptions import machine_advice
 from .._core.faults import Fault
 from .._core.findings import names_a_sample
@@ -42,8 +42,7 @@ def identify(fault: Fault, dataset: Any, key: Any) -> None:
         parts = [id(part) for part in outer.datasets] if isinstance(outer, ConcatDataset) else []
         part = f" (datasets[{parts.index(id(inner))}] of the ConcatDataset)" if id(inner) in parts else ""
         fault.amend(inner=f"index {brief(place)} of {type(inner).__name__}{part}")
-    if source := files.from_folder(dataset, key):
-        fault.listed = source.path
+    fault.listed = listed_file(dataset, key) or fault.listed
 
 
 class Suspect(NamedTuple):

@@ -5,14 +5,13 @@ from __future__ import annotations
 import inspect
 import math
 import os
-import sys
 import types
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
 from .._core.code import usage_of
-from .._core.datasets import holdings, inherits, innermost
+from .._core.datasets import holdings
 from .._core.exceptions import causes_of
 from .._core.faults import Fault
 from .._core.fields import LONGEST_RECORD, leaves, type_of
@@ -92,19 +91,6 @@ def from_exception(error: BaseException | None) -> Source | None:
         if type(link).__module__.startswith("webdataset") and isinstance(url := getattr(link, "url", None), str):
             return Source(url, key if isinstance(key := getattr(link, "key", None), str) else None)
     return None
-
-
-def from_folder(dataset: Any, key: Any) -> Source | None:
-    """The file of a dataset whose class is known to read just that one."""
-    inner, place = innermost(dataset, key)
-    folder = sys.modules.get("torchvision.datasets.folder")
-    try:
-        if folder is not None and inherits(inner, folder.DatasetFolder):
-            return Source(os.fsdecode(inner.samples[place][0]))
-        locate = getattr(type(inner), "_safeloader_source", None)
-        return Source(locate(inner, place)) if locate else None
-    except (IndexError, TypeError):
-        return None
 
 
 def _is_generator(frame: FrameType) -> bool:

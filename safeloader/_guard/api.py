@@ -10,7 +10,7 @@ from torch import nn
 from typing_extensions import Self
 
 from .._checks.table import read_ignore
-from .._core import log
+from .._core import history, log
 from .._core.boundary import Boundary
 from .._core.findings import Finding
 from .._core.journal import Journal
@@ -56,7 +56,7 @@ def guard(
     ignore: str | Iterable[str] = (),
     enforce: str | Iterable[str] = (),
 ) -> Guard:
-    """Report the layer of a model or loss that reads the batch axis as something else. The module is guarded in place.
+    """Report the layer of a model or loss that misreads the batch, and the sample behind a failing step.
 
     Args:
         batch_size: The batch size, for inputs that no `SafeDataLoader` has yielded.
@@ -85,17 +85,43 @@ def guard(
 
 def _install(module: nn.Module, batch_size: int | None, options: Options) -> Guard:
     # These use private names of torch, which a torch that only loads data need not have.
-    from . import compat, compiled, entry
-    from .hooks import hooks_on
-    from .reporter import Reporter
+    from . import compat, compiled, placing
+    from .reporter import Reporter, guards
+    from .step.explain import install, uninstall
 
     original = compat.compiled_original(module)
     module = original if original is not None else module
     reporter = Reporter(module, batch_size, options)
-    for earlier in hooks_on(module):
-        if isinstance(earlier, entry.Entry) and earlier.reporter.root() is module:
-            entry.detach(earlier.reporter)
+
+    def remove(reporter: Reporter) -> None:
+        placing.detach(reporter)
+        guards.discard(reporter)
+        if not guards:
+            history.is_read = False
+            history.traced.clear()
+            uninstall()
+
+    for earlier in [each for each in guards if each.root() is module]:
+        remove(earlier)
     if options.mode != "off":
         compiled.define_op()
-        entry.attach(module, reporter)
-    return Guard(reporter.findings, lambda: entry.detach(reporter))
+        placing.attach(module, reporter)
+        guards.add(reporter)
+        history.is_read = True
+        install()
+    return Guard(reporter.findings, lambda: remove(reporter))
+
+
+def explain(error: BaseException) -> Finding | None:
+    """The finding behind an exception of a guarded model's training step, or None for any other exception.
+
+    It may run the model again on single samples, and then restores its buffers and the random state.
+    """
+    if not isinstance(error, BaseException):
+        raise TypeError(f"explain takes an exception, as in `except Exception as error`, not {brief(error)}")
+    if not history.is_read:
+        finding = vars(error).get("finding")
+        return finding if isinstance(finding, Finding) else None
+    from .step import explain
+
+    return explain.explain(error)

@@ -37,7 +37,9 @@ class Blindness:
     def called(self, module: nn.Module, tensors: Sequence[torch.Tensor]) -> None:
         if not self.is_watching:
             return
-        weight = next((each for each in module.parameters() if each.requires_grad), None)
+        weight = next(
+            (each for each in module.parameters() if each.requires_grad and not nn.parameter.is_lazy(each)), None
+        )
         progress = history.yielded, weight is not None and compat.version(weight)
         trains = (
             any(tensor.grad_fn for tensor in tensors) if weight is None else weight.is_leaf and weight.grad is not None
@@ -45,21 +47,23 @@ class Blindness:
         self._calls, self._steps = self._calls + 1, self._steps + (trains or progress != self._progress)
         self._progress = progress
         self.is_watching = self._calls < _MOST_CALLS
-        if self._steps >= _STEPS and not self._has_no_axis:
+        # A model that generates is called many times for each batch, on inputs of its own making.
+        is_fed = torch.is_grad_enabled() or self._steps == self._calls
+        if self._steps >= _STEPS and is_fed and not self._has_no_axis:
             self.is_watching = False
             self._journal.warn_once(self._finding(module, tensors), self._options)
         elif self._calls == _CALLS and "not-checked" not in self._options.ignore:
             self._journal.record([self._finding(module, tensors)], self._options)
 
     def _finding(self, module: nn.Module, tensors: Sequence[torch.Tensor]) -> Finding:
-        name, given = type(module).__name__, ", ".join(map(typed, tensors[:4])) or "no tensors"
+        name, given = type(module).__name__, ", ".join(map(typed, tensors[:4])) or "no dense tensors"
         if self._has_no_axis:
-            return not_checked(f"the inputs of {name} ({given}) show no batch axis, so the guard has none to follow")
+            return not_checked(f"the guard knows of no batch axis in the inputs of {name} ({given}), and follows none")
         checked = "only its convolutions" if self._is_guessed else "none of its layers"
         return not_checked(
             f"the guard has not found the batch in the inputs of {name} ({given}), so it checks {checked}",
-            "load the batches with SafeDataLoader, or pass batch_size= to guard; the model must be given tensors, "
-            "alone or in lists, dicts or dataclasses, and not under vmap or a dispatch mode",
+            "if they do not come from a SafeDataLoader, or the loop has remade them, pass batch_size= to guard; "
+            "it sees tensors, alone or in lists, dicts and dataclasses, and nothing under vmap or a dispatch mode",
         )
 
 

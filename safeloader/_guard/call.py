@@ -7,17 +7,19 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from .._core.errors import BatchAxisError
 from .._core.findings import Finding
+from .._core.history import tensors_in
 from . import compat, compiled
 from .compat import is_being_compiled
 from .evidence import Evidence
-from .hooks import Hooks, hooks_on, leaving_error
+from .hooks import LAYER_KEY, Hooks, hooks_on, leaving_error
 from .mode import Watcher
 from .reporter import Reporter, add_notes
-from .rules import FUSED_ATTENTION, Verdict
+from .rules import FUSED_ATTENTION, Verdict, is_stock
 from .tracker import Tracker
 
 
@@ -25,15 +27,15 @@ class _Layer(NamedTuple):
     reporter: Reporter
     module: nn.Module
     like: Any = None  # from `Tracker.before_layer`
-    is_compiled: bool = False
+    is_unwatched: bool = False
 
 
 class _LayerHooks(Hooks):
     """They stay for one call. Other threads, and the replicas that they run, see them too."""
 
     def __init__(self, module: nn.Module, call: Call, reporter: Reporter) -> None:
-        super().__init__(module)
         self._call, self._reporter = call, reporter
+        super().__init__(module, LAYER_KEY if threading.current_thread() is threading.main_thread() else None)
 
     def before(self, module: nn.Module, arguments: Any, options: Any = None) -> None:
         if is_being_compiled():
@@ -71,9 +73,10 @@ class Call:
         self._error: BatchAxisError | None = None
 
     def start(self, entry: Hooks, module: nn.Module, arguments: Any, options: Any) -> None:
+        self._tracker.note_inputs(tensors_in([*arguments, *options.values()]))
         self.join(entry, self._reporter, module, arguments, options)
-        if self._tracker.scene.size > 1:  # one sample cannot be mixed with another
-            self._watcher.start()
+        if self._tracker.scene.size > 1 and not _rounds_otherwise(module):  # one sample cannot be mixed with another
+            self._watcher.begin(module)
 
     def join(self, entry: Hooks, reporter: Reporter, module: nn.Module, arguments: Any, options: Any) -> None:
         """For a module that has only its standing hooks, and whose call has begun."""
@@ -102,9 +105,10 @@ class Call:
 
     def enter(self, reporter: Reporter, module: nn.Module, arguments: Any, options: Any, compiling: bool) -> None:
         """`arguments` is None if a pre-hook may yet change them."""
-        is_compiled = not compiling and compat.is_compiled(module) and self._watcher.stop()
-        self._layers.append(layer := _Layer(reporter, module, None, is_compiled))
-        if is_compiled or compiling:  # it must run exactly as it would unguarded, and the axis is lost in it
+        is_compiled = compiling or compat.is_compiled(module)
+        is_unwatched = not compiling and (is_compiled or _rounds_otherwise(module)) and self._watcher.stop()
+        self._layers.append(layer := _Layer(reporter, module, None, is_unwatched))
+        if is_compiled:  # it must run exactly as it would unguarded, and the axis is lost in it
             compiled.say_not_checked(reporter)
         elif arguments is not None:
             self._layers[-1] = layer._replace(like=self._tracker.before_layer(module, arguments, options))
@@ -113,7 +117,7 @@ class Call:
         if not self._layers or self._layers[-1].module is not module:
             return  # a pre-hook ahead of ours has raised
         layer = self._layers.pop()
-        if layer.is_compiled:
+        if layer.is_unwatched:
             self._watcher.start()
         if error is None and self._error is not None:  # the model caught it, or TorchScript would have
             raise self._error
@@ -158,3 +162,8 @@ class Call:
             raise
         if finding is not None and finding not in self._warned:
             self._warned.append(finding)
+
+
+def _rounds_otherwise(module: nn.Module) -> bool:
+    """Under `inference_mode`, a dispatch mode hides the ops inside an RNN from autocast. It is judged as a layer."""
+    return isinstance(module, nn.RNNBase) and is_stock(module) and torch.is_inference_mode_enabled()

@@ -5,16 +5,20 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Callable
-from types import CodeType, FrameType
+from collections.abc import Callable, Iterable
+from types import CellType, CodeType, FrameType
 from typing import Any, cast
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
+from .._core.foreign import may_fail
+
 __all__ = ["TorchDispatchMode"]
 
 _COMPILER_ENTERS_CALLS = torch.__version__ >= "2.10"
+_DEVICES = ("cuda", "xpu", "mps")
+_KEPT_WHOLE = ("linear", "lstm", "gru", "rnn_tanh", "rnn_relu")  # taken apart under a mode, they would round otherwise
 _HOOK_TABLES = (
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
@@ -117,18 +121,88 @@ never_compile(_in_any_stage_of_compiling.__code__)
 is_being_compiled = torch.compiler.is_dynamo_compiling if _COMPILER_ENTERS_CALLS else _in_any_stage_of_compiling
 
 
-def in_backward() -> bool:
-    return bool(_C._current_graph_task_id() != -1)
+def is_no_step() -> bool:
+    """True under tracing and export, and where checkpointing calls layers again in the backward pass."""
+    return _C._current_graph_task_id() != -1 or _C._get_tracing_state() is not None or torch.compiler.is_compiling()
 
 
-def is_being_recorded() -> bool:
-    """True under tracing and export."""
-    return bool(_C._get_tracing_state() or torch.compiler.is_compiling())
+def backward_number() -> int:
+    return int(_C._current_graph_task_id())
+
+
+def current_node() -> Any:
+    return _C._current_autograd_node()
+
+
+def at_end_of_backward(function: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def sequence_number(node: Any) -> int:
+    """It grows in the order of the forward pass. A weight's node has none."""
+    return -1 if hasattr(node, "variable") else int(node._sequence_nr())
+
+
+def result_shape(node: Any) -> list[int]:
+    results = node._input_metadata
+    return list(results[0].shape) if results and not results[0].is_nested_tensor else []
+
+
+def saved(node: Any, name: str) -> torch.Tensor | None:
+    """None also where reading it would run a hook, which may compute a checkpoint again, or if it has been freed."""
+    with may_fail():
+        if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", True) is None:
+            tensor = getattr(node, f"_saved_{name}")
+            return (
+                tensor
+                if isinstance(tensor, torch.Tensor) and (is_readable(tensor) or is_readable(tensor.data))
+                else None
+            )
+    return None
+
+
+def is_active_scaler(value: Any) -> bool:
+    return issubclass(type(value), torch.amp.GradScaler) and vars(value).get("_scale") is not None
+
+
+def casts_to_half(tensor: torch.Tensor) -> bool:
+    if not _C._is_any_autocast_enabled():
+        return False
+    return torch.is_autocast_enabled(kind := tensor.device.type) and torch.get_autocast_dtype(kind) is torch.float16
+
+
+def is_readable(tensor: torch.Tensor) -> bool:
+    """False where reading a value would be a collective, cut a lazy graph, or be refused."""
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    return not is_transformed() and (tensor.is_cpu or (tensor.device.type in _DEVICES and not is_capturing(tensor)))
+
+
+def is_asynchronous(tensor: torch.Tensor) -> bool:
+    """True if reading a value waits for a device."""
+    return not tensor.is_cpu
+
+
+def is_remote(value: Any) -> bool:
+    """True on a device where a bad index fails an assertion in a kernel."""
+    return isinstance(value, torch.Tensor) and value.is_cuda
+
+
+def is_capturing(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def send_to_cpu(tensor: torch.Tensor) -> tuple[torch.Tensor, Callable[[], bool]]:
+    """A copy, and a function that tells whether it has arrived."""
+    device = getattr(torch, tensor.device.type)
+    copy, event = tensor.to("cpu", non_blocking=True), device.Event()
+    event.record(*([device.current_stream(tensor.device)] if hasattr(device, "current_stream") else []))
+    return copy, event.query
 
 
 def is_transformed() -> bool:
     """True under vmap or another dispatch mode, where shapes are not what they seem."""
-    return bool(_C._functorch.peek_interpreter_stack() is not None or _C._len_torch_dispatch_stack())
+    return bool(_C._len_torch_dispatch_stack() or _C._functorch.peek_interpreter_stack() is not None)
 
 
 def push_mode(mode: Any) -> None:
@@ -149,13 +223,21 @@ def pop_mode(mode: Any) -> bool:
     return True
 
 
-def wrap_recomputation(frame: FrameType, wrapper: type) -> None:
-    """If `frame` runs a checkpoint that is not reentrant, wrap the function that will run it again."""
-    if "gen" in frame.f_code.co_varnames and frame.f_globals.get("__name__") == "torch.utils.checkpoint":
-        steps = getattr(frame.f_locals.get("gen"), "gi_frame", None)
-        saved = steps and steps.f_locals.get("new_frame")
-        if saved is not None and not isinstance(saved.recompute_fn, wrapper):
-            saved.recompute_fn = wrapper(saved.recompute_fn)
+def active_checkpoint(frames: Iterable[FrameType]) -> Any:
+    """The innermost checkpoint that is saving tensors and is not reentrant. It has a `recompute_fn`."""
+    if hasattr(_C._autograd, "_top_saved_tensors_default_hooks"):
+        pack = (_C._autograd._top_saved_tensors_default_hooks(True) or [None])[0]
+        held = [cell.cell_contents for cell in getattr(pack, "__closure__", None) or () if cell != CellType()]
+        return next((each for each in held if type(each).__name__ == "_CheckpointFrame"), None)
+    for frame in frames:
+        is_checkpoint = frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+        if is_checkpoint and (steps := getattr(frame.f_locals.get("gen"), "gi_frame", None)):
+            return steps.f_locals.get("new_frame")
+    return None
+
+
+def is_mapped() -> bool:
+    return _C._functorch.peek_interpreter_stack() is not None
 
 
 @functools.cache
@@ -163,6 +245,8 @@ def is_composite(op: Any) -> bool:
     """True for an op that is only ever other ops. A mode sees these whole under `inference_mode`."""
     has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
     own = ("CPU", "CUDA", "MPS", "XPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    if op.overloadpacket.__name__ in _KEPT_WHOLE:
+        return False
     return op.namespace == "aten" and _C._dispatch_has_kernel(op.name()) and has(_COMPOSITE) and not any(map(has, own))
 
 

@@ -46,7 +46,9 @@ def _judge(tensor: torch.Tensor, number: int, training: bool) -> None:
         return
     reporter, batches = entry.reporter, history.recent()
     shapes = [field.shape for batch in batches if batch.stacked for field in batch.fields]
-    singles = [field.shape for batch in batches for field in batch.fields if field.single or batch.size is None]
+    singles = [
+        field.shape for batch in batches for field in batch.fields if field.single is not None or batch.size is None
+    ]
     known = tensor.shape in shapes
     if not known:
         reporter.takes_single_images |= tensor.shape in [*singles, *(shape[1:] for shape in shapes)]

@@ -1,13 +1,11 @@
-"""The standing hooks: on the root, on the modules where a program may enter the model, and on convolutions."""
+"""The standing hooks of one module. Those of the outermost guarded call start and end all that the guard does."""
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -15,17 +13,23 @@ import torch
 from torch import nn
 
 from .._core.errors import BatchAxisError
-from . import compat, compiled
+from .._core.history import tensors_in
+from . import compat, compiled, mode
 from .call import Call
 from .compat import is_being_compiled
-from .hooks import Hooks, hooks_on, leaving_error
+from .hooks import ENTRY_KEY, Hooks, leaving_error
 from .reporter import Reporter, add_notes
 from .rules import CONVOLUTIONS, is_stock
 from .schedule import Schedule
+from .step import failure, record
+from .step.device import Precheck
+from .step.limits import LIMITED
+from .step.probes import Probes, pending, read_pending
+from .step.record import Step
 from .where import is_running
 
-_NEAR = 2  # a Lightning module calls `self.net.encoder(x)`, and never its own `forward`
-_KEY = -1  # the compiler specialises on a hook's number, and would compile each of a model's identical blocks anew
+_NESTED_CALLS = 16
+_STEPS = "the tracing of a failing step to its sample"
 _numbers = itertools.count()
 
 
@@ -34,41 +38,59 @@ class _Thread(threading.local):
 
     frame: FrameType | None = None
     call: Call | None = None
+    step: Step | None = None
 
     def reset(self) -> None:
-        call, self.frame, self.call = self.call, None, None
+        call, self.frame, self.call, self.step = self.call, None, None, None
         if call is not None:
             call.close()
+        mode.sweep()
 
 
 _thread = _Thread()
 
 
 class Entry(Hooks):
-    def __init__(self, module: nn.Module, reporter: Reporter) -> None:
-        super().__init__(module, _KEY)
+    def __init__(self, module: nn.Module, reporter: Reporter, stays: bool) -> None:
         self.module, self.reporter, self._schedule = weakref.ref(module), reporter, Schedule(reporter)
         stock = isinstance(module, CONVOLUTIONS) and is_stock(module)
         self.unbatched_rank = len(module.kernel_size) + 1 if stock else None  # type: ignore[arg-type]
         self.number = next(_numbers)
-        self.token = torch.tensor(self.number, device="cpu")  # a tensor, for the same reason as `_KEY`
+        self.token = torch.tensor(self.number, device="cpu")  # a tensor, for the same reason as `ENTRY_KEY`
         compiled.entries[self.number] = self
+        self.precheck = (
+            Precheck() if isinstance(module, LIMITED) and "out-of-range" not in reporter.options.ignore else None
+        )
+        self._probes = Probes(reporter)
+        # A part that is only ever called from inside the model is no entrance, and gives its hooks up.
+        self._calls_left = -1 if stays or self.precheck else _NESTED_CALLS
+        self._is_fusable = module is not reporter.root() and compat.may_be_fused(module, ever=True)
+        super().__init__(module, ENTRY_KEY)  # last, since another thread may call the module at once
 
     def before(self, module: nn.Module, arguments: Any, options: Any = None) -> Any:
         if is_being_compiled():
             arguments = self._traced(arguments)
             return arguments if options is None else (arguments, options)
+        if self._is_fusable and not module.training:
+            self.remove()
+            return None
         compiler = compat.set_compiler(None)
         try:
             if compiler:
                 compiled.between_graphs(self, arguments)
-            if _thread.frame is None or not is_running(_thread.frame):
-                _thread.reset()
+            if (outer := _thread.frame) is None or not is_running(outer):
+                if outer is not None or mode.buried:
+                    _thread.reset()
                 _thread.frame = sys._getframe(1)
-                if not compiler:
-                    self._begin(module, arguments, options or {})
-            elif (call := _thread.call) is not None and not call.follows(module):
+                self._begin(module, arguments, options or {}, may_track=not compiler)
+            elif (call := _thread.call) is None:
+                self._calls_left -= 1
+                if self._calls_left == 0 and not compiler:
+                    self.remove()
+            elif not call.follows(module):
                 call.join(self, self.reporter, module, arguments, options or {})
+            if self.precheck is not None and (options or (arguments and compat.is_remote(arguments[0]))):
+                self.precheck.check(module, (*arguments, *(options or {}).values()), _thread.step)
         finally:
             compat.set_compiler(compiler)
         return None
@@ -78,10 +100,10 @@ class Entry(Hooks):
             return
         compiler = compat.set_compiler(None)
         try:
-            caller, error, call = sys._getframe(1), leaving_error(), _thread.call
+            caller, error, call = sys._getframe(1), leaving_error() if result is None else None, _thread.call
             if outer is caller or (error is not None and not is_running(outer)):
-                _thread.frame = _thread.call = None
-                self._end(call, module, result, error)
+                step, _thread.frame, _thread.call, _thread.step = _thread.step, None, None, None
+                self._end(call, step, module, arguments, result, error)
             elif call is not None and not call.follows(module):
                 call.leave(module, result, error)
         finally:
@@ -103,19 +125,44 @@ class Entry(Hooks):
             return torch.ops.safeloader.unbatched(arguments[0], token, torch.is_grad_enabled()), *arguments[1:]
         return arguments
 
-    def _begin(self, module: nn.Module, arguments: Any, options: Any) -> None:
-        if (found := self._schedule.evidence(module, arguments, options)) is not None:
+    def _begin(self, module: nn.Module, arguments: Any, options: Any, may_track: bool) -> None:
+        self._calls_left = -1
+        if record.is_paused or compat.is_no_step():
+            return
+        reporter, values = self.reporter, (*arguments, *options.values()) if options else arguments
+        tensors: list[torch.Tensor] = []
+        if pending:
+            read_pending()
+        try:
+            tensors = tensors_in(values)
+            _thread.step = None if compat.is_transformed() else Step(reporter, module, tensors)
+        except Exception as fault:
+            reporter.boundary.caught(_STEPS, fault)
+        if may_track and (found := self._schedule.evidence(module, values, tensors)) is not None:
             assert _thread.frame is not None
-            _thread.call = call = Call(self.reporter, found, _thread.frame, self._schedule.payment(found))
+            _thread.call = call = Call(reporter, found, _thread.frame, self._schedule.payment(found))
             call.start(self, module, arguments, options)
 
-    def _end(self, call: Call | None, module: nn.Module, result: Any, error: BaseException | None) -> None:
+    def _end(self, call: Call | None, step: Step | None, module: Any, arguments: Any, result: Any, error: Any) -> None:
+        reporter = self.reporter
         if call is not None:
             call.finish(module, result, error)
         elif (
             isinstance(error, RuntimeError) and not isinstance(error, BatchAxisError) and compat.is_about_shapes(error)
         ):
-            add_notes(error, self.reporter.findings)  # a misread that was only warned about crashes on a short batch
+            add_notes(error, reporter.findings)  # a misread that was only warned about crashes on a short batch
+        if step is None:
+            return
+        try:
+            if error is None:
+                reporter.passed += 1
+                self._probes.watch(step, arguments, result)
+            elif failure.is_a_fault(error):
+                failure.attach(error, failure.diagnose(error, step, may_rerun=False), reporter)
+        except Exception as fault:
+            reporter.boundary.caught(_STEPS, fault)
+        if reporter.boundary.has_news:
+            reporter.flush()
 
     def remove(self) -> None:
         compiled.entries.pop(self.number, None)
@@ -126,40 +173,6 @@ compat.never_compile(Entry.before.__code__)
 compat.never_compile(Entry.after.__code__)
 
 
-def _entrances(module: nn.Module, depth: int, seen: set[int]) -> Iterator[nn.Module]:
-    """The submodules that get standing hooks. Each costs microseconds at every call, so most single layers get none."""
-    for child in module.children():
-        if id(child) in seen or compat.may_be_fused(child, ever=True) or compat.is_scripted(module):
-            continue
-        seen.add(id(child))
-        callable_ = inspect.getattr_static(child, "forward") is not nn.Module.forward
-        is_block, has_weights = next(child.children(), None) is not None, next(child.parameters(), None) is not None
-        is_near = depth < _NEAR and not (depth and isinstance(module, nn.Sequential))
-        wanted = depth == 0 if not has_weights else is_block or is_near or isinstance(child, CONVOLUTIONS)
-        wanted &= has_weights or not isinstance(module, nn.Sequential)
-        if wanted and callable_ and compat.compiled_original(child) is None:
-            yield child
-        yield from _entrances(child, depth + callable_, seen)
-
-
-def attach(root: nn.Module, reporter: Reporter) -> None:
-    """The latest guard of a module is the one that counts."""
-    _forget_an_interrupted_call()
-    for module in root.modules():
-        for earlier in hooks_on(module):
-            if isinstance(earlier, Entry):
-                earlier.remove()
-    for module in (root, *_entrances(root, 0, {id(root)})):
-        Entry(module, reporter)
-
-
-def detach(reporter: Reporter) -> None:
-    _forget_an_interrupted_call()
-    for entry in list(compiled.entries.values()):
-        if entry.reporter is reporter:
-            entry.remove()
-
-
-def _forget_an_interrupted_call() -> None:
-    if _thread.frame is not None and not is_running(_thread.frame):
+def forget_an_interrupted_call() -> None:
+    if _thread.frame is None or not is_running(_thread.frame):
         _thread.reset()

@@ -12,7 +12,7 @@ from .._core.history import Batch, Field
 from . import compat
 from .labels import MIXED, Kind, Label, at_steps, on_axes
 
-_TELLING = 6  # fewer values may rise and fall together by chance
+_TELLING = 4  # fewer values may rise and fall together by chance
 
 
 class Evidence(NamedTuple):
@@ -64,7 +64,7 @@ def _as_view(tensor: torch.Tensor, whole: torch.Size, strides: Sequence[int], ba
 
 
 def _in_field(tensor: torch.Tensor, batch: Batch, field: Field) -> _Found:
-    if batch.size is None or field.single or _hides_the_batch(tensor, batch, field):
+    if batch.size is None or field.single is not None or _hides_the_batch(tensor, batch, field):
         return _NO_BATCH
     if batch.size == 1:
         return _Found(Label(Kind.BATCH), 1) if tensor.shape == field.shape and field.shape[:1] == (1,) else _NO_BATCH
@@ -96,10 +96,11 @@ def _axes_in_copy(copy: torch.Tensor, size: int, fields: Sequence[Field]) -> lis
 
 
 def _is_rescaled(values: list[Any], line: list[Any]) -> bool:
-    """True if `values` are those of `line`, perhaps normalised."""
+    """True if `values` are those of `line`, perhaps normalised or, if there are many, a little noised."""
     if values == line or len(line) < _TELLING or isinstance(values[0], complex):
         return values == line
-    return bool(torch.tensor([values, line], dtype=torch.float64, device="cpu").corrcoef()[0, 1] > 0.9999)
+    least = 0.9 if len(line) >= 16 else 0.99 if len(line) >= 8 else 0.999999
+    return bool(torch.tensor([values, line], dtype=torch.float64, device="cpu").corrcoef()[0, 1] > least)
 
 
 def _is_recorded(tensor: torch.Tensor, batch: Batch) -> bool:
@@ -118,7 +119,12 @@ def _as_copy(tensor: torch.Tensor, copy: torch.Tensor, batches: Sequence[Batch])
     for batch in batches:
         if not (fields := [field for field in batch.fields if _could_be_copy(copy, field)]):
             continue
-        if batch.size is None or batch.size == 1 or fields[0].single or _hides_the_batch(copy, batch, fields[0]):
+        if (
+            batch.size is None
+            or batch.size == 1
+            or fields[0].single is not None
+            or _hides_the_batch(copy, batch, fields[0])
+        ):
             return _in_field(tensor, batch, fields[0])
         if axes := _axes_in_copy(copy, batch.size, fields):
             if tensor is copy:
@@ -149,7 +155,8 @@ def _locate(tensor: torch.Tensor, batches: Sequence[Batch]) -> _Found | None:
     # Before copies, since one image of 3 channels may have the sizes of a batch of 3 masks.
     if _is_like_a_sample(tensor, batches):
         return _LIKE_A_SAMPLE
-    alike = [batch for batch in held if tensor.dim() > 1 and any(field.shape == tensor.shape for field in batch.fields)]
+    alike = [batch for batch in held if any(field.shape == tensor.shape for field in batch.fields)]
+    alike = [batch for batch in alike if tensor.dim() > 1 or _is_recorded(tensor, batch)]
     return _as_copy(tensor, tensor, [*batches, *alike])
 
 
@@ -226,7 +233,7 @@ def gather(
 
 
 def _sample_shape(batch: Batch, field: Field) -> torch.Size:
-    return field.shape if batch.size is None or field.single else field.shape[1:]
+    return field.shape if batch.size is None or field.single is not None else field.shape[1:]
 
 
 def _share(tensors: Sequence[torch.Tensor], batch_size: int | None, batches: Sequence[Batch]) -> Evidence | None:

@@ -10,7 +10,22 @@ from typing import Any
 import torch
 
 from . import compat
-from .labels import FIXED, LOST, MIXED, Kind, Label, Origin, agreed, at_steps, axis_of, inner, merged, moved, spared
+from .labels import (
+    FIXED,
+    INPUT,
+    LOST,
+    MIXED,
+    Kind,
+    Label,
+    Origin,
+    agreed,
+    at_steps,
+    axis_of,
+    inner,
+    merged,
+    moved,
+    spared,
+)
 
 
 @dataclasses.dataclass
@@ -160,7 +175,7 @@ def _pick(op: Op, sample: int, axis: int) -> Label | None:
     if shape[axis] != op.size or any(axis_of(shape, step, op.size) != axis for step in label.steps):
         return None
     origin = op.origin(f"indexed {list(shape)} along the batch (getitem [{sample}] on axis {axis})")
-    return Label(Kind.ONE, frozenset({sample % op.size}), origin, label.learned)
+    return Label(Kind.ONE, frozenset({sample % op.size}), origin, label.learned, assumed=label.assumed)
 
 
 def _select(op: Op, result: torch.Size, number: int) -> Label:
@@ -220,7 +235,7 @@ def _embedding(op: Op, result: torch.Size, number: int) -> Label:
 
 def _is_apart(label: Label) -> bool:
     """It is no part of the batch: weights, or a constant that the call was not seen to make."""
-    return label.kind <= Kind.LEARNED or label == LOST
+    return label.kind <= Kind.LEARNED or label in (LOST, INPUT)
 
 
 def _step_of(samples: torch.Tensor, size: int) -> int | None:
@@ -301,10 +316,11 @@ def _product(op: Op, result: torch.Size, number: int) -> Label:
         if op.labels[other].kind is Kind.LEARNED:
             op.spare([along], operand)
         label = op.move(result, lambda axis, along=along: None if axis == along else axis, operand)  # type: ignore[misc]
-        # A factor from outside the call may be another batch only if it has as many rows. Otherwise it is a constant.
+        # An input that is not known to be a batch may be one only if it has as many rows.
         kept = [size for axis, size in enumerate(op.shapes[operand]) if axis != along][-1:]
         rows = op.shapes[other][0 if len(result) < 3 and other == pair[0] else -2 if other == pair[0] else -1]
-        labels.append(FIXED if op.labels[operand] == LOST and not {op.size, rows} & set(kept) else label)
+        is_constant = label == LOST or (label == INPUT and not {op.size, rows} & set(kept))
+        labels.append(FIXED if is_constant and op.labels[operand].kind is Kind.LOST else label)
     batches = [label for label in labels if label.kind is Kind.BATCH]
     leading = len(result) == 3 and batches and all(axis_of(result, each.likeliest, op.size) == 0 for each in batches)
     if not leading and any(label.kind in (Kind.MIXED, Kind.LOST) for label in labels):
@@ -382,7 +398,7 @@ _FAMILIES: dict[Rule, str] = {
 }
 _RULES = {name: rule for rule, names in _FAMILIES.items() for name in names.split()}
 _ROW_BY_ROW = ("cat", "bmm", "baddbmm", "nll_loss_forward")
-_BY_WORD = ("pool", "upsample", "_pad", "batch_norm", "layer_norm", "group_norm", "rms_norm")
+_BY_WORD = ("pool", "upsample", "_pad", "batch_norm", "layer_norm", "group_norm", "rms_norm", "fake_quant", "_fq_")
 
 
 @functools.cache

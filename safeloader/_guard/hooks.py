@@ -12,6 +12,8 @@ from torch import nn
 
 from . import compat
 
+# The compiler specialises on a hook's number, and would compile each of a model's identical blocks anew.
+ENTRY_KEY, LAYER_KEY = -1, -2
 _COPIERS = ("torch.jit", "torch.ao")  # they compile a module's hooks, or move them to the module that replaces it
 
 
@@ -27,9 +29,9 @@ class Hooks:
         if key is not None:
             for handle in self._handles:
                 compat.renumber(handle, key)
-        self._veils = [vars(table).get("values") or _Veil(table) for table in compat.hook_tables(module)]
-        for veil in self._veils:
-            veil.hidden.update(handle.id for handle in self._handles)
+        self._filters = [vars(table).get("values") or _CopyFilter(table) for table in compat.hook_tables(module)]
+        for each in self._filters:
+            each.hidden.update(handle.id for handle in self._handles)
 
     def before(self, module: nn.Module, arguments: Any, options: Any = None) -> Any:
         raise NotImplementedError
@@ -48,8 +50,8 @@ class Hooks:
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
-        for veil in self._veils:
-            veil.lift({handle.id for handle in self._handles})
+        for each in self._filters:
+            each.forget({handle.id for handle in self._handles})
 
 
 def hooks_on(module: nn.Module) -> list[Hooks]:
@@ -64,7 +66,7 @@ def leaving_error() -> BaseException | None:
     return error if trace and trace.tb_frame is sys._getframe(2) else None
 
 
-class _Veil:
+class _CopyFilter:
     """It lies on the table of hooks, not on the module: many classes copy or pickle themselves in their own way."""
 
     def __init__(self, table: Any) -> None:
@@ -83,7 +85,7 @@ class _Veil:
     def _reduce(self, protocol: int) -> tuple[Any, ...]:
         return collections.OrderedDict, (), None, None, self._shown()
 
-    def lift(self, keys: set[int]) -> None:
+    def forget(self, keys: set[int]) -> None:
         self.hidden -= keys
         if not self.hidden and (table := self._table()) is not None:
             for name in ("values", "__reduce_ex__"):

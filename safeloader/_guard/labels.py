@@ -25,7 +25,7 @@ class Kind(enum.IntEnum):
     LEARNED = 1  # made from parameters and constants
     ONE = 2  # made from one sample
     MIXED = 3  # samples were combined on purpose: a mean over the batch, a table of pairs
-    LOST = 4  # with no origin, it has come from outside the call
+    LOST = 4  # with no origin, it has come from outside the call: as an input if `assumed`, else as a constant
     BATCH = 5
 
 
@@ -50,7 +50,7 @@ class Label(NamedTuple):
 
 
 FIXED, LEARNED = Label(Kind.FIXED), Label(Kind.LEARNED, learned=True)
-MIXED, LOST = Label(Kind.MIXED), Label(Kind.LOST)
+MIXED, LOST, INPUT = Label(Kind.MIXED), Label(Kind.LOST), Label(Kind.LOST, assumed=True)
 
 
 def inner(shape: Shape, axis: int) -> int:
@@ -116,7 +116,9 @@ def spared(label: Label, size: int, shape: Shape, axes: Iterable[int]) -> Label:
     steps = frozenset(step for step in label.steps if not any(varies(shape, axis, step, size) for axis in axes))
     if label.kind is not Kind.BATCH or not steps:
         return label
-    return label._replace(steps=steps, likeliest=label.likeliest if label.likeliest in steps else max(steps))
+    if label.likeliest in steps:
+        return label._replace(steps=steps)
+    return label._replace(steps=steps, likeliest=max(steps), assumed=True)
 
 
 def merged(labels: Sequence[Label]) -> Label:
@@ -124,8 +126,12 @@ def merged(labels: Sequence[Label]) -> Label:
     top = max(labels, key=lambda label: label.kind, default=FIXED)
     if top.kind is Kind.BATCH:
         return LOST
+    inside = [label for label in labels if label.kind is not Kind.LOST or label.origin is not None]
+    if top.kind is Kind.LOST and max((label.kind for label in inside), default=None) is Kind.ONE:
+        return (one := merged(inside))._replace(assumed=one.kind is Kind.ONE)
     if top.kind >= Kind.MIXED:
-        return Label(top.kind, origin=next((each.origin for each in labels if is_astray(each)), None))
+        origin = next((label.origin for label in labels if is_astray(label)), None)
+        return Label(top.kind, origin=origin, assumed=origin is None and INPUT in labels)
     if top.kind is Kind.ONE and any(label.kind is Kind.ONE and label.steps != top.steps for label in labels):
         return MIXED
     return top._replace(learned=any(label.learned for label in labels))

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from . import compat
+from .hooks import Hooks
 from .where import frames, is_running
 
 _PLAIN = (torch.Tensor, nn.Parameter)
@@ -34,33 +38,40 @@ class Watcher:
     """Gives each op to `run` while `frame` is running. After Ctrl-C it lets them pass, until it is closed."""
 
     def __init__(self, run: Callable[[Any, Any, Any], Any], frame: FrameType) -> None:
-        self._run = run
+        self._run, self._depth = run, 0
+        self._outer: Any = None  # the checkpoint that the whole call is inside
         self._frame: FrameType | None = frame
         self._mode = _mode_class(compat.compiler_is_loaded())(self._watch)
 
     def call_is_running(self) -> bool:
         return self._frame is not None and is_running(self._frame)
 
+    def begin(self, module: nn.Module) -> None:
+        self._outer = compat.active_checkpoint(frames())
+        if self._outer is not None:
+            _Recomputation.of(self._outer).calls.append(weakref.ref(module))
+        self.start()
+
     def start(self) -> None:
         compat.push_mode(self._mode)
+        self._depth += 1
 
     def stop(self) -> bool:
         """False if it was not on."""
-        return compat.pop_mode(self._mode)
+        self._depth -= (was_on := compat.pop_mode(self._mode))
+        return was_on
 
     def close(self) -> None:
         self.stop()
-        self._frame, self._run, self._mode.run = None, _run_plainly, _run_plainly
+        buried.extend([self._mode] * self._depth)
+        self._frame, self._outer, self._depth = None, None, 0
+        self._run = self._mode.run = _run_plainly
 
     def _watch(self, function: Any, arguments: Any, options: Any) -> Any:
-        if not compat.is_op(function):
+        if not compat.is_op(function) or not self.call_is_running() or any(map(is_lazy, operands(arguments))):
             return function(*arguments, **options)
-        for frame in frames():
-            if frame is self._frame:
-                break
-            compat.wrap_recomputation(frame, _Recomputation)
-        else:
-            return function(*arguments, **options)
+        if (checkpoint := compat.active_checkpoint(frames())) is not None and checkpoint is not self._outer:
+            _Recomputation.of(checkpoint).is_whole = True
         if compat.is_composite(function) and all(
             type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
             for tensor in operands(arguments)
@@ -73,18 +84,53 @@ class Watcher:
         return self._run(function, arguments, options)
 
 
+buried: list[Any] = []  # the modes of interrupted calls that could not be taken off, as someone else's lay on top
+
+
+def sweep() -> None:
+    buried[:] = [mode for mode in reversed(buried) if not compat.pop_mode(mode)][::-1]
+
+
 class _Recomputation:
     """Some ops save other tensors under any mode. So what was checkpointed under one is run again under one."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
+        self.is_whole = False
+        self.calls: list[weakref.ref[nn.Module]] = []  # or else the tracked calls inside it
+
+    @classmethod
+    def of(cls, checkpoint: Any) -> _Recomputation:
+        if not isinstance(checkpoint.recompute_fn, cls):
+            checkpoint.recompute_fn = cls(checkpoint.recompute_fn)
+        return checkpoint.recompute_fn
 
     def __call__(self, *arguments: Any) -> Any:
-        compat.push_mode(mode := _mode_class(compat.compiler_is_loaded())(_run_plainly))
+        mode = _mode_class(compat.compiler_is_loaded())(_run_plainly)
+        calls = collections.Counter(module for each in self.calls if (module := each()) is not None)
+        hooks = [_UnderAMode(module, mode, number) for module, number in calls.items() if not self.is_whole]
+        if self.is_whole:
+            compat.push_mode(mode)
         try:
             return self._function(*arguments)
         finally:
             compat.pop_mode(mode)
+            for each in hooks:
+                each.remove()
+
+
+class _UnderAMode(Hooks):
+    def __init__(self, module: nn.Module, mode: Any, calls: int) -> None:
+        self._mode, self._calls = mode, calls
+        super().__init__(module)
+
+    def before(self, module: nn.Module, arguments: Any, options: Any = None) -> None:
+        self._calls -= 1
+        if self._calls >= 0:
+            compat.push_mode(self._mode)
+
+    def after(self, module: nn.Module, arguments: Any, result: Any) -> None:
+        compat.pop_mode(self._mode)
 
 
 @functools.cache

@@ -9,12 +9,13 @@ from collections.abc import Iterable
 from torch import nn
 
 from .._core.boundary import Boundary, not_checked
-from .._core.errors import BatchAxisError
+from .._core.errors import BatchAxisError, SafeLoaderError
 from .._core.findings import Finding, amend
 from .._core.journal import Journal
 from .._core.options import Options
 from . import compat
 from .blindness import Blindness
+from .growth import Growth
 from .labels import Origin
 from .rules import CONVOLUTIONS, SEQUENCE_LAYERS, Verdict
 from .where import current_function, current_line
@@ -22,13 +23,13 @@ from .where import current_function, current_line
 _SPEAK_FOR_THEMSELVES = (*CONVOLUTIONS, *SEQUENCE_LAYERS, nn.Linear)
 
 
-def _spoken(name: str) -> str:
+def spoken(name: str) -> str:
     return f"layer {name}" if name[0].isdigit() else name
 
 
 def add_notes(error: BaseException, findings: Iterable[Finding]) -> None:
     for finding in findings:
-        if finding.check != "not-checked":
+        if finding.check not in ("not-checked", "out-of-range", "step", "non-finite-step"):
             vars(error).setdefault("__notes__", []).append(f"safeloader: {finding.check}: {finding}")
 
 
@@ -40,7 +41,10 @@ class Reporter:
         self.has_taken_batches = False
         self.takes_single_images = False
         self.boundary = Boundary()
-        self.blindness = Blindness(self.journal, options)
+        self.blindness, self.growth = Blindness(self.journal, options), Growth()
+        self.has_weights = next(root.parameters(), None) is not None
+        self.passed = 0  # how many outermost calls have returned
+        self.watches_values = "non-finite-step" not in options.ignore
 
     @property
     def findings(self) -> list[Finding]:
@@ -64,8 +68,20 @@ class Reporter:
             f"the guard lost the batch axis in {origin.text}, so most of the model's weights are not checked",
             "to check the layers after it, guard that part of the model by itself and call it once on a batch",
         )
-        if not self.findings:  # after a misread, or a compiled part, the loss is no news
+        if not any(
+            each.check != "non-finite-step" for each in self.findings
+        ):  # after a misread, or a compiled part, the loss is no news
             self.journal.warn_once(amend(finding, at=origin.line), self.options, "lost")
+
+    def non_finite(self, finding: Finding, partners: Iterable[Reporter]) -> None:
+        """One warning serves for a model and its loss. A guard that enforces the check goes on raising."""
+        for other in partners:
+            other.watches_values &= finding.check in other.options.enforce
+        finding = amend(finding, action="delivered")
+        if (enforced := self.options.enforced(finding)).action == "raised":
+            raise SafeLoaderError(self.journal.record([enforced], self.options)[0])
+        self.watches_values = False
+        self.journal.warn_once(finding, self.options)
 
     def flush(self) -> None:
         """Say which of the guard's own steps have failed."""
@@ -85,7 +101,7 @@ class Reporter:
         root = self.root()
         names = {compat.identity(each): name for name, each in root.named_modules()} if root is not None else {}
         name, kind = names.get(compat.identity(module)), type(module).__name__
-        subject = f"{_spoken(name)} ({kind})" if name else kind
+        subject = f"{spoken(name)} ({kind})" if name else kind
         function = current_function() or verdict.function
         if function and not isinstance(module, _SPEAK_FOR_THEMSELVES):
             subject = f"{function} in {subject}"
@@ -96,7 +112,7 @@ class Reporter:
                 if last.out_channels == size and getattr(module, "in_channels", None) == size:
                     advice.insert(
                         1,
-                        f"{_spoken(last_name or kind)} has out_channels={size}, the batch size too; it likely needs 1",
+                        f"{spoken(last_name or kind)} has out_channels={size}, the batch size too; it likely needs 1",
                     )
         advice.append(f'if this is meant, pass ignore="{verdict.check}" to guard')
         return Finding(
@@ -109,3 +125,6 @@ class Reporter:
             origin=origin and f"{origin.text}{f' at {origin.line}' if origin.line else ''}",
             help=tuple(advice),
         )
+
+
+guards: weakref.WeakSet[Reporter] = weakref.WeakSet()  # those that are on

@@ -323,6 +323,6 @@ def one_sample_output(outputs: Sequence[tuple[torch.Tensor, Label]], size: int) 
     advice = "on [N, T, F], the last step is out[:, -1]; out[-1] is the last sample"
     return (
         Verdict("one-sample-output", problem, typed(tensor), (advice,), "warning", label.origin)
-        if label.learned
+        if label.learned and not label.assumed
         else None
     )

@@ -19,6 +19,7 @@ _CREDITS, _TRACKED = 16, 8
 _MOST_KINDS = 32
 _MOST_RENEWALS = 16  # a new loader renews the credits, and some programs make one at every step
 
+_rank = torch.Tensor.dim
 _Kind = tuple[Any, ...]
 
 
@@ -29,17 +30,14 @@ class Schedule:
         self._renewals: dict[_Kind, int] = {}
         self._kind: _Kind = ()
 
-    def evidence(self, module: nn.Module, arguments: Any, options: Any) -> Evidence | None:
+    def evidence(self, module: nn.Module, values: Any, tensors: list[torch.Tensor]) -> Evidence | None:
         """None for a call that is not to be tracked."""
         reporter, found = self._reporter, None
-        values = (*arguments, *options.values()) if options else arguments
-        kind = _kind_of(module, values)
+        kind = history.generation, module.training, torch.is_grad_enabled(), not history.live, *map(_rank, tensors[:4])
         has_credit = self._spent.get(kind, 0) < _CREDITS
-        # Checkpointing calls layers again in the backward pass, cut off from the batch that they came with.
-        if not (has_credit or reporter.blindness.is_watching) or compat.in_backward() or compat.is_being_recorded():
+        if not (has_credit or reporter.blindness.is_watching):
             return None
         with reporter.boundary.around("the guard's search for the batch"):
-            tensors = history.tensors_in(values)
             if has_credit and not compat.is_transformed() and (kind in self._spent or self._admit(kind)):
                 self._spent[kind] = self._spent.get(kind, 0) + 1
                 self._kind, found = (
@@ -64,9 +62,3 @@ class Schedule:
         self._spent = {other: spent for other, spent in list(self._spent.items()) if other[0] == generation}
         self._spent[kind] = _CREDITS if count > _MOST_RENEWALS else 0
         return count <= _MOST_RENEWALS
-
-
-def _kind_of(module: nn.Module, values: Any) -> _Kind:
-    ranks = [value.dim() for value in values if isinstance(value, torch.Tensor)]
-    ranks = ranks or [tensor.dim() for tensor in history.tensors_in(values)[:4]]
-    return history.generation, module.training, torch.is_grad_enabled(), bool(history.live), *ranks

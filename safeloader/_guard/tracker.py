@@ -12,13 +12,14 @@ from .._core.boundary import Boundary
 from .._core.history import tensors_in
 from . import compat, flow, rules
 from .evidence import Evidence
-from .labels import FIXED, LEARNED, LOST, MIXED, Kind, Label, Origin, is_astray, merged, moved, spared
-from .ledger import Ledger
+from .label_table import LabelTable
+from .labels import FIXED, INPUT, LEARNED, LOST, MIXED, Kind, Label, Origin, is_astray, merged, moved, spared
 from .mode import operands
 from .rules import Scene, Verdict
 from .where import current_line, in_loss_function, site
 
 _TRACKING = "part of the guard's tracking of the batch axis"
+_UNSEEN = "code that it cannot see into, such as NumPy or a compiled function"
 _JOINING = ("cat", "stack", "copy")  # they may put single samples together again
 _WEIGHTED = ("convolution", "linear", "mm", "addmm", "bmm", "baddbmm", "embedding", "_transformer_encoder_layer_fwd")
 
@@ -32,9 +33,10 @@ class Tracker:
 
     def __init__(self, evidence: Evidence, report: Callable[[Verdict], None], boundary: Boundary) -> None:
         self.scene = Scene(evidence.size, evidence.guessed, evidence.shuffled)
-        self.saw_a_batched_convolution = False
+        self.saw_a_batched_convolution = self._has_picked = False
+        self._is_counted = False  # the weights of the layer that is running
         self._report, self._boundary = report, boundary
-        self._labels = Ledger(evidence.size)
+        self._labels = LabelTable(evidence.size)
         self.label = self._labels.get
         self._weights: dict[Origin | None, int] = {}  # how many were used after each loss of the axis, and with it
         for tensor, label in evidence.inputs:
@@ -42,6 +44,16 @@ class Tracker:
 
     def close(self) -> None:
         self._report = lambda verdict: None
+
+    def note_inputs(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if not self._labels.knows(tensor):
+                self._labels[tensor] = INPUT
+
+    def _note_if_unseen(self, tensor: torch.Tensor, shape: torch.Size) -> None:
+        """One of the batch's size that no op was seen to make has come from NumPy, a subclass or compiled code."""
+        if len(shape) > 1 and self.scene.size in shape[:2] and not self._labels.knows(tensor):
+            self._labels[tensor] = Label(Kind.LOST, origin=Origin(_UNSEEN, current_line(), None))
 
     def note_weights(self, module: nn.Module) -> None:
         """Those of a replica, of `functional_call` and of `weight_norm` are plain tensors."""
@@ -51,6 +63,8 @@ class Tracker:
                 compat.is_replica(module) or any(other.startswith(f"{name}_") for other in parameters)
             ):
                 self._labels[value] = LEARNED
+            elif isinstance(value, torch.Tensor) and not self._labels.knows(value):
+                self._labels[value] = LOST
         for buffer in module.buffers(recurse=False):
             self._labels[buffer] = FIXED
         for parameter in parameters.values():
@@ -62,10 +76,14 @@ class Tracker:
         with self._boundary.around(_TRACKING):
             tensors = operands(arguments) + operands(value for name, value in options.items() if name != "out")
             shapes = [torch.Size() if tensor.is_nested else tensor.shape for tensor in tensors]
+            if tensors:
+                data = compat.op_name(function) == "addmm"  # its bias comes first
+                self._note_if_unseen(tensors[data], shapes[data])
             labels = [self.label(tensor) for tensor in tensors]
             op = flow.Op(function, arguments, options, tensors, shapes, labels, self.scene.size, _origin)
-            if op.name in _WEIGHTED:
-                self._count(labels, sum(shape.numel() for shape, each in zip(shapes, labels) if each == LEARNED))
+            if op.name in _WEIGHTED and not self._is_counted:
+                weights = sum(shape.numel() for shape, each in zip(shapes, labels) if each == LEARNED)
+                self._count(labels, weights, is_safe=tensors[0].is_nested)
             verdict = self._judge(op)
         if verdict is not None:
             self._report(verdict)
@@ -80,8 +98,9 @@ class Tracker:
             self._boundary.caught(_TRACKING, error)
         return result
 
-    def _count(self, labels: list[Label], weights: int) -> None:
-        if any(label.kind in (Kind.BATCH, Kind.ONE) for label in labels):
+    def _count(self, labels: list[Label], weights: int, is_safe: bool) -> None:
+        """`is_safe` is for packed and nested sequences, whose batch cannot be misread."""
+        if is_safe or any(label.kind in (Kind.BATCH, Kind.ONE) for label in labels):
             self._weights[None] = self._weights.get(None, 0) + weights
         elif origin := next((label.origin for label in labels if is_astray(label)), None):
             self._weights[origin] = self._weights.get(origin, 0) + weights
@@ -109,12 +128,16 @@ class Tracker:
         is_ruled = has_batch or op.name.endswith("_like") or op.name.startswith("new_") or op.name in _JOINING
         rule = flow.rule_for(op.function) if is_ruled else None
         # Compiled code fills empty tensors where no mode can see it.
-        default = LOST if op.name in ("empty", "empty_strided") else merged(op.labels)
-        if default.kind is Kind.LOST and op.name in ("select", "unbind") and op.axis() == 0:
+        default = merged(op.labels)
+        if op.name in ("empty", "empty_strided"):
+            is_batch = op.name == "empty_strided" and self.scene.size in outputs[0].shape[:2]
+            default = Label(Kind.LOST, origin=Origin(_UNSEEN, current_line(), None)) if is_batch else LOST
+        if default.kind is Kind.LOST and default != LOST and op.name in ("select", "unbind") and op.axis() == 0:
             default = default._replace(kind=Kind.MIXED)  # probably one sample, whose channels are not the batch
         has_samples = has_batch or any(label.kind is Kind.ONE for label in op.labels)
         for number, output in enumerate(outputs):
             label = LOST if output.is_nested else rule(op, output.shape, number) if rule else default
+            self._has_picked |= label.kind is Kind.ONE
             if has_samples and label.kind in (Kind.LOST, Kind.MIXED) and label.origin is None:
                 label = Label(label.kind, origin=Origin(op.name, current_line(), None))
             if compat.mutates(op.function) and op.tensors and output is op.tensors[0]:
@@ -137,7 +160,10 @@ class Tracker:
             elif isinstance(module, rules.SEQUENCE_LAYERS) and not self.scene.guessed and self.scene.size > 1:
                 like, mixed = rules.sequence_inputs(module, arguments, options) or (None, None)
                 if isinstance(module, nn.RNNBase) and (data := tensors_in(like)):  # its kernels have no rule
-                    self._count([self.label(data[0])], sum(each.numel() for each in module.parameters()))
+                    self._note_if_unseen(data[0], data[0].shape)
+                    weights = sum(each.numel() for each in module.parameters())
+                    self._count([self.label(data[0])], weights, is_safe=data[0] is not like)
+                    self._is_counted = True
                 if isinstance(mixed, torch.Tensor) and (label := self.label(mixed)).kind is Kind.BATCH:
                     verdict = _softened(rules.sequence_layer(module, mixed, label, self.scene), [label])
                     if verdict is not None:
@@ -154,10 +180,12 @@ class Tracker:
         if size == 1:  # harmless unless torch is about to refuse it
             wrong = module.in_channels > 1 and self.label(tensor).kind is Kind.BATCH and not self.scene.guessed
         else:
-            wrong = self.label(tensor).kind is Kind.LOST and module.groups != size
+            is_sample = self._has_picked or compat.is_mapped()
+            wrong = self.label(tensor).kind is Kind.LOST and module.groups != size and not is_sample
         return rules.unbatched_convolution(tensor, tensor.shape, size, self.scene.guessed) if wrong else None
 
     def after_layer(self, module: Any, like: Any, result: Any) -> None:
+        self._is_counted = False
         with self._boundary.around(_TRACKING):
             if like is not None and isinstance(module, nn.RNNCellBase):  # its gates are summed in place
                 for state in tensors_in(result):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -26,16 +26,23 @@ def is_running(wanted: FrameType) -> bool:
     return frame is not None
 
 
+def is_plumbing(frame: FrameType) -> bool:
+    code, module = frame.f_code, frame.f_globals.get("__name__", "")
+    return is_ours(code.co_filename) or module.startswith(_PLUMBING) or code.co_name == "__torch_function__"
+
+
 def _callers() -> Iterator[FrameType]:
-    for frame in frames():
-        code, module = frame.f_code, frame.f_globals.get("__name__", "")
-        if not (is_ours(code.co_filename) or module.startswith(_PLUMBING) or code.co_name == "__torch_function__"):
-            yield frame
+    return (frame for frame in frames() if not is_plumbing(frame))
+
+
+def line_among(steps: Iterable[tuple[FrameType, int]]) -> str | None:
+    """The innermost of these lines that is the user's, or else that is not torch's."""
+    outside = [step for step in steps if step[0].f_globals.get("__name__", "").partition(".")[0] != "torch"]
+    return users_line((frame.f_code.co_filename, number, frame.f_code.co_name) for frame, number in outside)
 
 
 def current_line() -> str | None:
-    outside = (frame for frame in _callers() if not frame.f_globals.get("__name__", "").startswith("torch."))
-    return users_line((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) for frame in outside)
+    return line_among((frame, frame.f_lineno) for frame in _callers())
 
 
 def current_function() -> str | None:

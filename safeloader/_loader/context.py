@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.utils.data import default_collate
 from .._checks.drift import DriftWatch
 from .._checks.inspector import Inspector
 from .._checks.mismatch import ShapeCensus
+from .._core import history
 from .._core.boundary import Boundary
 from .._core.faults import Fault
 from .._core.fields import FieldPath, Layout
@@ -20,6 +22,7 @@ from .._workers.buffers import Pool
 from .._workers.status import WorkerStatus
 from .._workers.transport import Sender
 from .link import Link
+from .notes import CollateWatch
 from .replacements import Replacements
 from .result import BatchResult
 from .stacker import Stacker
@@ -46,6 +49,14 @@ class FetchContext:
         self.default = self.link.batched and self.link.collate is default_collate
         self.stacker = Stacker(self.options, self.pool)
         self.survey: Survey = []
+
+    @property
+    def is_guarded(self) -> bool:
+        return self.link.is_guarded or history.is_read
+
+    @functools.cached_property
+    def collate_watch(self) -> CollateWatch:
+        return CollateWatch(self.link.collate)
 
     def may_replay(self, raising: bool) -> bool:
         """A worker runs ahead of the training loop, which may stop before it gets to this batch's error."""

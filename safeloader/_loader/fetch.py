@@ -29,6 +29,7 @@ from .assemble import assemble, passed
 from .context import FetchContext
 from .gather import Gather
 from .link import Link
+from .notes import with_sources
 from .plan import Unplanned
 from .replacements import Replacements
 from .rescue import prepared
@@ -120,6 +121,8 @@ class Fetcher:
         with self._lock:
             result = assemble(context, batch)
         result.snapshot = snapshot
+        if context.is_guarded:
+            result.notes = with_sources(result, batch)
         return result
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from torch.utils.data import default_collate, default_convert
 
 from .._checks.handles import Handle
+from .._core import history
 from .._core.options import Options
 from .._workers.buffers import Pool
 from .._workers.status import IDLE, NEVER, NOT_YET, TURN, StatusTable, WorkerStatus
@@ -37,6 +38,7 @@ class Link:
     persistent: bool = False
     handles: list[Handle] = dataclasses.field(default_factory=list)
     pool: Pool | None = None
+    is_guarded: bool = dataclasses.field(default_factory=lambda: history.is_read)  # a spawned worker cannot see that
     _status: WorkerStatus | None = None
 
     def __call__(self, samples: Any) -> Any:

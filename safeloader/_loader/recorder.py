@@ -31,6 +31,8 @@ _RANKS = (
     "use safeloader.exclude before the split, or gather objects"
 )
 
+_NO_NOTES = history.FetchNotes()
+
 
 class EpochRecorder:
     """One epoch of one loader."""
@@ -41,7 +43,9 @@ class EpochRecorder:
         """`in_order` means that the loop may take a batch's place for its samples' indices."""
         self._journal, self._history, self._in_order = state.journal, state.history, in_order
         self._options, self._steadiness, self._owes_a_total = options, state.steadiness, False
-        self._stop = history.started(state.history, self) if dataset is not None else lambda: None
+        self._stop = (
+            history.started(state.history, self, dataset, options.source) if dataset is not None else lambda: None
+        )
         self._comparison = Comparison()
         self.boundary = Boundary()
         self.batches = start.batch
@@ -73,7 +77,11 @@ class EpochRecorder:
 
     def remember(self, result: BatchResult, batched: bool, shuffled: bool) -> None:
         try:
-            self._history.add(result.batch, result.size if batched else None, result.stacked, shuffled)
+            samples = None
+            if history.is_read:
+                where = self.epoch.number, self.batches - 1, result.worker
+                samples = history.Samples(self._history.facts, result.keys, *where, result.notes or _NO_NOTES)
+            self._history.add(result.batch, result.size if batched else None, result.stacked, shuffled, samples)
         except Exception as error:
             self.boundary.caught("the record of batches that the guard reads", error)
 
@@ -97,6 +105,7 @@ class EpochRecorder:
 
     def finish(self) -> None:
         self._stop()
+        history.note_end()
         self.warn([*self._comparison.at_end(), *self.boundary.take()])
         self.epoch.close()
 

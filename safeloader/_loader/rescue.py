@@ -99,6 +99,8 @@ class CarefulBatch:
             # The collate may sort the list or pop from the samples, and we may need them again.
             batch.samples = [copy_containers(sample) for sample in batch.samples]
             kept = {entry: batch.samples[entry] for entry in kept}
+        is_watched = context.is_guarded and not context.default and context.link.batched
+        given = [copy_containers(sample) for sample in samples] if is_watched else None
         try:
             if stacked is not None:
                 made = stacked[0]
@@ -107,6 +109,9 @@ class CarefulBatch:
         except Exception as error:
             return self._blame(kept, error)
         result.keys, result.size = keys, max(len(samples), 1)
+        if given is not None:
+            with context.boundary.around("the record of batches that the guard reads"):
+                result.notes = context.collate_watch.notes(given, made)
         if stacked is not None and kept:
             context.census.add(stacked[1].key, len(kept))
             self._faults += context.inspect_layout(result, stacked[1].layout, stacked[1].declared)

@@ -12,6 +12,7 @@ from .._checks.drift import Shapes
 from .._checks.workers import WorkerSnapshot
 from .._core.errors import Cause
 from .._core.findings import Finding
+from .._core.history import FetchNotes
 from .._core.text import error_text
 from . import compat
 
@@ -30,6 +31,7 @@ class BatchResult:
     snapshot: WorkerSnapshot | None = None
     worker: int | None = None
     device: str | None = None
+    notes: FetchNotes | None = None
 
     def pin_memory(self) -> BatchResult:
         """Called by torch's pinning, which would otherwise pass an unknown object through unpinned."""

@@ -10,12 +10,11 @@ from typing import Any, TypeVar
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from .._core.boundary import not_checked
-from .._core.datasets import identity, is_table, plain_key, without_subsets
+from .._core.datasets import identity, is_table, listed_file, plain_key, without_subsets
 from .._core.findings import Finding
 from .._core.journal import Journal
 from .._core.options import Options
 from .._core.text import brief, clean, count
-from .._diagnose import files
 from . import stored
 from .data import indices_in
 from .report import Report
@@ -140,7 +139,7 @@ def _without_files(dataset: Any, kept: list[int], about: dict[str, Any], finding
     real = str(about.get("real_folder"))
     inside = [os.path.relpath(finding.file, str(about["folder"])) for finding in findings if finding.file]
     bad = {os.path.realpath(os.path.join(real, file)) for file in inside}
-    paths = [source.path for place in kept if (source := files.from_folder(dataset, place))]
+    paths = [path for place in kept if (path := listed_file(dataset, place))]
     if len(paths) < len(kept):
         raise ValueError("the report is about a folder, and this dataset does not show its files: scan the dataset")
     folders = {os.path.realpath(folder) + os.sep for folder in set(map(os.path.dirname, paths))}

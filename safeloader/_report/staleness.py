@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from .._core.boundary import not_checked
-from .._core.datasets import length, spread
+from .._core.datasets import length, listed_file, spread
 from .._core.fields import leaves
 from .._core.findings import Finding
 from .._core.foreign import may_fail
@@ -56,10 +56,10 @@ def changed_file(dataset: Any, findings: list[Finding]) -> str | None:
     for index, finding in named.items():
         if finding.evidence == "source" and not os.path.exists(finding.file or ""):
             continue  # it may be any label
-        if (source := files.from_folder(dataset, index)) is None:
+        if (path := listed_file(dataset, index)) is None:
             hidden += [finding] if finding.check != "worker-stalled" else []
-        elif finding.evidence != "exception" and not _is_among(finding, [source]):
-            return _change(finding, source)
+        elif finding.evidence != "exception" and not _is_among(finding, [Source(path)]):
+            return _change(finding, Source(path))
         elif finding.evidence == "exception":
             hidden.append(finding)
     if not hidden:

@@ -34,8 +34,8 @@ def test_the_demo_needs_no_optional_package(tmp_path):
     code = f"{hide}; sys.argv[1:] = ['demo']; import runpy; runpy.run_module('safeloader', run_name='__main__')"
     result = python("-c", code, cwd=tmp_path, PYTHONIOENCODING="ascii", SAFELOADER_MODE="off")
     assert result.returncode == 0
-    assert result.stdout.count("With DataLoader") == result.stdout.count("Error: sample") + 1 == 5
-    for words in ("stack expects", "as 32 channels", "self.x[i]", "0141.npy", "return 911", "r913.npy"):
+    assert result.stdout.count("With DataLoader") == result.stdout.count("Error: sample") + 2 == 6
+    for words in ("stack expects", "as 32 channels", "self.x[i]", "0141.npy", "return 911", "r913.npy", "0193.npy"):
         assert words in result.stdout
     assert list(tmp_path.iterdir()) == []
 
@@ -127,3 +127,28 @@ def test_run_passes_the_status_on_and_says_if_nothing_was_covered(tmp_path):
     result = python("-m", "safeloader", "run", "train.py", cwd=tmp_path)
     assert result.returncode == 7
     assert "covered 0 loaders" in result.stderr
+
+
+UNEDITED = """
+import torch
+from torch import nn
+samples = [(torch.rand(5 if i == 9 else 6), 17 if i == 45 else 0) for i in range(64)]
+loader = torch.utils.data.DataLoader(samples, 8)
+model, loss = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 4)), nn.CrossEntropyLoss()
+for x, y in loader:
+    loss(model(x), y).backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--guard", "--on-error", "drop"], ["sample 9 has shape", "sample 45 has the value 17", "guarded 2 modules"]),
+        (["--schema", "('N', 'int[] in 0..3')", "--on-error=replace"], ["sample 45 has the value 17, expected"]),
+        (["--schema", "CHW"], ["CxHxW"]),
+    ],
+)
+def test_run_takes_a_guard_a_schema_and_a_policy(flags, words, tmp_path):
+    (tmp_path / "train.py").write_text(UNEDITED)
+    result = python("-m", "safeloader", "run", *flags, "train.py", cwd=tmp_path)
+    assert [each for each in words if each not in result.stderr] == []

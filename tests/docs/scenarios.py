@@ -57,6 +57,15 @@ def step(shape, forward, prepare=lambda model: model, **layers):
     prepare(model)(*next(iter(SafeDataLoader(TensorDataset(torch.rand(32, *shape), torch.rand(32)), 32))))
 
 
+def train(model, odd, size=200):
+    guard(model)
+    guard(loss := nn.CrossEntropyLoss())
+    samples = [(torch.rand(4), i % 10) for i in range(size)]
+    samples[141] = odd(*samples[141])
+    for x, y in SafeDataLoader(samples, 32):
+        loss(model(x), y).backward()
+
+
 def not_blank(tile):
     return tile.any()
 
@@ -102,6 +111,11 @@ SCENARIOS = {
     ),
     "softmax-over-batch": lambda: step((10,), lambda m, x, y: m.out(x), out=nn.Softmax(0)),
     "one-sample-output": lambda: step((90, 4), lambda m, x, y: m.rnn(x)[0][-1], rnn=nn.GRU(4, 8, batch_first=True)),
+    "out-of-range": lambda: train(nn.Linear(4, 10), lambda x, y: (x, -1)),
+    "step": lambda: train(nn.Sequential(nn.Linear(4, 10), nn.BatchNorm1d(10)), lambda x, y: (x, y), 161),
+    "non-finite-step": lambda: train(
+        Net(lambda m, x: m.distance(x).square().sqrt(), distance=nn.Linear(4, 10, bias=False)), lambda x, y: (x * 0, y)
+    ),
     "not-checked": lambda: step((4,), lambda m, x, y: x + 1, lambda model: torch.compile(model, backend="eager")),
 }
 
@@ -111,7 +125,7 @@ def message(check):
     with warned() as findings:
         try:
             SCENARIOS[check]()
-        except SafeLoaderError as error:
+        except (SafeLoaderError, IndexError, ValueError) as error:
             findings.append(error.finding)
     assert findings[0].check == check
     lines = [

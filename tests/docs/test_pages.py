@@ -66,8 +66,8 @@ def test_each_recipe_catches_its_dirt(name, dirt):
 def test_the_before_and_after_are_the_demos(capsys):
     main(["demo"])
     printed = capsys.readouterr().out
-    before, after = re.findall(r"```text\n(.*?)```", PAGES[0].read_text("utf-8"), re.DOTALL)
-    assert all(line in printed for line in (before + after).splitlines())
+    before, after, note = re.findall(r"```text\n(.*?)```", PAGES[0].read_text("utf-8"), re.DOTALL)
+    assert all(line in printed for line in (before + after + note).splitlines())
 
 
 @pytest.mark.parametrize("check", CHECKS)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 from examples import Net, warned
@@ -202,3 +203,29 @@ def test_batches_that_were_fetched_long_before():
     batches = SafeDataLoader(samples, B, ignore="drift")
     first, *_ = [batch.clone() for batch in batches]
     assert checks(nn.LSTM(3, 3), [[first]]) == ["batch-as-time"]
+
+
+MEAN = torch.rand(B, 1, 1)
+ONE_BY_ONE = {
+    "a constant": lambda image: image - MEAN,
+    "a canvas": lambda image: filled(torch.empty(B, 9, 9), (..., slice(7), slice(7)), image),
+    "noise": lambda image: image * torch.empty(image.shape).uniform_(),
+}
+
+
+@pytest.mark.parametrize("name", ONE_BY_ONE)
+def test_samples_with_as_many_channels_as_the_batch_has_samples(name):
+    model = Net(lambda m, x: torch.stack([m.conv(ONE_BY_ONE[name](image)) for image in x]), conv=nn.Conv2d(B, 2, 3))
+    assert checks(model, loader((B, 7, 7))) == []
+
+
+def test_a_trip_through_numpy_is_said_to_lose_the_batch():
+    model = Net(lambda m, x: m.rnn(torch.from_numpy(x.numpy() * 2)), rnn=nn.LSTM(5, 3))
+    assert checks(model, loader((9, 5))) == ["not-checked"]
+
+
+def test_packed_sequences_need_no_following():
+    def run(model, x):
+        return model.head(model.rnn(pack_padded_sequence(x, [3, 9, 5, 2], True, enforce_sorted=False))[1][-1])
+
+    assert checks(Net(run, rnn=nn.GRU(5, 3), head=nn.Linear(3, 2)), loader((9, 5))) == []

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from examples import Net, warned
 from safeloader import BatchAxisError, SafeDataLoader, guard
@@ -182,3 +183,68 @@ def test_a_guarded_loss_inside_a_guarded_model_keeps_its_own_options():
     with warned():
         model(torch.rand(B, 4))
     assert ([finding.check for finding in inner.findings], outer.findings) == (["loss-broadcast"], [])
+
+
+@pytest.mark.parametrize("name", ["quantile", "ctc"])
+def test_a_checkpoint_around_the_whole_guarded_call(name):
+    plain, x = Net(lambda m, x: TAILS[name](m.layer(x)).exp(), layer=nn.Linear(5, 5)), torch.rand(B, 5)
+    guard(guarded := copy.deepcopy(plain), batch_size=B)
+    for model in (plain, guarded):
+        checkpoint(lambda x, m=model: m(x).flatten().quantile(0.5), x, use_reentrant=False).backward()
+    torch.testing.assert_close(guarded.layer.weight.grad, plain.layer.weight.grad)
+
+
+def test_blocks_whose_forward_is_compiled_do_not_each_compile_anew():
+    torch.compiler.reset()
+    blocks = [Net(lambda m, x: m.layer(x).relu(), layer=nn.Linear(4, 4)) for _ in range(12)]
+    for block in blocks:
+        block.run = blocks[0].run
+        block.forward = torch.compile(block.forward, fullgraph=True, backend="eager")
+    guard(model := nn.Sequential(*blocks), batch_size=B)
+    with warned():
+        assert all(model(torch.rand(B, 4)).shape == (B, 4) for _ in range(3))
+
+
+def test_another_mode_on_top_of_an_interrupted_call():
+    def interrupt(model, x):
+        raise KeyboardInterrupt
+
+    handle = guard(model := Net(interrupt), batch_size=B)
+    with pytest.raises(KeyboardInterrupt):
+        model(torch.rand(B, 4))
+    model.run = lambda m, x: x
+    with FlopCounterMode(display=False):
+        model(torch.rand(B, 4))
+    handle.remove()
+    assert torch._C._len_torch_dispatch_stack() == 0
+
+
+def test_lazy_layers():
+    guard(model := nn.Sequential(nn.LazyLinear(4), nn.LSTM(4, 3)), batch_size=B)
+    with pytest.raises(BatchAxisError, match="time steps"):
+        model(torch.rand(B, 9, 5))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_an_rnn_under_autocast_and_inference_mode_is_unchanged(nested):
+    plain, x = nn.GRU(6, 6, batch_first=True), torch.rand(4, 5, 6)
+    plain = nn.Sequential(plain) if nested else plain
+    guard(guarded := copy.deepcopy(plain), batch_size=4)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        assert torch.equal(guarded(x)[0], plain(x)[0])
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: nn.LSTM(4, 4, batch_first=True), lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)]
+)
+def test_a_deep_layer_that_the_loop_calls_itself(make):
+    guard(nn.Sequential(nn.Sequential(nn.Sequential(layer := make()))), batch_size=B)
+    with pytest.raises(BatchAxisError, match="time steps"):
+        layer(torch.rand(B, 9, 4).transpose(0, 1))
+
+
+def test_parts_that_are_never_entered_give_their_hooks_up():
+    guard(model := Net(lambda m, x: m.body(x), body=nn.Linear(4, 4), extra=nn.Linear(4, 4)), batch_size=B)
+    for _ in range(20):
+        model.extra(model(torch.rand(B, 4)))
+    assert (len(model.body._forward_pre_hooks), len(model.extra._forward_pre_hooks)) == (0, 1)

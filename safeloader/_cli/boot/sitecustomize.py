@@ -14,8 +14,8 @@ from typing import Any
 _MODULE = "torch.utils.data.dataloader"
 
 
-def _patch(loader_class: Any) -> None:
-    stock = loader_class.__setattr__
+def _patch(loader_class: Any, iterator_class: Any) -> None:
+    stock, stock_start = loader_class.__setattr__, iterator_class.__init__
 
     # Every loader sets `collate_fn`, even one such as StatefulDataLoader that never calls `DataLoader.__init__`.
     def set_attribute(self: Any, name: str, value: Any) -> None:
@@ -25,7 +25,13 @@ def _patch(loader_class: Any) -> None:
 
             cover(self)
 
-    loader_class.__setattr__ = set_attribute
+    def start(self: Any, *arguments: Any, **options: Any) -> None:
+        from safeloader._cli.run import guard_models
+
+        guard_models()
+        stock_start(self, *arguments, **options)
+
+    loader_class.__setattr__, iterator_class.__init__ = set_attribute, start
 
 
 class _Finder:
@@ -37,7 +43,7 @@ class _Finder:
 
         def execute_and_patch(module: Any) -> None:
             execute(module)
-            _patch(module.DataLoader)
+            _patch(module.DataLoader, module._BaseDataLoaderIter)
 
         spec.loader.exec_module = execute_and_patch
         return spec

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .labels import LEARNED, LOST, Kind, Label, axis_of, inner
+from .labels import LEARNED, LOST, MIXED, Kind, Label, axis_of, inner
 
 
 class _Written(NamedTuple):
@@ -20,7 +20,7 @@ class _Written(NamedTuple):
     offsets: dict[int, int]  # while it is filled one sample at a time: where each begins
 
 
-class Ledger:
+class LabelTable:
     def __init__(self, size: int) -> None:
         self._size, self._clock = size, itertools.count()
         self._labels: Any = WeakIdKeyDictionary()
@@ -28,6 +28,9 @@ class Ledger:
 
     def __setitem__(self, tensor: torch.Tensor, label: Label) -> None:
         self._labels[tensor] = label, next(self._clock)
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        return tensor in self._labels or isinstance(tensor, nn.Parameter)
 
     def get(self, tensor: torch.Tensor) -> Label:
         label: Label
@@ -52,7 +55,7 @@ class Ledger:
             stride = offsets.get(1, 0) - offsets.get(0, 0)
             if stride > 0 and offsets == {each: offsets.get(0, 0) + each * stride for each in range(self._size)}:
                 return Label(Kind.BATCH, frozenset({stride}), learned=label.learned, likeliest=stride)
-            return label if len(offsets) == 1 else LOST
+            return label if len(offsets) == 1 else MIXED
         if label.kind is not Kind.BATCH:
             return label
         shape = tensor.shape
@@ -64,7 +67,7 @@ class Ledger:
 
     def _seen_through(self, tensor: torch.Tensor, stored: Label) -> Label:
         if stored.kind is not Kind.BATCH:
-            return stored if stored.kind is not Kind.ONE else LOST
+            return stored if stored.kind is not Kind.ONE else stored._replace(assumed=True)
         steps = {
             stride: stride // own * inner(tensor.shape, axis)
             for stride in stored.steps

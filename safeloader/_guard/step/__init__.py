@@ -1,0 +1,1 @@
+"""From a training step that fails, or turns NaN, back to its sample."""

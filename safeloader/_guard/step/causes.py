@@ -1,0 +1,126 @@
+"""`step`: what the batch and the traceback show about any other exception. Each cause is one function in `CAUSES`."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import re
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+from ..._core.fields import dtype_name
+from ..._core.findings import Finding, amend
+from ..._core.foreign import may_fail
+from ..._core.history import tensors_in
+from ..._core.text import count
+from . import lengths
+from .limits import frames_of
+from .matching import Place
+from .naming import about, are_few, entries_of, name_of_field
+
+_DTYPES = {"float64": r"\b[dD]ouble|float64", "uint8": r"\bByte|unsigned char|uint8", "int32": r"\bInt\b"}
+
+
+class Failure(NamedTuple):
+    error: BaseException
+    place: Place
+    base: Finding
+    subject: str
+    arguments: Sequence[Any]  # of the outermost module's call
+
+
+def _short_batch(failure: Failure) -> Finding | None:
+    batch, text = failure.place.batch, str(failure.error)
+    usual, size = max((each.size or 0 for each in batch.earlier()), default=0), batch.size or 1
+    is_norm = "more than 1 value per channel" in text and size == 1
+    numbers = set(map(int, re.findall(r"\d+", text)))
+    is_shape = bool(re.search("size|shape|dimension", text, re.IGNORECASE)) and (size == 1 or {size, usual} & numbers)
+    if not is_norm and not (size < usual and is_shape):
+        return None
+    others = f", where the others have {usual}" if size < usual else ""
+    problem = f"{failure.subject} fails on a batch of only {count(size, 'sample')}{others}; no sample is at fault"
+    advice = "pass drop_last=True to the loader, or take the batch size from the input, and give squeeze an axis"
+    if is_norm:
+        advice = "batch norm cannot train on one sample: " + (
+            "pass drop_last=True to the loader" if others else "use a larger batch, or GroupNorm"
+        )
+    return about(amend(failure.base, problem=problem, help=(advice,), blame="nothing"), failure.place)
+
+
+def _dtype(failure: Failure) -> Finding | None:
+    batch, text = failure.place.batch, str(failure.error)
+    for field in batch.fields if re.search("type|not implemented for", text) else ():
+        name = dtype_name(field.sketch.dtype) if field.sketch else ""
+        if re.search(_DTYPES.get(name, "$^"), text):
+            where = name_of_field(batch, field) if field.path else None
+            problem = f"{where or 'the data'} is {name}, which {failure.subject} refuses; no one sample is at fault"
+            advice = f"cast it in the dataset, with .{'long' if 'Long' in text else 'float'}()"
+            advice += "; NumPy, pandas and Python floats are float64 by default" * (name == "float64")
+            finding = amend(failure.base, problem=problem, field=where, help=(advice,), blame="nothing")
+            return about(finding, failure.place)
+    return None
+
+
+def _loop_variables(frame: FrameType, line: int) -> list[Any]:
+    """The values of the variables of the `for` loops that `line` is in."""
+    with may_fail():  # the source may have changed, or be a notebook's
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
+        loops = [
+            each for each in ast.walk(tree) if isinstance(each, ast.For) and each.lineno >= frame.f_code.co_firstlineno
+        ]
+        inside = [loop for loop in loops if loop.body[0].lineno <= line <= (loop.body[-1].end_lineno or 0)]
+        names = [name.id for loop in inside for name in ast.walk(loop.target) if isinstance(name, ast.Name)]
+        return [frame.f_locals.get(name) for name in names]
+    return []
+
+
+def _in_a_loop_over_samples(failure: Failure) -> Finding | None:
+    """A detector takes lists of images and targets, and checks them one by one."""
+    batch = failure.place.batch
+    lists = [each for each in failure.arguments if isinstance(each, (list, tuple)) and len(each) == batch.size]
+    owners: dict[int, set[int]] = {}
+    for row, item in (pair for each in lists for pair in enumerate(each)):
+        for tensor in tensors_in(item):
+            owners.setdefault(id(tensor), set()).add(row)
+    for frame, line in frames_of(failure.error) if owners and batch.samples else ():
+        rows = {row for tensor in tensors_in(_loop_variables(frame, line)) for row in owners.get(id(tensor), ())}
+        # The first sample of the first batch may only be the first of many.
+        if len(rows) == 1 and batch.samples and (rows != {0} or batch.samples.is_not_the_first):
+            entries = entries_of(batch, rows)
+            return refused(failure.base, failure.place, failure.subject, entries) if entries else None
+    return None
+
+
+def _longer_than_any_before(failure: Failure) -> Finding | None:
+    batch, numbers = failure.place.batch, set(map(int, re.findall(r"\d+", str(failure.error))))
+    for field in batch.fields if not batch.stacked or batch.size == 1 else ():
+        shapes = [each.shape for other in batch.earlier() for each in other.fields if each.path == field.path]
+        for axis, length in enumerate(field.shape):
+            before = max((shape[axis] for shape in shapes if len(shape) == len(field.shape)), default=0)
+            limits = [number for number in numbers if max(before, length // 64) <= number < length]
+            if length in numbers and length != batch.size and limits and (before or len(limits) == 1):
+                allowed = f"{failure.subject} fails on more than {max(limits):,}"
+                finding = lengths.too_long(failure.base, failure.place, length, max(limits), allowed)
+                if finding.blame == "sample" and before:
+                    return finding
+    return None
+
+
+def _only_sample(failure: Failure) -> Finding | None:
+    batch = failure.place.batch
+    alone = all((each.size or 1) == 1 for each in (batch, *batch.earlier())) and are_few(batch, [0])
+    return refused(failure.base, failure.place, failure.subject, [0]) if alone else None
+
+
+def refused(base: Finding, place: Place, subject: str, entries: list[int]) -> Finding:
+    return about(amend(base, problem=f"makes {subject} fail", help=()), place, entries)
+
+
+CAUSES: tuple[Callable[[Failure], Finding | None], ...] = (
+    _dtype,
+    _in_a_loop_over_samples,
+    _short_batch,
+    _longer_than_any_before,
+    _only_sample,
+)

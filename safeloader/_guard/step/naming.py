@@ -1,0 +1,99 @@
+"""From rows of a batch to a finding that names their samples, and from a module to its name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import nn
+
+from ..._core import log
+from ..._core.datasets import innermost, listed_file
+from ..._core.fields import field_name
+from ..._core.findings import Finding, amend, with_listed_file
+from ..._core.history import Batch, Field
+from ..._core.journal import with_source
+from ..._core.text import brief
+from .. import compat
+from ..reporter import guards, spoken
+from .matching import Place
+
+
+def entries_of(batch: Batch, rows: Iterable[int | None]) -> list[int] | None:
+    """The places of these rows among the samples, before a collate sorted them. None if any is unknown."""
+    assert batch.samples is not None
+    order = batch.samples.notes.order
+    if order is None and not batch.stacked and (batch.size or 1) > 1:
+        return None
+    entries = [row if row is None or order is None else order[row] if row < len(order) else None for row in rows]
+    known = [entry for entry in entries if entry is not None]
+    return known if len(known) == len(entries) else None
+
+
+def entries_in(place: Place | None, rows: Sequence[int] | None) -> list[int] | None:
+    """The same for rows of the call."""
+    return None if place is None or rows is None else entries_of(place.batch, [place.rows[row] for row in rows])
+
+
+def are_few(batch: Batch, entries: Sequence[int] | None) -> bool:
+    """True if these samples stand out: from the rest of their batch, or from the batches that went well before it."""
+    assert batch.samples is not None
+    size = batch.size or 1
+    if not entries or size <= 2:
+        return entries is not None and len(entries) == 1 and batch.samples.is_not_the_first
+    return 2 * len(entries) < size
+
+
+def about(finding: Finding, place: Place | None, entries: Sequence[int] = ()) -> Finding:
+    """The finding with its batch, and with the first of `entries` as its sample."""
+    finding = amend(finding, rank=log.rank())
+    if place is None or (samples := place.batch.samples) is None:
+        return finding
+    keys, start = samples.keys, samples.notes.start
+    finding = amend(finding, epoch=samples.epoch, batch=samples.number, batch_indices=tuple(keys or ()))
+    if start is not None:
+        finding = amend(finding, worker=samples.worker)
+    if not entries:
+        stream = f"the batch holds the stream's samples from position {start} on"
+        return amend(finding, details=(*finding.details, stream)) if start is not None else finding
+    entry, *others = entries
+    if others:
+        names = [keys[each] if keys else each + (start or 0) for each in others]
+        finding = amend(finding, details=(*finding.details, f"the same goes for {brief(names)} in this batch"))
+    if not keys:
+        return amend(finding, blame="sample", **({"entry": entry} if start is None else {"position": start + entry}))
+    finding = amend(finding, index=keys[entry], blame="sample")
+    if files := samples.notes.files and samples.notes.files[entry]:
+        finding = amend(finding, files=files, **({"file": files[0], "evidence": "opened"} if len(files) == 1 else {}))
+    if (dataset := samples.loader.dataset()) is not None:
+        inner, place_inside = innermost(dataset, keys[entry])
+        if inner is not dataset:
+            finding = amend(finding, inner=f"index {brief(place_inside)} of {type(inner).__name__}")
+        if path := listed_file(dataset, keys[entry]):
+            finding = with_listed_file(finding, path, "folder")
+    return with_source(finding, samples.loader.source)
+
+
+def name_of_field(batch: Batch, field: Field) -> str:
+    if field.single is not None:
+        return field_name(field.path[: field.single] + field.path[field.single + 1 :])
+    return field_name(field.path, "sample" if batch.stacked or batch.size is None else "batch")
+
+
+def name_of(module: nn.Module) -> tuple[str, str]:
+    """For the `layer` field, and for a sentence."""
+    kind = type(module).__name__
+    for root in _roots():
+        for name, each in root.named_modules():
+            if name and compat.identity(each) == compat.identity(module):
+                return name, f"{spoken(name)} ({kind})"
+    return kind, kind
+
+
+def owner_of(weight: Any) -> nn.Module | None:
+    modules = (module for root in _roots() for module in root.modules())
+    return next((each for each in modules if any(own is weight for own in each.parameters(recurse=False))), None)
+
+
+def _roots() -> list[nn.Module]:
+    return [root for reporter in list(guards) if (root := reporter.root()) is not None]
