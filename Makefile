@@ -22,6 +22,7 @@ bench: .venv/.dev
 bench-all: bench
 	$(BIN)/python benchmarks/scan_speed.py
 	$(BIN)/python benchmarks/bad_samples.py
+	$(BIN)/python benchmarks/restarts.py
 	$(BIN)/python benchmarks/guard_cost.py
 	$(BIN)/python benchmarks/guard_architectures.py
 

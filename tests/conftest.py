@@ -39,3 +39,22 @@ def plain_environment(restored_environment, monkeypatch):
 @pytest.fixture(params=[0, 2], ids=["no-workers", "2-workers"])
 def workers(request):
     return request.param
+
+
+@pytest.fixture
+def pinning(monkeypatch):
+    """A stand-in for an accelerator. Returns the addresses of the tensors that were pinned."""
+    pinned = {}
+
+    def pin(tensor, *device):
+        copy = tensor.clone()
+        pinned[copy.data_ptr()] = copy
+        return copy
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
+    answers = {"is_available": True, "current_device": 0, "current_device_index": 0, "set_device": None}
+    answers |= {"set_device_index": None, "current_accelerator": torch.device("cuda")}
+    for module in filter(None, (torch.cuda, getattr(torch, "accelerator", None))):
+        for name, answer in answers.items():
+            monkeypatch.setattr(module, name, lambda *arguments, answer=answer, **options: answer, raising=False)
+    return pinned

@@ -61,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--workers", metavar="N", type=_at_least(0), help="default: the loader's, else one for each core, up to 8")
     option("--limit", metavar="N", type=_at_least(1), help="scan only the first N samples")
     option("--timeout", metavar="S", type=float, default=60, help="seconds that one sample may take (default: 60)")
+    option("--retries", metavar="N", type=_at_least(0), help="further tries after a transient error (default: 0)")
     option("--ignore", metavar="ID", action="append", default=[], help="switch a check off, such as non-finite")
     option("--json", metavar="F", help="write the report that safeloader.exclude reads")
     option("--html", metavar="F", help="write a page with charts and thumbnails")

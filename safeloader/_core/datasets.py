@@ -11,7 +11,7 @@ import sys
 import types
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,16 @@ def plain_key(key: Any) -> Any:
     if isinstance(key, (np.generic, np.ndarray, torch.Tensor)):
         return key.tolist()
     return [plain_key(part) for part in key] if type(key) is list else key
+
+
+def hashable_key(key: Any) -> Hashable:
+    """Equal for equal keys, or batches of keys, in any process."""
+    key = plain_key(key)
+    if type(key) in (list, tuple):
+        return tuple(map(hashable_key, key))
+    if " at 0x" in repr(key):  # an address differs from process to process
+        return repr(getattr(key, "__dict__", key))
+    return key if type(key) in (int, str) else repr(key)
 
 
 def length(dataset: Any) -> int | None:

@@ -31,6 +31,7 @@ class Fault:
     entry: int | None = None  # the sample's place in its batch; None when no one sample is at fault
     deliverable: bool = True  # would the stock loader have delivered it?
     fatal: bool = False  # raises whatever the mode
+    is_settled: bool = False  # its finding is complete, and its sample must not be loaded again
     recurs: Callable[[Any], bool] | None = None  # does this whole sample show the fault?
     listed: str | None = None  # the sample's file in its dataset's listing
 

@@ -71,6 +71,14 @@ def read_on_error(on_error: Any) -> str | None:
     return None if on_error is None else _choice("on_error", on_error, POLICIES)
 
 
+def read_retries(retries: Any) -> int:
+    if retries is None or (
+        isinstance(retries, numbers.Integral) and not isinstance(retries, bool) and int(retries) >= 0
+    ):
+        return int(retries or 0)
+    raise ValueError(f"retries is {brief(retries)}, but must be an int of at least 0")
+
+
 def read_debug() -> bool:
     return _SWITCH.get(os.environ.get("SAFELOADER_DEBUG", "").strip().lower(), False)
 
@@ -101,6 +109,7 @@ class Options:
     log: str | None = None
     enforce: frozenset[str] = frozenset()
     validate: Callable[[Any], Any] | None = None
+    retries: int = 0
     spec: Any = None  # the parsed schema
     source: Callable[[Any], Any] | None = dataclasses.field(default=None, compare=False)
 

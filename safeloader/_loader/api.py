@@ -125,11 +125,12 @@ class SafeDataLoader(CheckedLoader[_T_co]):
             `SAFELOADER_REPLAY`, else only for an error that is about to be raised.
         validate: Your own rule for a sample. Returning False, or raising, makes the sample bad.
         enforce: The id of a warning to treat as an error, or several.
+        retries: How many more times a load is tried after a transient error, such as a time-out. By default 0.
     """
 
     __module__ = "safeloader"
     _own_names = ("schema", "mode", "on_error", "max_errors", "source", "ignore")
-    replay = validate = None
+    replay = validate = retries = None
     enforce: Any = ()
 
     def __init__(
@@ -157,13 +158,16 @@ class SafeDataLoader(CheckedLoader[_T_co]):
         replay: bool | None = None,
         validate: Callable[[Any], Any] | None = None,
         enforce: str | Iterable[str] = (),
+        retries: int | None = None,
         **others: Any,
     ) -> None:
         if isinstance(ignore, Iterator):
             ignore = tuple(ignore)
         if isinstance(enforce, Iterator):
             enforce = tuple(enforce)
-        given = dict(zip(NAMES, (schema, mode, on_error, max_errors, source, ignore, replay, validate, enforce)))
+        given = dict(
+            zip(NAMES, (schema, mode, on_error, max_errors, source, ignore, replay, validate, enforce, retries))
+        )
         earlier = _unwrapped(collate_fn)[1]
         inherited = earlier.options if earlier else None
         self._safe_options, self._safe_state = start_log(read_options(given, inherited)), _state_for(dataset, earlier)

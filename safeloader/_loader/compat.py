@@ -5,9 +5,13 @@ Each is looked up when it is first used, so that a torch that has renamed one ca
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import multiprocessing.context
+import os
 import threading
+import time
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -85,6 +89,51 @@ def is_plain_iterator(iterator: Any) -> bool:
     return unpatched and known and not isinstance(iterator._dataset, IterableDataset)
 
 
+def can_restart(iterator: Any) -> bool:
+    """Another iterator, such as torchdata's, keeps state of its own about each worker."""
+    is_stock = type(iterator) is getattr(dataloader, "_MultiProcessingDataLoaderIter", None)
+    known = all(hasattr(iterator, name) for name in ("_next_index", "_sampler_iter", "_base_seed", "_num_yielded"))
+    return is_stock and known and not isinstance(iterator._dataset, IterableDataset)
+
+
+def settings_of(loader: Any) -> types.SimpleNamespace:
+    """All that an iterator reads from its loader."""
+    computed = {name: getattr(loader, name) for name in ("_auto_collation", "multiprocessing_context")}
+    held = {name: getattr(loader, name) for name in vars(loader) if name != "_iterator"}
+    return types.SimpleNamespace(**{**held, **computed})
+
+
+def set_up_again(iterator: Any, settings: Any, sampler: Any) -> None:
+    settings._index_sampler = sampler
+    with torch.device("cpu"):  # the seed is drawn from a generator of the CPU
+        dataloader._MultiProcessingDataLoaderIter.__init__(iterator, settings)
+
+
+def release_queues(iterator: Any) -> None:
+    """For an iterator whose workers are all dead. One may hold a lock that torch needs to stop its thread."""
+    if (lock := getattr(getattr(iterator, "_worker_result_queue", None), "_wlock", None)) is not None:
+        lock.acquire(False)
+        lock.release()
+
+
+def drain_index_queues(iterator: Any) -> None:
+    """A queue's thread would wait for ever to write long batches of keys to a worker that is dead."""
+    for queue in iterator._index_queues:
+        deadline = time.monotonic() + 5
+        while queue._thread is not None and time.monotonic() < deadline:
+            queue._thread.join(0.02)
+            if not queue._thread.is_alive():
+                break
+            with contextlib.suppress(OSError):
+                while queue._reader.poll():
+                    os.read(queue._reader.fileno(), 1 << 16)
+
+
+def has_lost_its_pinning_thread(iterator: Any) -> bool:
+    thread = getattr(iterator, "_pin_memory_thread", None)
+    return thread is not None and not iterator._shutdown and not thread.is_alive()
+
+
 def is_profiling() -> bool:
     return torch._C._autograd._profiler_enabled()
 
@@ -100,9 +149,9 @@ def registered_types() -> tuple[Any, ...]:
     """The types for which someone has changed what `default_collate` does."""
     collate = _private().collate
     return tuple(
-        types
-        for types, handler in collate.default_collate_fn_map.items()
-        if types not in _STOCK_TYPES or getattr(handler, "__module__", None) != collate.__name__
+        kinds
+        for kinds, handler in collate.default_collate_fn_map.items()
+        if kinds not in _STOCK_TYPES or getattr(handler, "__module__", None) != collate.__name__
     )
 
 

@@ -22,7 +22,9 @@ def explain(context: FetchContext, batch: LoadedBatch, stuck: bool = False) -> l
         substitute = fault.finding.substitute if action == "replaced" else None
         if fault.finding.check in options.enforce:
             fault.amend(level="error")
-        fault.amend(action=action, worker=context.worker, substitute=substitute)
+        fault.amend(
+            action=action, worker=fault.finding.worker if fault.is_settled else context.worker, substitute=substitute
+        )
         about_the_batch = fault.finding.level == "error" or fault.finding.check == "non-finite"
         if (
             fault.entry is None
@@ -32,9 +34,10 @@ def explain(context: FetchContext, batch: LoadedBatch, stuck: bool = False) -> l
         ):
             fault.amend(details=(*fault.finding.details, f"the batch holds samples {brief(plain_key(batch.keys))}"))
     raises = any(fault.finding.action == "raised" for fault in faults)
-    replays = any(fault.entry is not None for fault in faults) and batch.keys and context.may_replay(raises)
-    context.diagnoser.diagnose(batch, faults, len(batch.samples), replays=bool(replays))
-    for fault in faults:
+    unsettled = [fault for fault in faults if not fault.is_settled]
+    replays = any(fault.entry is not None for fault in unsettled) and batch.keys and context.may_replay(raises)
+    context.diagnoser.diagnose(batch, unsettled, len(batch.samples), replays=bool(replays))
+    for fault in unsettled:
         conclude(
             fault,
             SCAN_LOADER if context.link.is_custom else SCAN_DATASET,

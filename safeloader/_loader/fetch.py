@@ -13,16 +13,19 @@ from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
 from .._checks.workers import WorkerProbe
 from .._core.boundary import Boundary
-from .._core.datasets import loads_in_bulk, plain_key
+from .._core.datasets import hashable_key, loads_in_bulk, plain_key
 from .._core.errors import warn
+from .._core.fields import copy_containers
+from .._core.findings import amend
 from .._core.foreign import may_fail
 from .._core.options import Options
-from .._core.randomness import RandomState
+from .._core.randomness import RandomState, random_state_kept
 from .._diagnose.streams import Provenance
-from .._workers.batch import LoadedBatch
+from .._workers.attempts import Attempts
+from .._workers.batch import MISSING, LoadedBatch
 from .._workers.lookahead import SavedIterator, is_stateful
 from .._workers.readers import BulkReader, MapReader
-from .._workers.status import COLLATING, IDLE, INTERRUPTED, WorkerStatus
+from .._workers.status import COLLATING, ENTRY, IDLE, INTERRUPTED, LOADING, WorkerStatus
 from .._workers.stream import StreamReader
 from .._workers.transport import Sender
 from .assemble import assemble, passed
@@ -143,30 +146,54 @@ class MapFetcher(Fetcher):
 
     def _make_reader(self, status: WorkerStatus) -> MapReader | BulkReader:
         link = self._link
+        attempts = Attempts(status, link.options.retries, link.convicted)
         self._reader: MapReader | BulkReader
         if link.batched and loads_in_bulk(self.dataset):
-            self._reader = BulkReader(self.dataset, status, link.collate is default_collate, link.options.replay)
+            self._reader = BulkReader(
+                self.dataset, status, link.collate is default_collate, link.options.replay, attempts
+            )
         else:
-            self._reader = MapReader(self.dataset, status)
+            self._reader = MapReader(self.dataset, status, attempts=attempts)
         return self._reader
 
     def _result(self, given: Any) -> BatchResult:
         batched = self._link.batched
         keys = (given if type(given) is list else list(given)) if batched else [given]
-        if self._gather is not None and (result := self._gathered(self._gather, keys)) is not None:
+        singly = bool(self._link.singly) and hashable_key(keys) in self._link.singly
+        if (
+            self._gather is not None
+            and not self._link.convicted
+            and (result := self._gathered(self._gather, keys)) is not None
+        ):
             return result
         if self._rewinds and self._spent > _BETWEEN_STATES:
             self._state, self._since, self._spent = RandomState(), [], 0.0
         began = time.perf_counter()
-        batch = self._reader.read(keys, self._rescuing and "load" not in self._link.options.ignore, given)
+        if singly and isinstance(self._reader, BulkReader):
+            batch = self._reader.read_singly(keys)
+        else:
+            batch = self._reader.read(keys, self._rescuing and "load" not in self._link.options.ignore, given)
+        if singly and batch.whole is None:
+            self._collate_singly(batch)
         batch.state, batch.since = self._state, self._since
         result = self._assemble(batch)
+        if batch.retried:
+            result.findings = [*(amend(each, worker=self._context.worker) for each in batch.retried), *result.findings]
         if self._rewinds:
             self._since += keys
             self._spent += time.perf_counter() - began
         if not batched and result.keys and type(plain_key(result.keys[0])) is list:
             result.keys = result.keys[0]  # a batch sampler given as the sampler
         return result
+
+    def _collate_singly(self, batch: LoadedBatch) -> None:
+        """A collate may decode, and crash. While it has one sample, that counts as loading it."""
+        status = self._context.status
+        status.begin(batch.keys, LOADING)
+        for status.words[ENTRY], sample in enumerate(batch.samples):
+            with may_fail(), random_state_kept():
+                if sample is not MISSING:
+                    self._context.collate(prepared(self._link.prepare, [copy_containers(sample, arrays=True)]))
 
     def _gathered(self, gather: Gather, keys: list[Any]) -> BatchResult | None:
         context, serialized = self._context, None

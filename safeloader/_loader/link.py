@@ -6,13 +6,14 @@ import dataclasses
 import os
 import signal
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from torch.utils.data import default_collate, default_convert
 
 from .._checks.handles import Handle
 from .._core import history
+from .._core.findings import Finding
 from .._core.options import Options
 from .._workers.buffers import Pool
 from .._workers.status import IDLE, NEVER, NOT_YET, TURN, StatusTable, WorkerStatus
@@ -39,6 +40,8 @@ class Link:
     handles: list[Handle] = dataclasses.field(default_factory=list)
     pool: Pool | None = None
     is_guarded: bool = dataclasses.field(default_factory=lambda: history.is_read)  # a spawned worker cannot see that
+    convicted: Mapping[Hashable, Finding] = dataclasses.field(default_factory=dict)  # of bringing a worker down
+    singly: frozenset[Hashable] = frozenset()  # batches in which a worker was lost, on no known sample
     _status: WorkerStatus | None = None
 
     def __call__(self, samples: Any) -> Any:
@@ -48,6 +51,10 @@ class Link:
     @property
     def is_custom(self) -> bool:
         return self.collate not in (default_collate, default_convert)
+
+    def for_new_workers(self, singly: frozenset[Hashable]) -> Link:
+        assert self.table is not None
+        return dataclasses.replace(self, token=uuid.uuid4().hex, table=StatusTable(self.table.workers), singly=singly)
 
     def worker_end(self, worker: int, workers: int) -> tuple[WorkerStatus, Pool]:
         """The worker's status, and its buffers for one epoch."""

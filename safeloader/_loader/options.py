@@ -16,13 +16,14 @@ from .._core.options import (
     read_mode,
     read_on_error,
     read_replay,
+    read_retries,
     read_source,
     read_validate,
     suggestion,
 )
 from .._schema.parse import parse
 
-NAMES = ("schema", "mode", "on_error", "max_errors", "source", "ignore", "replay", "validate", "enforce")
+NAMES = ("schema", "mode", "on_error", "max_errors", "source", "ignore", "replay", "validate", "enforce", "retries")
 
 _READERS: dict[str, Callable[[Any], Any]] = {
     "schema": parse,
@@ -32,6 +33,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "source": read_source,
     "ignore": read_ignore,
     "replay": read_replay,
+    "retries": read_retries,
     "validate": read_validate,
     "enforce": functools.partial(read_ignore, option="enforce"),
 }

@@ -19,6 +19,7 @@ from .fetch import make_fetcher
 from .iterators import CheckedIterator, SavesItsEpoch
 from .link import Link, or_torchs
 from .replacements import SamplerCopy
+from .restarting import RestartingIterator
 from .state import LoaderState
 from .supervise import SupervisedIterator
 from .trainers import start_of
@@ -42,8 +43,8 @@ class _PortableLink(Link):
 
 
 @functools.cache
-def _extended(stock: Any, has_workers: bool) -> type:
-    mixins = (SupervisedIterator if has_workers else CheckedIterator, *[SavesItsEpoch] * hasattr(stock, "state_dict"))
+def _extended(stock: Any, mixin: type) -> type:
+    mixins = (mixin, *[SavesItsEpoch] * hasattr(stock, "state_dict"))
     return type(stock.__name__, (*mixins, stock), {})
 
 
@@ -70,6 +71,10 @@ def start_epoch(
     else:
         link.pool = Pool(2, shared=False)
     stock: Any = type(iterator)
-    iterator.__class__ = _extended(stock, loader.num_workers > 0)
+    mixin: Any = SupervisedIterator if loader.num_workers else CheckedIterator
+    if options.rescue != "raised":
+        link.convicted = state.convicted
+        mixin = RestartingIterator if compat.can_restart(iterator) else mixin
+    iterator.__class__ = _extended(stock, mixin)
     iterator._collate_fn = link
     iterator._adopt(loader, state, link, start, plain)

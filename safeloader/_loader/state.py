@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from .._checks.drift import Steadiness
+from .._core.findings import Finding
 from .._core.history import LoaderHistory
 from .._core.journal import Journal
 from .trainers import Start
@@ -20,6 +22,8 @@ class LoaderState:
         self.history = LoaderHistory()
         self.steadiness = Steadiness()
         self.dataset_id = id(dataset)
+        self.convicted: dict[Hashable, Finding] = {}  # the samples that have brought a worker down
+        self.has_delivered = False
         self.counted = False  # by `safeloader run`
         self._next_epoch = self._declared = 0
 

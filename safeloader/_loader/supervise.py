@@ -30,6 +30,7 @@ STALL_SECONDS = 60.0
 _POLL_SECONDS = 0.1
 _CHECK_SECONDS = 0.02  # between looks for a dead worker while batches keep coming
 _LONGEST_DIAGNOSIS = 60.0
+_STREAM = "only that worker knew its place in the stream, so a new one would repeat samples or skip them"
 _CLEAN_EXITS = (status.STARTING, status.IDLE, status.INTERRUPTED)
 
 
@@ -47,28 +48,41 @@ class SupervisedIterator(CheckedIterator):
         context = loader.multiprocessing_context
         replays = link.options.replays(raising=True) and (context is None or context.get_start_method() == "fork")
         self._watch = WorkerWatch(link.table, loader.dataset, loader.num_workers, loader.worker_init_fn, replays)
-        self._statuses = [link.table.status(number) for number in range(loader.num_workers)]
-        self._receiver = Receiver(link.token, functools.partial(from_worker, device=loader.pin_memory_device or None))
+        self._device = loader.pin_memory_device or None
+        self._connect(link)
         self._ignore, self._waits_for_turns = link.options.ignore, getattr(loader, "in_order", True)
         self._lock = threading.RLock()  # torch's iterator is not made for threads
         self._checked_at = 0.0
-        self._waiting_since: float | None = None
-        self._watching = self._warned = self._stalled = False
-        self._progress: dict[int, tuple[Activity, float]] = {}
+        self._watching = False
         self._death: Finding | None = None
         super()._adopt(loader, state, link, start, plain)
+
+    def _connect(self, link: Link) -> None:
+        """To the workers that are about to be started with this link."""
+        assert link.table is not None
+        self._watch.table = link.table
+        self._statuses = [link.table.status(number) for number in range(self._watch.workers)]
+        self._receiver = Receiver(link.token, functools.partial(from_worker, device=self._device))
+        self._waiting_since: float | None = None
+        self._warned = self._stalled = False
+        self._progress: dict[int, tuple[Activity, float]] = {}
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False, *arguments: Any, **options: Any) -> None:
         """torch first calls this when the workers have started, and before they get their first keys."""
         if not first_iter or self._recorder is None:
             self._set_turns(status.NEVER)
             return super()._reset(loader, first_iter, *arguments, **options)
+        self._reset_for_new_workers(loader, *arguments, **options)
+
+    def _reset_for_new_workers(self, loader: DataLoader[Any], *arguments: Any, **options: Any) -> None:
+        assert self._recorder is not None
         boundary = self._recorder.boundary
+        self._set_turns(status.NOT_YET if self._waits_for_turns else status.NOW)
         self._watch.table.workers_started()
         if "worker-died" not in self._ignore:
             with boundary.around("the worker-died check"):
                 compat.stop_signalling(self)
-        super()._reset(loader, first_iter, *arguments, **options)
+        super()._reset(loader, True, *arguments, **options)
         if reason := compat.why_not_watchable(self):
             boundary.say(not_checked(f"dead and stalled workers are not named: {reason}"))
             self._waits_for_turns = False
@@ -105,7 +119,14 @@ class SupervisedIterator(CheckedIterator):
                 self._checked_at = now
                 if not self._shutdown and (worker := self._find_dead(0.0)) is not None:
                     raise self._died(worker)
-            result = super()._next_result()
+            try:
+                result = super()._next_result()
+            except RuntimeError:
+                # The thread that pins batches ends when it reads from a worker that is dying.
+                is_a_death = self._death is None and self._names_deaths and compat.has_lost_its_pinning_thread(self)
+                if not is_a_death or (worker := self._find_dead(1.0)) is None:
+                    raise
+                raise self._died(worker) from None
             if self._link.persistent and self._watching and not self._task_info and self._recorder is not None:
                 self._free_buffers()
             return result
@@ -129,6 +150,11 @@ class SupervisedIterator(CheckedIterator):
                 return received, data
             if self._waited(began, timeout):
                 return False, None
+
+    def _mark_worker_as_unavailable(self, *arguments: Any, **options: Any) -> None:
+        if not self._shutdown and self._names_deaths and self._find_dead(0.0) is not None:
+            self._workers_done_event = threading.Event()  # torch reads it here, and the dead worker may hold its lock
+        super()._mark_worker_as_unavailable(*arguments, **options)  # type: ignore[misc]
 
     def _was_interrupted(self, worker: int) -> bool:
         """torch's worker answers Ctrl-C by exiting with status 0."""
@@ -158,9 +184,26 @@ class SupervisedIterator(CheckedIterator):
             )
         finding = amend(finding, details=(*finding.details, _as_torch_says(process.pid, process.exitcode or 0)))
         if self._recorder is not None:
-            self._death = self._recorder.epoch.record([finding, *boundary.take()])[0]
+            self._recorder.epoch.record(boundary.take())
+        return self._lost(worker, finding, process.exitcode or 0)
+
+    def _lost(self, worker: int, finding: Finding, exit_code: int | None) -> Exception:
+        """What to raise, now that all the workers have been stopped."""
+        return self._end_with(self._with_why_it_ends(finding))
+
+    def _with_why_it_ends(self, finding: Finding) -> Finding:
+        if self._link.options.rescue == "raised":
+            advice = () if self._watch.stream else ('to restart the workers and train on, pass on_error="replace"',)
+            return amend(finding, help=(*finding.help, *advice))
+        reason = _STREAM if self._watch.stream else f"safeloader cannot restart this loader's {type(self).__name__}"
+        return amend(finding, details=(*finding.details, f"the epoch cannot go on: {reason}"))
+
+    def _end_with(self, finding: Finding) -> Exception:
+        if self._recorder is not None:
+            self._death = self._recorder.epoch.record([finding])[0]
         else:
             self._death = self._state.journal.record([finding], self._link.options)[0]
+        compat.release_queues(self)
         self._shutdown_workers()
         self._end(finished=False)
         return sample_error(self._death)
@@ -194,24 +237,30 @@ class SupervisedIterator(CheckedIterator):
             return False  # the user's own error is on its way
         if "worker-stalled" in self._ignore or self._recorder is None:
             return now - began >= timeout
-        timed_out = 0 < self._timeout <= waited
-        if timed_out or (waited >= STALL_SECONDS and not self._warned):
-            self._warned, self._stalled = True, True
-            limit = self._timeout if timed_out else STALL_SECONDS
-            finding = self._watch.stall(worker, self._workers[worker].pid, limit, moving=since < limit / 2)
-            if timed_out:
-                self._waiting_since = None
-                finding = amend(finding, action="raised", details=(f"DataLoader timed out after {limit} seconds",))
-            else:
-                finding = amend(
-                    finding,
-                    level="warning",
-                    action="delivered",
-                    details=("still waiting",),
-                    blame=finding.blame and "nothing",
-                )
-            self._recorder.epoch.report([finding])
+        if 0 < self._timeout <= waited:
+            self._timed_out(worker, since)
+        elif waited >= STALL_SECONDS and not self._warned:
+            self._warn_of_a_stall(worker, STALL_SECONDS, since)
         return not self._timeout and now - began >= timeout
+
+    def _stall(self, worker: int, limit: float, since: float) -> Finding:
+        """`since` is how long the worker has been at what it is doing now."""
+        self._warned = self._stalled = True
+        finding = self._watch.stall(worker, self._workers[worker].pid, limit, moving=since < limit / 2)
+        return amend(finding, details=(f"DataLoader timed out after {limit} seconds",) * (limit == self._timeout))
+
+    def _timed_out(self, worker: int, since: float) -> None:
+        assert self._recorder is not None
+        self._waiting_since, finding = None, amend(self._stall(worker, self._timeout, since), action="raised")
+        self._recorder.epoch.report(
+            [self._with_why_it_ends(finding) if finding.index is not None or self._watch.stream else finding]
+        )
+
+    def _warn_of_a_stall(self, worker: int, limit: float, since: float) -> None:
+        assert self._recorder is not None
+        finding = self._stall(worker, limit, since)
+        details, blame = ("still waiting",), finding.blame and "nothing"
+        self._recorder.epoch.report([amend(finding, level="warning", action="delivered", details=details, blame=blame)])
 
     def _shutdown_workers(self) -> None:
         if getattr(status, "NEVER", None) is None or self._link.pid != os.getpid():  # at exit, a module may be emptied

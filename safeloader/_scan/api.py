@@ -47,6 +47,7 @@ def scan(
     progress: bool | None = None,
     replay: bool | None = None,
     validate: Callable[[Any], Any] | None = None,
+    retries: int | None = None,
 ) -> Report:
     """Load every sample of a dataset, a loader or a folder, and report all that are bad.
 
@@ -62,10 +63,11 @@ def scan(
         progress: False prints nothing, neither progress nor the summary at the end.
         replay: False never loads a sample again. By default the loader's, or `SAFELOADER_REPLAY`, or True.
         validate: Your own rule for a sample. Returning False, or raising, makes the sample bad.
+        retries: How many more times a load is tried after a transient error. By default the loader's, or 0.
     """
     with ranks.joined() as peers:
         target = read_target(
-            dataset_or_loader, schema, source, ignore, peers.size > 1, replay=replay, validate=validate
+            dataset_or_loader, schema, source, ignore, peers.size > 1, replay=replay, validate=validate, retries=retries
         )
         report = run_scan(target, peers, num_workers, limit, timeout, progress)
     if progress is not False and peers.rank == 0:

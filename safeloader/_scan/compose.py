@@ -12,9 +12,9 @@ import numpy as np
 from .._core.census import FieldCensus
 from .._core.datasets import identity
 from .._core.fields import FieldPath, field_name
-from .._core.findings import Finding, amend, names_a_sample, with_others
+from .._core.findings import Finding, amend, headline, names_a_sample, with_others
 from .._core.journal import with_source
-from .._core.text import error_text
+from .._core.text import count, error_text
 from .._report.causes import cause_of
 from .._report.data import Chart, FieldSummary, Picture
 from .._report.report import Report
@@ -34,6 +34,10 @@ _GOOD_PICTURES = 4
 def compose(target: Target, tally: Tally, verdict: Verdict, total: int | None, seconds: float) -> Report:
     job, dataset = target.job, target.job.dataset
     pairs = [*((NOWHERE, finding) for finding in verdict.general), *tally.findings]
+    if (first_retried := tally.first_retried) is not None:
+        problem = f"{count(tally.retried, 'load')} succeeded only after a transient error"
+        details = (f"the first: {headline(first_retried)}",)
+        pairs.append((NOWHERE, amend(first_retried, problem=problem, index=None, files=(), details=details)))
     about, notes = identity(dataset), [*tally.notes, *verdict.notes]
     root: FieldPath = ()
     if isinstance(dataset, Folder):

@@ -19,6 +19,7 @@ from .._core.text import error_text
 from .._diagnose.advice import conclude
 from .._diagnose.culprit import Diagnoser, Suspect
 from .._diagnose.streams import Provenance
+from .._workers.attempts import Attempts
 from .._workers.batch import MISSING, LoadedBatch
 from .._workers.readers import BulkReader, MapReader
 from .._workers.status import COLLATING, DIAGNOSING, OFFSET, SERIAL, WorkerStatus
@@ -54,10 +55,10 @@ class Scanner:
 
     @functools.cached_property
     def _reader(self) -> MapReader | BulkReader:
-        job = self._job
+        job, attempts = self._job, Attempts(self._status, self._job.options.retries)
         if job.bulk:
-            return BulkReader(job.dataset, self._status, job.has_loader and job.collate is None)
-        return MapReader(job.dataset, self._status, self._caught)
+            return BulkReader(job.dataset, self._status, job.has_loader and job.collate is None, attempts=attempts)
+        return MapReader(job.dataset, self._status, self._caught, attempts=attempts)
 
     @functools.cached_property
     def _stream(self) -> StreamReader:
@@ -108,6 +109,8 @@ class Scanner:
         """`real` means that the loader itself would make a batch of this size."""
         self._status.set_stage(COLLATING)
         tally.scanned += len(batch.samples)
+        tally.retried += len(batch.retried)
+        tally.first_retried = tally.first_retried or next(iter(batch.retried), None)
         if self._probe is not None and not self._probe.done and batch.samples:
             with self._boundary.around("the checks between workers"):
                 tally.snapshots.append((self._number, self._probe.snapshot(batch.samples)))

@@ -41,6 +41,8 @@ class Tally:
     uneven: set[FieldPath] = field(default_factory=set)  # the fields that differ within a batch of `__getitems__`
     snapshots: list[tuple[int, WorkerSnapshot]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    retried: int = 0  # loads that have succeeded after a transient error
+    first_retried: Finding | None = None
     stopped: str | None = None  # why the scan is not whole
     cut_short: str | None = None  # why one stream was not read to its end, while others went on
     needs_main: bool = False  # the dataset uses CUDA, which a forked worker cannot
@@ -49,6 +51,8 @@ class Tally:
     def merge(self, other: Tally) -> None:
         self.scanned += other.scanned
         self.findings += other.findings
+        self.retried += other.retried
+        self.first_retried = self.first_retried or other.first_retried
         self.census.merge(other.census)
         self.places.merge(other.places, self.census)
         for path, spread in other.spreads.items():

@@ -10,6 +10,7 @@ from typing import Any
 from .._core.datasets import plain_key
 from .._core.faults import Fault
 from .._core.fields import copy_containers
+from .._core.findings import Finding
 from .._core.randomness import RandomState
 from .._core.text import brief
 from .opened import BatchFiles
@@ -30,6 +31,7 @@ class LoadedBatch:
     since: Sequence[Any] = ()
     opened: BatchFiles | None = None
     faulty: Collection[int | None] = ()  # the entries that had a fault, once those are reported
+    retried: Sequence[Finding] = ()  # loads that have succeeded, though not at once
     # Where `__getitems__` gives finished batches: the one for some keys.
     whole: Callable[[list[Any]], Any] | None = None
 

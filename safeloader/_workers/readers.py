@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,10 +13,11 @@ import torch
 from torch.utils.data import TensorDataset, get_worker_info
 
 from .._core.datasets import without_subsets
-from .._core.faults import Fault, load_fault
+from .._core.faults import Fault
 from .._core.fields import ARRAYS
 from .._core.foreign import may_fail
 from .._core.text import error_text
+from .attempts import Attempts
 from .batch import MISSING, LoadedBatch
 from .opened import BatchFiles, OpenedFiles
 from .status import ENTRY, LOADING, LOADING_BULK, WorkerStatus
@@ -32,8 +35,16 @@ def is_a_workers_death(error: BaseException) -> bool:
 class MapReader:
     """Calls `__getitem__` for each key. An exception of a `caught` class becomes that sample's fault."""
 
-    def __init__(self, dataset: Any, status: WorkerStatus, caught: Caught = (Exception,), files: bool = True) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        status: WorkerStatus,
+        caught: Caught = (Exception,),
+        files: bool = True,
+        attempts: Attempts | None = None,
+    ) -> None:
         self._dataset, self._status, self._caught = dataset, status, caught
+        self._attempts = Attempts(status) if attempts is None else attempts
         self._opened = OpenedFiles(status) if files and type(without_subsets(dataset)) not in _IN_MEMORY else None
 
     def read(self, keys: list[Any], go_on: bool, given: Any = None) -> LoadedBatch:
@@ -45,7 +56,10 @@ class MapReader:
         with batch.opened or contextlib.nullcontext():
             while len(samples) < len(keys):
                 try:
-                    if status.watched:
+                    if self._attempts:
+                        for words[ENTRY], key in enumerate(left, len(samples)):
+                            keep(self._attempts.load(functools.partial(operator.getitem, dataset), key, [key]))
+                    elif status.watched:
                         for words[ENTRY], key in enumerate(left, len(samples)):
                             keep(dataset[key])
                     else:
@@ -54,25 +68,43 @@ class MapReader:
                 except self._caught as error:
                     if is_a_workers_death(error):
                         raise
-                    batch.faults.append(fault := load_fault(error, len(samples)))
+                    batch.faults.append(fault := self._attempts.fault(error, len(samples)))
                     samples += [MISSING] * (1 if go_on and not fault.fatal else len(keys) - len(samples))
+        batch.retried = self._attempts.take_retried()
         return batch
 
 
 class BulkReader:
     """Calls a dataset's own `__getitems__`, which may return a list of samples or a finished batch."""
 
-    def __init__(self, dataset: Any, status: WorkerStatus, default_collate: bool, replay: bool | None = None) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        status: WorkerStatus,
+        default_collate: bool,
+        replay: bool | None = None,
+        attempts: Attempts | None = None,
+    ) -> None:
         self._dataset, self._status, self._default, self._replay = dataset, status, default_collate, replay
+        self._attempts = Attempts(status) if attempts is None else attempts
         self._finished = False
 
     def read(self, keys: list[Any], go_on: bool, given: Any = None) -> LoadedBatch:
         """`given` is the keys as the sampler yielded them."""
+        batch = self._read(keys, go_on, given)
+        batch.retried = self._attempts.take_retried()
+        return batch
+
+    def read_singly(self, keys: list[Any]) -> LoadedBatch:
+        """So that a crash or a hang is one sample's."""
+        return self._search(keys, None, go_on=True)
+
+    def _read(self, keys: list[Any], go_on: bool, given: Any) -> LoadedBatch:
         self._status.begin(keys, LOADING_BULK if len(keys) > 1 else LOADING)
         try:
             return self._batch(self._load(given if hasattr(given, "__len__") else keys), keys)
         except Exception as error:
-            failure = load_fault(error, 0 if len(keys) == 1 else None)
+            failure = self._attempts.fault(error, 0 if len(keys) == 1 else None)
         may_search = go_on or (self._replay is not False and self._status.wait_for_turn())
         if failure.entry is None and may_search and not failure.fatal:
             return self._search(keys, failure, go_on)
@@ -81,7 +113,8 @@ class BulkReader:
         return LoadedBatch([MISSING] * len(keys), keys, [failure], whole=self._load if self._finished else None)
 
     def _load(self, keys: Any) -> Any:
-        return self._dataset.__getitems__(keys)
+        load = self._dataset.__getitems__
+        return self._attempts.load(load, keys, keys) if self._attempts else load(keys)
 
     def _is_finished(self, loaded: Any, size: int) -> bool:
         if not self._finished and not self._default:
@@ -96,23 +129,26 @@ class BulkReader:
         # A `__getitems__` that filters leaves us no way to tell which sample is which.
         return LoadedBatch(loaded, keys if len(loaded) == len(keys) else None)
 
-    def _search(self, keys: list[Any], failure: Fault, go_on: bool) -> LoadedBatch:
+    def _search(self, keys: list[Any], failure: Fault | None, go_on: bool) -> LoadedBatch:
         """Find the culprits by loading one key at a time."""
         batch, good = LoadedBatch([MISSING] * len(keys), keys), []
+        self._status.begin(keys, LOADING)
         for entry, key in enumerate(keys):
+            self._status.words[ENTRY] = entry
             try:
                 single = self._batch(self._load([key]), [key])
             except Exception as error:
-                batch.faults.append(load_fault(error, entry))
+                batch.faults.append(self._attempts.fault(error, entry))
                 if not go_on:
                     return batch
             else:
                 batch.samples[entry] = single.samples[0] if single.keys else MISSING
                 batch.whole = batch.whole or (single.whole and self._load)
                 good.append(entry)
+        self._status.set_stage(LOADING_BULK)
         if self._finished:
             batch.whole = self._load
-        if not batch.faults:
+        if not batch.faults and failure is not None:
             # They have all loaded by now, so a run that goes on need leave nothing out.
             problem, detail = f"__getitems__ {failure.finding.problem}", "each of its samples loads on its own"
             failure.amend(problem=problem, details=(detail,), level="warning" if go_on else "error")

@@ -139,6 +139,7 @@ class StatusTable:
     """The status of each worker of one iterator. It holds one descriptor, and only until the workers have started."""
 
     def __init__(self, workers: int) -> None:
+        self.workers = workers
         self._descriptor = shared.create(workers * status_size()) if shared.is_available() else None
         self._storage: Any = None
         try:

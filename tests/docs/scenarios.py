@@ -1,5 +1,6 @@
 """A small broken program for each check. docs/checks.md quotes what they report. They run in an empty folder."""
 
+import errno
 import os
 import pathlib
 import re
@@ -66,6 +67,16 @@ def train(model, odd, size=200):
         loss(model(x), y).backward()
 
 
+def stale_once(calls):
+    def fault(tile):
+        calls.append(tile)
+        if len(calls) == 1:
+            raise OSError(errno.ESTALE, "Stale file handle", "tiles/0141.npy")
+        return tile
+
+    return fault
+
+
 def not_blank(tile):
     return tile.any()
 
@@ -93,6 +104,7 @@ SCENARIOS = {
     "worker-died": lambda: epoch(Tiles(fault=lambda tile: os.kill(os.getpid(), 11)), num_workers=2),
     "worker-stalled": lambda: epoch(Tiles(fault=lambda tile: time.sleep(600)), num_workers=2, timeout=3),
     "non-finite": lambda: epoch(Tiles(np.full((3, 16, 16), np.nan, "f4"))),
+    "retried": lambda: epoch(Tiles(fault=stale_once([])), retries=3),
     "same-object": lambda: epoch(Clips(lambda self, i: self.x, x=torch.rand(200, 45, 28))),
     "drift": lambda: epoch(Clips(lambda self, i: torch.rand(89 if i == 141 else 90, 4)), 1),
     "transposed-list": lambda: epoch(Clips(lambda self, i: {"tokens": [i] * 128})),

@@ -25,6 +25,15 @@ for policy in ("replace", "drop"):
             model(batch).sum().backward()
             steps.append(loader.indices)
 
+for policy in ("replace", "drop"):
+    crashing = Numbers(48, crash=[0, 2, 4, 6, 20])
+    sampler = DistributedSampler(crashing, shuffle=False)
+    loader = SafeDataLoader(crashing, 4, sampler=sampler, on_error=policy, num_workers=1)
+    results[f"{policy}, crashes"] = steps = []
+    for batch in loader:
+        model(batch).sum().backward()
+        steps.append(loader.indices)
+
 guard(wrong := nn.Conv2d(8, 1, 3))
 try:
     nn.parallel.DistributedDataParallel(wrong)(torch.randn(8, 5, 5))

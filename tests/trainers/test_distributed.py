@@ -12,11 +12,11 @@ def test_ranks_stay_in_step_when_only_one_has_bad_samples(tmp_path):
     for rank in (0, 1):
         results = json.loads((tmp_path / f"{rank}.json").read_text())
         assert results.pop("guard") == "batch-as-channels"
-        assert len(results) == 4
+        assert len(results) == 6
         for steps in results.values():
             assert len(steps) == 6
             assert {index for step in steps for index in step} == set(range(rank, 48, 2)) - BAD
     lines = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
     assert sorted((line["rank"], line["index"]) for line in lines if line["dataset"]) == sorted(
-        [(0, i) for i in BAD] * 4
+        [(0, i) for i in BAD] * 6
     )

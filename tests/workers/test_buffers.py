@@ -131,25 +131,6 @@ def test_full_shared_memory_is_named():
     assert error.index is None
 
 
-@pytest.fixture
-def pinning(monkeypatch):
-    """A stand-in for an accelerator. Returns the addresses of the tensors that were pinned."""
-    pinned = {}
-
-    def pin(tensor, *device):
-        copy = tensor.clone()
-        pinned[copy.data_ptr()] = copy
-        return copy
-
-    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
-    answers = {"is_available": True, "current_device": 0, "current_device_index": 0, "set_device": None}
-    answers |= {"set_device_index": None, "current_accelerator": torch.device("cuda")}
-    for module in filter(None, (torch.cuda, getattr(torch, "accelerator", None))):
-        for name, answer in answers.items():
-            monkeypatch.setattr(module, name, lambda *arguments, answer=answer, **options: answer, raising=False)
-    return pinned
-
-
 @pytest.mark.parametrize("shape", [(2,), SHAPE])
 def test_batches_arrive_pinned(shape, pinning, workers):
     dataset = Made(40, lambda i: {"x": torch.full(shape, float(i)), "y": i})
