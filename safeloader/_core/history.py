@@ -167,9 +167,11 @@ def note_end() -> None:
 def note_call() -> Batch | None:
     """A guarded module is being called. Returns the newest batch, if it may be the one that it is given."""
     batch, found = _latest[-1] if _latest else None, None
-    for history in tuple(live.values()):
-        if (loader := history.facts).unseen:
-            loader.is_ahead, loader.unseen = loader.is_ahead or loader.unseen > 1, 0
+    loaders = [history.facts for history in tuple(live.values())]
+    unseen = sum([loader.unseen for loader in loaders])  # of two loaders, the newest batch may be the other's
+    for loader in loaders:
+        if loader.unseen:
+            loader.is_ahead, loader.unseen = loader.is_ahead or unseen > 1, 0
         if batch is not None and batch.samples is not None and batch.samples.loader is loader:
             found = batch
     return found

@@ -153,11 +153,7 @@ def saved(node: Any, name: str) -> torch.Tensor | None:
     with may_fail():
         if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", True) is None:
             tensor = getattr(node, f"_saved_{name}")
-            return (
-                tensor
-                if isinstance(tensor, torch.Tensor) and (is_readable(tensor) or is_readable(tensor.data))
-                else None
-            )
+            return tensor if isinstance(tensor, torch.Tensor) and is_readable(tensor) else None
     return None
 
 
@@ -171,9 +167,19 @@ def casts_to_half(tensor: torch.Tensor) -> bool:
     return torch.is_autocast_enabled(kind := tensor.device.type) and torch.get_autocast_dtype(kind) is torch.float16
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """True also for a subclass that only adds attributes, as MONAI's does."""
+    cls = type(tensor)
+    return cls is torch.Tensor or cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach() if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor).detach()
+
+
 def is_readable(tensor: torch.Tensor) -> bool:
     """False where reading a value would be a collective, cut a lazy graph, or be refused."""
-    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+    if not is_plain(tensor) or tensor.layout is not torch.strided or tensor.is_nested:
         return False
     return not is_transformed() and (tensor.is_cpu or (tensor.device.type in _DEVICES and not is_capturing(tensor)))
 

@@ -61,7 +61,7 @@ class Entry(Hooks):
         self.precheck = (
             Precheck() if isinstance(module, LIMITED) and "out-of-range" not in reporter.options.ignore else None
         )
-        self._probes = Probes(reporter)
+        self._probes = Probes(reporter, module)
         # A part that is only ever called from inside the model is no entrance, and gives its hooks up.
         self._calls_left = -1 if stays or self.precheck else _NESTED_CALLS
         self._is_fusable = module is not reporter.root() and compat.may_be_fused(module, ever=True)

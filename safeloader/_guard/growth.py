@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 _FIRST_FEW = 3
@@ -16,9 +17,9 @@ class Growth:
 
     def see(self, step: Any, kind: str, size: float) -> None:
         usual = self._usual.get(kind)
-        if not usual or (step.number < _FIRST_FEW and size < _GROWN * usual):
+        if (not usual and size < math.inf) or (usual and step.number < _FIRST_FEW and size < _GROWN * usual):
             self._usual[kind] = max(usual or 0, size)
-        elif size > _GROWN * usual and step.number != self._grown_in[1]:
+        elif usual and size > _GROWN * usual and step.number != self._grown_in[1]:
             if not self.was_growing(step.number):
                 self.jump = step if size > _SUDDEN * usual else None
             self._grown_in = self._grown_in[1], step.number

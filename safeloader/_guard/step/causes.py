@@ -62,6 +62,15 @@ def _dtype(failure: Failure) -> Finding | None:
     return None
 
 
+def _no_sigmoid(failure: Failure) -> Finding | None:
+    scopes = [frame.f_locals for frame, _ in frames_of(failure.error) if frame.f_code.co_name == "binary_cross_entropy"]
+    if not scopes or "of input should be between" not in str(failure.error) or scopes[0]["input"].isnan().any():
+        return None
+    problem = f"{failure.subject} is given predictions outside 0..1; no sample is at fault"
+    advice = "use BCEWithLogitsLoss, or end the model with a sigmoid"
+    return about(amend(failure.base, problem=problem, help=(advice,), blame="nothing"), failure.place)
+
+
 def _loop_variables(frame: FrameType, line: int) -> list[Any]:
     """The values of the variables of the `for` loops that `line` is in."""
     with may_fail():  # the source may have changed, or be a notebook's
@@ -109,7 +118,8 @@ def _longer_than_any_before(failure: Failure) -> Finding | None:
 
 def _only_sample(failure: Failure) -> Finding | None:
     batch = failure.place.batch
-    alone = all((each.size or 1) == 1 for each in (batch, *batch.earlier())) and are_few(batch, [0])
+    is_the_models = bool(failure.arguments) and len(batch.earlier()) >= 2  # a bug of the loop shows at any step
+    alone = is_the_models and (batch.size or 1) == 1 and are_few(batch, [0])
     return refused(failure.base, failure.place, failure.subject, [0]) if alone else None
 
 
@@ -120,7 +130,8 @@ def refused(base: Finding, place: Place, subject: str, entries: list[int]) -> Fi
 CAUSES: tuple[Callable[[Failure], Finding | None], ...] = (
     _dtype,
     _in_a_loop_over_samples,
-    _short_batch,
+    _no_sigmoid,
     _longer_than_any_before,
+    _short_batch,
     _only_sample,
 )

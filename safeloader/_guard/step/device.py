@@ -16,10 +16,11 @@ from ..._core.findings import Finding, amend
 from ..._core.history import Batch, Field
 from ..._core.sketch import INDICES, sketch_of
 from .. import compat
+from .holders import values_of
 from .limits import Limit, Use, use_by
 from .matching import Place, locate
 from .naming import about, name_of
-from .ranges import out_of_range, values_of
+from .ranges import out_of_range
 from .record import Step
 
 _MOST_REMAPPED = 4  # a field with more kinds of harmless breach is not this table's

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from ..._core import history
@@ -26,6 +27,7 @@ from .record import Step
 
 CHECKS = ("out-of-range", "step")
 _NOTE = "safeloader: "
+_THE_STEP = "the training step"
 _RERUN = "safeloader.explain(error) runs the model on each sample alone, to see which one fails"
 _NO_BATCH = "the batch is not known: it must come from a SafeDataLoader, whose iteration began after guard()"
 
@@ -61,7 +63,7 @@ def belongs_to(step: Step | None, error: BaseException) -> bool:
         return True
     if step is not None and step.ended != history.ended and step.yielded == history.yielded:
         return False  # the epoch is over
-    in_torch = any(name.startswith(("torch.nn", "torch.autograd")) for name in packages)
+    in_torch = any(name.startswith(("torch.nn", "torch.autograd", "torch.distributions")) for name in packages)
     return in_torch or (isinstance(error, (RuntimeError, IndexError)) and bool(named_on_the_line(error)))
 
 
@@ -75,8 +77,9 @@ def diagnose(error: BaseException, step: Step | None, may_rerun: bool) -> Findin
         return device.after_an_assert(base, step, [table for table in tables if table[0] is not None])
     use = broken_use(error)
     arguments = (*calls[-1].arguments, *calls[-1].options.values()) if calls else ()
-    place = _place(step, [*([use.values] if use else []), *(tensors_in(arguments) or named_on_the_line(error))[:4]])
-    if use is not None and (finding := out_of_range(use, place, layer, subject)):
+    place = _place(step, (tensors_in(arguments) or named_on_the_line(error))[:4], use.values if use else None)
+    limited = "the tensor that it indexes" if subject == _THE_STEP else subject
+    if use is not None and (finding := out_of_range(use, place, layer, limited)):
         return amend(about(finding, None), cause=base.cause, at=base.at)
     base = amend(base, details=(error_text(error),))
     if place is None:
@@ -111,16 +114,17 @@ def _where(error: BaseException, calls: list[_ModuleCall], step: Step | None) ->
     name = type(model).__name__ if model is not None else "the model"
     if any(package.startswith("torch.autograd") for package in packages):
         return name, f"the backward pass of {name}"
-    return name, "the training step"
+    return name, _THE_STEP
 
 
-def _place(step: Step | None, tensors: list[Any]) -> Place | None:
+def _place(step: Step | None, tensors: list[torch.Tensor], refused: torch.Tensor | None) -> Place | None:
     sketches, newest = [sketch_of(tensor) for tensor in tensors], history.newest()
+    decisive = None if refused is None else sketch_of(refused)
     if step is not None and step.yielded == history.yielded:
-        return locate(sketches + step.all_sketches, step.yielded, step.newest)
+        return locate(sketches + step.all_sketches, step.yielded, step.newest, decisive)
     # The loop has gone on to a batch that no guarded module has seen, or another thread is fetching ahead.
     is_ahead = newest is not None and newest.samples is not None and newest.samples.loader.is_ahead
-    place = locate(sketches, history.yielded, newest)
+    place = locate(sketches, history.yielded, newest, decisive)
     return place or (locate(step.all_sketches, step.yielded, None) if step is not None and is_ahead else None)
 
 

@@ -66,7 +66,8 @@ def op_of(node: Node) -> str:
 def is_risky(node: Node) -> bool:
     """True for an op that can make NaN or infinity from finite values, forwards or backwards."""
     if node.name() == "PowBackward0":
-        return bool(node._saved_exponent < 1 or node._saved_exponent % 1)
+        power = node._saved_exponent
+        return isinstance(power, complex) or bool(power < 1 or power % 1)
     return bool(_RISKY.match(node.name()))
 
 
@@ -110,7 +111,7 @@ def trace(root: Node) -> Trace | None:
                     values is not None and values.is_floating_point() and not isinstance(values, torch.nn.Parameter)
                 )
                 test = _is_not_finite if _WEIGHTED.search(node.name()) else is_bad
-                if values is not None and is_data and (bad := test(values.detach())).any():
+                if values is not None and is_data and (bad := test(compat.plain(values))).any():
                     first = first or _origin(node, name, values)
                     masks += [leading(bad).cpu()] if in_order else []
             in_order &= not _REORDERING.search(node.name())

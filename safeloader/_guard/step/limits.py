@@ -18,7 +18,7 @@ from ..rules import is_stock
 from ..where import is_plumbing
 
 LIMITED = (nn.Embedding, nn.EmbeddingBag, nn.CrossEntropyLoss, nn.NLLLoss, nn.BCELoss)
-_OUT_OF_BOUNDS = re.compile(r"index (-?\d+) is out of bounds for dimension \d+ with size (\d+)")
+_OUT_OF_BOUNDS = re.compile(r"index (-?\d+) is out of bounds for dimension (\d+) with size (\d+)")
 
 
 class Limit(NamedTuple):
@@ -98,8 +98,9 @@ def broken_use(error: BaseException) -> Use | None:
             return use._replace(values=use.values.detach().cpu())
     indices = [tensor.cpu() for tensor in named_on_the_line(error) if tensor.dtype in INDICES and tensor.dim()]
     if said := _OUT_OF_BOUNDS.search(text):
-        limit = Limit("rows", int(said[2]), wraps=int(said[1]) >= 0 or -int(said[1]) > int(said[2]))
-        return next((Use(limit, each) for each in indices if (each == int(said[1])).any()), None)
+        index, axis, size = map(int, said.groups())
+        limit = Limit("classes" if axis else "rows", size, wraps=not -size <= index < 0)
+        return next((Use(limit, each) for each in indices if (each == index).any()), None)
     if len(indices) == 1 and ("Class values" in text or "in self" in text):
         return Use(Limit("classes" if "Class values" in text else "rows", None), indices[0])
     return None

@@ -25,9 +25,16 @@ class _Match(NamedTuple):
     rows: list[int | None] | None = None  # None: the rows are in their own order
 
 
-def locate(sketches: Sequence[Sketch], yielded: int, newest: Batch | None) -> Place | None:
-    """`newest` is the batch that had been yielded last at the time of the call, and `yielded` its number."""
+def locate(
+    sketches: Sequence[Sketch], yielded: int, newest: Batch | None, decisive: Sketch | None = None
+) -> Place | None:
+    """`newest` is the batch that had been yielded last at the time of the call, and `yielded` its number.
+
+    `decisive` is the very argument that has failed. With two loaders, the latest call may be on the other's batch.
+    """
+    sketches = [*([decisive] if decisive else []), *sketches]
     inputs = [each._replace(values=_plain(each.values)) for each in sketches if each.values is not None and each.shape]
+    is_decisive = decisive is not None and decisive.values is not None and decisive.shape.numel() >= 4
     found = []
     for batch in [batch for batch in history.traced.copy() if batch.serial <= yielded][::-1]:
         fields = [field.sketch for field in batch.fields if field.sketch and field.sketch.values is not None]
@@ -35,7 +42,8 @@ def locate(sketches: Sequence[Sketch], yielded: int, newest: Batch | None) -> Pl
         score = sum(map(_score, matches))
         if score >= _FIRM or (score and (batch is newest or _is_ahead(batch))):
             rows = max(matches, key=_score).rows
-            found.append((score, Place(batch, range(batch.size or 1) if rows is None else rows)))
+            rank = is_decisive and matches[0].score >= 4, score
+            found.append((rank, Place(batch, range(batch.size or 1) if rows is None else rows)))
     best = [place for score, place in found if score == max(score for score, _ in found)]
     if best and (not _is_ahead(best[0].batch) or all(_same_samples(best[0].batch, each.batch) for each in best)):
         return best[0]
@@ -43,7 +51,9 @@ def locate(sketches: Sequence[Sketch], yielded: int, newest: Batch | None) -> Pl
     if not best and newest is not None and newest.samples is not None and not _is_ahead(newest):
         size = newest.size or 1
         if newest.size is None or not sketches or any(size in each.shape[:2] for each in sketches):
-            return Place(newest, range(size))
+            # Loops augment images and keep their order. Sequences that match nothing may well have been sorted.
+            is_text = any(len(each.shape) == 2 and not each.dtype.is_floating_point for each in inputs)
+            return Place(newest, [None] * size if is_text and size > 1 else range(size))
     return None
 
 
@@ -83,6 +93,13 @@ def _match(given: Sketch, field: Sketch) -> _Match:
         width = ours.shape[1]  # the inputs or the targets of a language model
         if any(torch.equal(ours, part) for part in (theirs[:, :width], theirs[:, -width:])):
             return _Match(ours.numel())
+    if given.is_whole and ours.dim() == theirs.dim() > 1 and ours.shape[1:] != theirs.shape[1:]:
+        # The loop has sorted the sequences, and cut their padding or made them time-major.
+        forms = [(one, other) for one in (ours, ours.transpose(0, 1)) for other in (theirs, theirs.transpose(0, 1))]
+        fitting = [(one, other[:, : one.shape[1]]) for one, other in forms if one.shape[2:] == other.shape[2:]]
+        sorts = [_as_some_rows(one.flatten(1), other.flatten(1)) for one, other in fitting if one.shape == other.shape]
+        if (match := max(sorts, key=_score, default=_Match())).score:
+            return match
     if given.shape[1:].numel() != field.shape[1:].numel():
         return _Match()
     ours, theirs = ours.reshape(len(ours), -1), theirs.reshape(len(theirs), -1)
@@ -122,4 +139,6 @@ def rows_of(bad: torch.Tensor, size: int) -> list[int] | None:
     choices = sorted((each.reshape(size, -1).any(1).nonzero().flatten().tolist() for each in layouts), key=len)
     if not choices or (len(choices[0]) == len(choices[-1]) and choices[0] != choices[-1]):
         return None
+    if bad.shape[:2] == (size, size) and bad.reshape(size, -1).any(1).all():
+        return None  # one column may be a feature as well as a sample
     return choices[0]

@@ -40,7 +40,8 @@ def are_few(batch: Batch, entries: Sequence[int] | None) -> bool:
     assert batch.samples is not None
     size = batch.size or 1
     if not entries or size <= 2:
-        return entries is not None and len(entries) == 1 and batch.samples.is_not_the_first
+        is_short = size == 1 and any((each.size or 1) > 1 for each in batch.earlier())  # which may be the very cause
+        return entries is not None and len(entries) == 1 and batch.samples.is_not_the_first and not is_short
     return 2 * len(entries) < size
 
 

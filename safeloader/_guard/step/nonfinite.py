@@ -9,18 +9,19 @@ from typing import Any
 
 import torch
 
+from ..._core import history
 from ..._core.findings import Finding, amend
 from ..._core.text import brief
 from .. import compat
 from ..where import current_line, frames
 from . import graph
 from .matching import Place, locate, rows_of
-from .naming import about, are_few, entries_in, name_of, owner_of
+from .naming import about, are_few, entries_in, entries_of, name_of, name_of_field, owner_of
 from .record import Mark, Step
 
 CHECK = "non-finite-step"
 OUTPUT, LOSS, AT_OUTPUT, IN_AN_OP, AT_INPUT = "output", "loss", "at the output", "in an op", "at the input"
-_HUGE = 1e5
+_HUGE, _OUTLIER = 1e5, 1e3
 _STOP = f'to stop the run before the optimizer steps, pass enforce="{CHECK}" to guard'
 _DIVERGED = "lower the learning rate, warm it up, or clip the gradients"
 _ADVICE = {
@@ -48,7 +49,7 @@ def is_scaled(step: Step, forward_too: bool = False) -> bool:
 def _note_output(step: Step, outputs: Iterable[torch.Tensor | None]) -> None:
     for output in outputs:
         is_readable = output is not None and output.dim() and output.is_floating_point() and compat.is_readable(output)
-        if output is not None and is_readable and (bad := graph.is_spoiled(output)).any():
+        if output is not None and is_readable and (bad := graph.is_spoiled(compat.plain(output))).any():
             step.marks.append(Mark(OUTPUT, "", graph.leading(bad).cpu()))
 
 
@@ -120,6 +121,13 @@ def finding_for(step: Step, is_late: bool, spoiled: torch.Tensor | None) -> Find
     advice: tuple[str, ...] = () if CHECK in step.reporter.options.enforce else (_STOP,)
     if general := _no_samples_fault(step, is_late, what):
         problem, details, first = general
+        if outlier := _recent_outlier(step):
+            earlier, entry, field, size = outlier
+            problem = f"has a value of magnitude {size:.3g}, an outlier; the run then diverged, which makes {what}"
+            first = "look for a fill value or a wrong unit, and mask or scale it"
+            return about(
+                amend(base, problem=problem, origin=None, field=field, help=(first, *advice)), earlier, [entry]
+            )
         return about(
             amend(base, problem=problem, origin=None, details=details, help=(first, *advice), blame="nothing"), place
         )
@@ -176,6 +184,20 @@ def _origin(step: Step, marks: list[Mark], spoiled: torch.Tensor | None) -> tupl
             f"it begins in the loss{f', probably in {op}' if op else ''}; the output of {whole[1]} is finite",
         )
     return whole[0], None, f"it begins in the {'backward' if first.kind == AT_INPUT else 'forward'} pass of {whole[1]}"
+
+
+def _recent_outlier(step: Step) -> tuple[Place, int, str, float] | None:
+    """One huge value spoils the weights, and the loss only turns NaN some steps later."""
+    for batch in [each for each in history.traced.copy() if each.serial <= step.yielded][::-1]:
+        for field in batch.fields:
+            values = field.sketch.values if field.sketch else None
+            if values is None or not values.is_floating_point() or not values.numel():
+                continue
+            if values.shape[:1] == (batch.size,) and len(values) >= 4 and values.isfinite().all():
+                sizes, rows = values.cpu().double().abs().reshape(len(values), -1).amax(1).topk(2)
+                if sizes[0] > _OUTLIER * max(sizes[1].item(), 1) and (entries := entries_of(batch, rows[:1].tolist())):
+                    return Place(batch, ()), entries[0], name_of_field(batch, field), sizes[0].item()
+    return None
 
 
 def _no_samples_fault(step: Step, is_late: bool, what: str) -> tuple[str, tuple[str, ...], str] | None:

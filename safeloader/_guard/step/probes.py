@@ -5,11 +5,13 @@ from __future__ import annotations
 import collections
 import functools
 import math
+import re
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..._core.history import tensors_in
 from .. import compat
@@ -20,7 +22,7 @@ from .record import Mark, Step
 
 _MOST_PLANS = 16
 _MOST_PENDING = 256
-_MOST_OUTPUTS = 3
+_MOST_OUTPUTS = 8
 _WHAT = "the check for a loss or gradient that is not finite"
 
 pending: collections.deque[tuple[Probes, Step, Mark, Callable[[], bool]]] = collections.deque(maxlen=_MOST_PENDING)
@@ -46,7 +48,12 @@ def read_pending() -> None:
 class Probes:
     """Those of one module's outermost calls."""
 
-    def __init__(self, reporter: Reporter) -> None:
+    def __init__(self, reporter: Reporter, module: nn.Module) -> None:
+        # Another part that the loop calls, and that returns one number, is a metric.
+        has_weights = next(module.parameters(), None) is not None
+        is_named_so = any(re.search("Loss|Criterion", cls.__name__) for cls in type(module).__mro__)
+        self._may_be_a_loss = module is reporter.root() or has_weights or is_named_so
+        self._confirming: tuple[int, list[Step]] = -1, []  # a backward pass, and the calls that it has come through
         self._reporter, self._stops = reporter, CHECK in reporter.options.enforce
         self._places: list[tuple[str, graph.Path, bool]] = []
         self._plans = self._steps = 0
@@ -57,31 +64,37 @@ class Probes:
         if not outputs or not compat.is_readable(first := outputs[0]):
             return
         loss = None if first.dim() else first
+        if loss is not None and not self._may_be_a_loss and first.grad_fn is None:
+            return
         if loss is None or len(outputs) > 1:
             output = outputs[loss is not None]
             step.output, step.output_shape = weakref.ref(output), output.shape
         if not self._reporter.watches_values or not first.is_floating_point():
             return
         is_late = compat.is_asynchronous(first) and not self._stops
-        if loss is not None and is_late:
-            self._send(step, LOSS, "", loss)
-        elif loss is not None and math.isfinite(value := loss.item()):
-            self._reporter.growth.see(step, LOSS, abs(value))
-        elif loss is not None:
-            with self._reporter.boundary.around(_WHAT):
-                nonfinite.note_loss(step, loss, tensors_in(arguments))
-            self.report(step)
+        if loss is not None and self._may_be_a_loss:
+            self._read_loss(step, loss, arguments, is_late)
         if (step.earlier is not None and step.earlier.is_probed and not self._stops) or first.grad_fn is None:
             return
         step.is_probed, step.is_half = True, first.dtype is torch.float16 or compat.casts_to_half(first)
         if is_late and loss is None:
             self._send(step, OUTPUT, "", first)
-        for each in outputs[:1] if loss is not None else outputs[:_MOST_OUTPUTS]:
+        for each in outputs[:1] if loss is not None else outputs[: None if self._stops else _MOST_OUTPUTS]:
             if (node := each.grad_fn) is not None:
                 node.register_prehook(functools.partial(self._before, step, AT_OUTPUT, each.output_nr))
         self._steps += 1
         if self._places or self._steps.bit_count() == 1:  # a model may take other branches later
             self._hook_inside(step, first)
+
+    def _read_loss(self, step: Step, loss: torch.Tensor, arguments: Any, is_late: bool) -> None:
+        if is_late:
+            self._send(step, LOSS, "", loss)
+        elif math.isfinite(value := loss.item()):
+            self._reporter.growth.see(step, LOSS, abs(value))
+        else:
+            with self._reporter.boundary.around(_WHAT):
+                nonfinite.note_loss(step, loss, tensors_in(arguments))
+            self.report(step)
 
     def _hook_inside(self, step: Step, output: torch.Tensor) -> None:
         root = output.grad_fn
@@ -100,11 +113,15 @@ class Probes:
                 node.register_hook(functools.partial(self._after, step, graph.op_of(node)))
 
     def _before(self, step: Step, kind: str, number: int, gradients: Any) -> None:
+        if torch.compiler.is_compiling():  # compiled autograd
+            return
         if self._stops and kind == AT_OUTPUT:
             self._confirm_later(step)
         self._probe(step, kind, "", gradients[number])
 
     def _after(self, step: Step, op: str, gradients: Any, incoming: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
         if not step.marks and (gradient := next((each for each in gradients if each is not None), None)) is not None:
             self._probe(step, IN_AN_OP, op, gradient)
 
@@ -120,13 +137,15 @@ class Probes:
             return
         if math.isfinite(size):
             self._reporter.growth.see(step, kind, size)
-        elif not (is_finite := gradient.isfinite()).all() and not nonfinite.is_scaled(step, forward_too=True):
+        elif (is_finite := gradient.isfinite()).all():
+            self._reporter.growth.see(step, kind, math.inf)
+        elif not nonfinite.is_scaled(step, forward_too=True):
             with self._reporter.boundary.around(_WHAT):
                 nonfinite.note_gradient(step, Mark(kind, op, graph.leading(~is_finite).cpu()))
                 self._confirm_later(step)
 
     def _send(self, step: Step, kind: str, op: str, values: torch.Tensor) -> None:
-        values = values.detach()
+        values = compat.plain(values)
         kept = 2 if values.dim() > 2 or values.numel() <= 4096 else 1
         sums = (
             values.sum(list(range(kept, values.dim())), dtype=torch.float32) if values.dim() > kept else values.float()
@@ -136,18 +155,23 @@ class Probes:
 
     def _confirm_later(self, step: Step) -> None:
         """A NaN in a gradient is harmless if a mask takes it out before it reaches a weight."""
-        if step.confirming != (task := compat.backward_number()) and (node := compat.current_node()) is not None:
-            step.confirming = task
-            compat.at_end_of_backward(functools.partial(self._confirm, step, graph.weights_of(node)))
+        if self._confirming[0] != (task := compat.backward_number()) and (node := compat.current_node()) is not None:
+            self._confirming = task, []
+            root = self._reporter.root()
+            weights = {
+                id(each): each for each in (*graph.weights_of(node), *(() if root is None else root.parameters()))
+            }
+            compat.at_end_of_backward(functools.partial(self._confirm, self._confirming[1], list(weights.values())))
+        self._confirming[1].append(step)
 
-    def _confirm(self, step: Step, weights: list[torch.Tensor]) -> None:
-        spoiled = None
+    def _confirm(self, steps: list[Step], weights: list[torch.Tensor]) -> None:
+        spoiled, self._confirming = None, (-1, [])
         with self._reporter.boundary.around(_WHAT):
             spoiled = nonfinite.first_spoiled([(weight, weight.grad) for weight in weights if weight.is_leaf])
-        if spoiled is None:
+        if spoiled is not None:
+            self.report(next((step for step in steps if step.marks), steps[0]), spoiled=spoiled)
+        for step in steps:
             step.marks.clear()
-        else:
-            self.report(step, spoiled=spoiled)
 
     def report(self, step: Step, is_late: bool = False, spoiled: torch.Tensor | None = None) -> None:
         reporter, finding = self._reporter, None
@@ -160,7 +184,7 @@ class Probes:
 
 def _outputs(result: Any) -> list[torch.Tensor]:
     """A loss comes first. Another single number may be a metric, which can be NaN with no harm."""
-    tensors = [each for each in tensors_in(result) if type(each) is torch.Tensor and each.is_floating_point()]
+    tensors = [each for each in tensors_in(result) if compat.is_plain(each) and each.is_floating_point()]
     if isinstance(result, Mapping):
         losses = [each for key, each in result.items() if "loss" in str(key) and any(each is t for t in tensors)]
     else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,20 +14,13 @@ from ..._core.findings import Finding, amend
 from ..._core.history import Batch, Field
 from ..._core.text import brief, count
 from . import lengths
+from .holders import Holder, holder_of, values_of
 from .limits import Limit, Use
-from .matching import Place, rows_of
-from .naming import about, are_few, entries_in, entries_of, name_of_field
+from .matching import Place
+from .naming import about, are_few, name_of_field
 
-_COMMON = 0.02  # a label that this share of a dataset has is a class, and no slip
+_COMMON = 0.02  # a value that this share of the samples so far has is no slip
 _MOST_LABELS = 100_000
-
-
-class Holder(NamedTuple):
-    """The field that a value came from."""
-
-    field: Field | None
-    entries: list[int] | None
-    position: list[int] | None = None
 
 
 def out_of_range(use: Use, place: Place | None, layer: str, subject: str) -> Finding | None:
@@ -39,11 +32,13 @@ def out_of_range(use: Use, place: Place | None, layer: str, subject: str) -> Fin
     value = int(value) if float(value).is_integer() else value
     allowed = _allowed(limit, subject, known=use.limit.size is not None)
     base = Finding("out-of-range", layer=layer, action="raised", expected=_range(limit), got=None)
-    if limit.kind == "rows" and limit.size is not None and _are_positions(values):
-        return lengths.too_long(base, place, int(values.max()) + 1, limit.size, allowed)
+    if limit.kind == "rows" and limit.size is not None and _first_position(values) >= 0:
+        first = _first_position(values)
+        allowed += f", and its positions begin at {first}" * bool(first)
+        return lengths.too_long(base, place, int(values.max()) + 1 - first, limit.size - first, allowed)
     if place is None:
         return amend(base, problem=f"{subject} is given the value {value}, but {_allowed(limit, 'it', True)}")
-    batch, holder = place.batch, _holder(place, limit, values, value)
+    batch, holder = place.batch, holder_of(place, limit, values, value)
     field = holder.field and name_of_field(batch, holder.field)
     base = amend(base, field=field)
     if cause := _no_samples_fault(batch, holder, limit, value):
@@ -53,12 +48,12 @@ def out_of_range(use: Use, place: Place | None, layer: str, subject: str) -> Fin
     if not holder.entries or not _stands_out(batch, holder.entries, limit, value):
         holders = f"{len(holder.entries)} of its {count(batch.size or 1, 'sample')}" if holder.entries else None
         details: tuple[str, ...] = (
-            (f"it is in {holders}, so it may well be a proper value and no slip",) if holders else ()
+            (f"it is in {holders}, and so early in the run it may be a proper value and no slip",) if holders else ()
         )
         problem = f"this batch has a value such as {value}, but {allowed}"
         return about(amend(base, problem=problem, details=details, help=advice), place)
     where = f"it is at position {', '.join(map(str, holder.position))} of that field" if holder.position else None
-    changed = None if holder.field else "the batch has no such value, so it was computed from this sample's"
+    changed = "the loop computes that value from this field" if holder.is_computed else None
     details = tuple(filter(None, (where, changed)))
     finding = amend(base, problem=f"has the value {value}, but {allowed}", details=details, help=advice)
     return about(finding, place, holder.entries)
@@ -85,23 +80,16 @@ def _advice(limit: Limit, value: Any) -> str:
         return "if tokens or ids were added to the vocabulary, enlarge the embedding"
     if value < 0 or value == 255:
         return f"correct the label, or if {value} means unlabelled, pass ignore_index={value} to the loss"
-    return f"correct the label, or if it is a class, give the head {value + 1} outputs; labels count from 0"
+    return f"correct the label, or if it is a class, give the head {value + 1} outputs; labels count from 0, not 1"
 
 
-def _are_positions(values: torch.Tensor) -> bool:
-    """True if some row counts upwards to the greatest value."""
-    lines = [values.reshape(-1, values.shape[-1]), values.reshape(len(values), -1).T]
-    return any(
-        bool(((line.diff() == 1).all(1) & (line[:, 0] <= 2) & (line[:, -1] == values.max())).any())
-        for line in lines
-        if line.shape[1] > 7
-    )
-
-
-def values_of(field: Field) -> torch.Tensor | None:
-    """All its values, or else the extremes of each row."""
-    values = field.sketch.values if field.sketch and field.sketch.is_whole else field.extremes
-    return values if values is not None and values.is_cpu and values.numel() else None
+def _first_position(values: torch.Tensor) -> int:
+    """Where a row that counts upwards to the greatest value begins. -1 if there is none, and these are no positions."""
+    for lines in (values.reshape(-1, values.shape[-1]), values.reshape(len(values), -1).T):
+        counting = lines[(lines.diff() == 1).all(1) & (lines[:, 0] <= 2) & (lines[:, -1] == values.max())]
+        if lines.shape[1] > 7 and len(counting):
+            return int(counting[0, 0])
+    return -1
 
 
 def _from_earlier_batches(use: Use, place: Place | None) -> Limit | None:
@@ -114,47 +102,6 @@ def _from_earlier_batches(use: Use, place: Place | None) -> Limit | None:
             tops = [int(seen.max()) for each in same if (seen := values_of(each)) is not None]
             return use.limit._replace(size=max(tops) + 1) if tops else None
     return None
-
-
-def _holder(place: Place, limit: Limit, values: torch.Tensor, value: Any) -> Holder:
-    batch, distinct = place.batch, values.unique().double()
-    distinct = distinct[distinct != limit.ignored] if limit.ignored is not None else distinct
-    holding = [
-        (field, kept)
-        for field in batch.fields
-        if (kept := values_of(field)) is not None
-        and kept.is_floating_point() <= (limit.kind == "probability" or field.shape.numel() == values.numel())
-        and (kept.double() == value).any()
-    ]
-    listed = [(field, kept) for field, kept in holding if field.single is not None and not kept.is_floating_point()]
-    if listed and len({name_of_field(batch, field) for field, _ in listed}) == 1:
-        return Holder(listed[0][0], entries_of(batch, [field.path[field.single or 0] for field, _ in listed]))
-    sources = [
-        (field, kept)
-        for field, kept in holding
-        if (
-            field.shape.numel() == values.numel()
-            if kept is field.extremes
-            else torch.isin(distinct, kept.double()).all()
-        )
-    ]
-    if not sources:
-        return Holder(None, entries_in(place, rows_of(limit.breaches(values), len(place.rows))))
-    field, kept = min(sources, key=lambda pair: int(limit.breaches(pair[1]).sum()))
-    # The loop may have remapped the field's other values that are out of range.
-    return _holder_in(batch, field, torch.isin(kept.double(), values[limit.breaches(values)].double()))
-
-
-def _holder_in(batch: Batch, field: Field, bad: torch.Tensor) -> Holder:
-    size = batch.size or 1
-    if batch.size is None or (bad.shape[:1] == (size,) and (batch.stacked or bad.shape[1:2] != (size,))):
-        rows = bad.reshape(size, -1).any(1).nonzero().flatten().tolist()
-        position = bad.nonzero()[0, batch.size is not None :].tolist() if bad.shape == field.shape else None
-        return Holder(field, entries_of(batch, rows), position)
-    if joined := lengths.joined_entries(batch, bad):
-        return Holder(field, joined)
-    in_time_major = rows_of(bad, size) if size in bad.shape[:2] else None
-    return Holder(field, in_time_major and entries_of(batch, in_time_major))
 
 
 def _no_samples_fault(batch: Batch, holder: Holder, limit: Limit, value: Any) -> tuple[str, str] | None:
@@ -179,7 +126,7 @@ def _no_samples_fault(batch: Batch, holder: Holder, limit: Limit, value: Any) ->
             )
         return f"the dataset has {len(classes)} classes", f"give the head {len(classes)} outputs"
     labels = _labels_of(dataset, holder.field if batch.stacked else None)
-    if labels is not None and (labels == value).sum() >= max(3, _COMMON * len(labels)):
+    if labels is not None and (labels == value).sum() >= max(3, int(labels.unique(return_counts=True)[1].median()) / 4):
         low, high = int(labels.min()), int(labels.max())
         advice = f"give the head {high + 1} outputs" if value > 0 and value != 255 else _advice(limit, value)
         advice = "labels count from 0, so subtract 1" if (low, high) == (1, limit.size) else advice
@@ -206,11 +153,11 @@ def _labels_of(dataset: Any, field: Field | None) -> torch.Tensor | None:
 def _stands_out(batch: Batch, entries: list[int], limit: Limit, value: Any) -> bool:
     """The first label past the head's last may be a class that has just come up for the first time."""
     assert batch.samples is not None
-    if not are_few(batch, entries):
+    seen = (batch.samples.number + 1) * (batch.size or 1)
+    if not are_few(batch, entries) or (len(entries) > max(1, _COMMON * seen) and not batch.samples.epoch):
         return False
     if limit.kind != "classes" or limit.size is None or not limit.size <= value < 2 * limit.size:
         return True
     dataset = without_subsets(batch.samples.loader.dataset())
-    seen = (batch.samples.number + 1) * (batch.size or 1)
     is_rare = isinstance(dataset, TensorDataset) or _labels_of(dataset, None) is not None  # or it would be a class
     return is_rare or batch.samples.epoch > 0 or (batch.shuffled and seen > 4 * len(entries) * (limit.size + 1))

@@ -32,7 +32,6 @@ class Step:
     weights: Sequence[weakref.ref[torch.Tensor]] = ()  # of that graph
     partner: Reporter | None = None  # the guard of the loss that was called next
     is_probed = is_half = False
-    confirming = -1  # the backward pass at whose end the weights are to be looked at
 
     def __init__(self, reporter: Reporter, module: nn.Module, tensors: Sequence[torch.Tensor]) -> None:
         self.reporter, self.module = reporter, weakref.ref(module)
@@ -42,7 +41,7 @@ class Step:
         self.number = reporter.passed
         self.marks: list[Mark] = []
         global latest
-        before, latest = latest, self
+        before = latest
         # A loss, or a further part of the model, is given what the call before it has returned.
         first = before and (before.earlier or before)
         is_given_output = not reporter.has_weights or any(tensor.requires_grad for tensor in tensors)
@@ -51,6 +50,7 @@ class Step:
         self.earlier: Step | None = first if follows and is_fresh else None
         if self.earlier is not None:
             self.earlier.partner = reporter
+        latest = self
 
     def live_output(self) -> torch.Tensor | None:
         return None if self.output is None else self.output()

@@ -16,6 +16,7 @@ from ..._core.randomness import random_state_kept
 from .limits import frames_of
 
 _SECONDS = 20
+_MOST_WEIGHTS = 100_000_000
 
 
 def failing_rows(module: nn.Module, arguments: Any, options: Any, size: int, error: BaseException) -> list[int] | None:
@@ -59,9 +60,11 @@ def _state_kept(module: nn.Module) -> Iterator[None]:
         for owner in module.modules()
         for name, buffer in owner.named_buffers(recurse=False)
     ]
-    # An embedding with `max_norm` changes its weights as it runs.
-    tables: list[Any] = [each for each in module.modules() if getattr(each, "max_norm", None)]
-    weights = [(table.weight, table.weight.detach().clone()) for table in tables]
+    # A codebook or an embedding with `max_norm` changes its weights as it runs. A large model is too much to copy.
+    is_small = sum(each.numel() for each in module.parameters()) <= _MOST_WEIGHTS
+    tables = {id(each.weight) for each in module.modules() if getattr(each, "max_norm", None)}
+    changing = [each for each in module.parameters() if is_small or id(each) in tables]
+    weights = [(each, each.detach().clone()) for each in changing]
     devices = list({each.device for each in module.parameters() if each.device.type not in ("cpu", "meta")})
     try:
         with random_state_kept(), torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda"):

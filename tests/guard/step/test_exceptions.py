@@ -54,7 +54,48 @@ def test_the_right_batch_is_found(loop, loss):
 def test_a_label_that_the_loop_has_shifted():
     samples = [(x, y + 1) for x, y in rows(label(-1))]
     finding = failure(mlp(), samples, through=lambda batches: ((x, y - 1) for x, y in batches))
-    assert (finding.index, finding.field) == (ODD, None)
+    assert (finding.index, "computes" in finding.details[0]) == (ODD, True)
+
+
+def test_a_value_that_the_loop_draws_is_no_samples():
+    def with_times(batches):
+        for number, (x, _) in enumerate(batches):
+            yield x, torch.randint(4, (8,)).index_fill(0, torch.tensor([2]), 900 * (number == 5))
+
+    finding = failure(mlp(), rows(), through=with_times)
+    assert (finding.check, finding.index) == ("out-of-range", None)
+
+
+def test_two_loaders_at_once():
+    guard(model := mlp())
+    with pytest.raises(IndexError) as caught:
+        for (x, y), (other, _) in zip(SafeDataLoader(rows(label(-1)), 8), SafeDataLoader(rows(), 8, shuffle=True)):
+            out, _ = model(x), model(other)
+            F.cross_entropy(out, y)
+    assert (explain(caught.value).index, caught.value.finding.batch_indices) == (ODD, BATCH)
+
+
+def test_a_column_of_ids_beside_others_that_may_hold_the_value():
+    ids = torch.stack([torch.full((64,), 70), torch.arange(64) % 50], 1)
+    ids[ODD, 1] = 70
+    model = Net(lambda m, x: m.users(x[:, 0]) + m.items(x[:, 1]), users=nn.Embedding(99, 4), items=nn.Embedding(50, 4))
+    finding = failure(model, TensorDataset(ids, torch.zeros(64).long()))
+    assert (finding.index, finding.layer) == (ODD, "items")
+
+
+def test_one_of_many_classes_is_no_slip():
+    data = TensorDataset(torch.randn(1010, 6), torch.arange(1010) % 101)
+    assert failure(nn.Linear(6, 100), data).index is None
+
+
+def test_a_bug_of_the_loop_is_not_the_only_samples_fault():
+    guard(model := mlp())
+    with pytest.raises(RuntimeError) as caught:
+        for number, (x, _) in enumerate(SafeDataLoader(rows())):
+            out = model(x)
+            if number == 9:
+                out.numpy()
+    assert explain(caught.value).index is None
 
 
 def test_a_batch_that_cannot_be_told_is_not_guessed():

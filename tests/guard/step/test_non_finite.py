@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from examples import Net, warned
 from safeloader import SafeDataLoader, SafeLoaderError, guard
+from safeloader._guard.step import nonfinite
 
 LOSSES = pytest.mark.parametrize("loss", [None, F.cross_entropy], ids=["module", "function"])
 
@@ -104,10 +105,10 @@ def test_a_diverging_run_blames_no_sample(loss, rate):
     assert (finding.index, finding.blame, "learning rate" in finding.help[0]) == (None, "nothing", True)
 
 
-def test_a_run_that_one_huge_sample_has_upset_names_that_batch():
+def test_a_run_that_one_huge_sample_has_upset_names_that_sample():
     samples = [(x, x[:4] * 2) for x, _ in rows(lambda x, y: (x * 1e5, y), size=800)]
     finding = only_finding(nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 4)), samples, nn.MSELoss())
-    assert (finding.index, "batch 5, " in finding.details[0]) == (None, True)
+    assert (finding.index, finding.field, "then diverged" in finding.problem) == (ODD, "sample[0]", True)
 
 
 def test_weights_that_were_nan_already():
@@ -188,3 +189,52 @@ def test_gradients_are_unchanged_also_in_batches():
     x = next(iter(SafeDataLoader(rows(), 8)))[0]
     one, other = (torch.autograd.functional.jacobian(model, x, vectorize=True) for model in (plain, guarded))
     assert torch.equal(one, other)
+
+
+def test_a_metric_is_no_loss():
+    class Correlation(nn.Module):
+        def forward(self, x):
+            return x.detach().std() / 0 * 0
+
+    handle = guard(model := Net(None, body=mlp(), metric=Correlation()), enforce="non-finite-step")
+    for x, y in SafeDataLoader(rows(), 8):
+        F.cross_entropy(out := model.body(x), y).backward()
+        assert model.metric(out).isnan()
+    assert [finding for finding in handle.findings if finding.check != "not-checked"] == []
+
+
+def test_a_tensor_subclass_and_a_fifth_output():
+    class Tagged(torch.Tensor):
+        pass
+
+    def run(model, x):
+        out = model.body(x).as_subclass(Tagged)
+        return [out * 1, out * 2, out * 3, out * 4, out / x.norm(dim=1, keepdim=True)]
+
+    assert only_finding(Net(run, body=mlp()), rows(blank), lambda out, y: out[4].square().sum() * 1e-3).index == ODD
+
+
+def test_enforce_looks_at_the_weights_once_in_a_backward_pass(monkeypatch):
+    looks, look = [], nonfinite.first_spoiled
+    monkeypatch.setattr(nonfinite, "first_spoiled", lambda pairs: looks.append(1) or look(pairs))
+    guard(cell := nn.GRUCell(6, 6), enforce="non-finite-step", batch_size=8)
+    state = torch.zeros(8, 6)
+    for _ in range(30):
+        state = cell(torch.rand(8, 6), state)
+    state.sum().backward()
+    assert len(looks) == 1
+
+
+@pytest.mark.parametrize("turn", [False, True])
+def test_a_loop_that_sorts_its_sequences(turn):
+    def by_length(batches):
+        for ids, y in batches:
+            order = (ids != 0).sum(1).argsort(descending=True)
+            yield (ids[order].T if turn else ids[order][:, :-1]), y[order]
+
+    def run(model, ids):
+        ids = ids.T if turn else ids
+        return model.tokens(ids).sum(1) / (ids != 0).sum(1, keepdim=True)
+
+    model = Net(run, tokens=nn.Embedding(50, 4))
+    assert only_finding(model, texts(torch.zeros(1).long()), through=by_length, collate_fn=pad).index == ODD
