@@ -173,6 +173,12 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return cls is torch.Tensor or cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
+def has_storage(tensor: torch.Tensor) -> bool:
+    if not is_plain(tensor) or torch.nn.parameter.is_lazy(tensor):
+        return False
+    return tensor.layout is torch.strided and not tensor.is_nested and bool(_C._has_storage(tensor))
+
+
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach() if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor).detach()
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from . import compat
 from .labels import LEARNED, LOST, MIXED, Kind, Label, axis_of, inner
 
 
@@ -24,18 +25,29 @@ class LabelTable:
     def __init__(self, size: int) -> None:
         self._size, self._clock = size, itertools.count()
         self._labels: Any = WeakIdKeyDictionary()
+        self._latest: Any = WeakIdKeyDictionary()  # by storage
         self._written: Any = WeakIdKeyDictionary()
 
     def __setitem__(self, tensor: torch.Tensor, label: Label) -> None:
-        self._labels[tensor] = label, next(self._clock)
+        self._labels[tensor] = entry = label, next(self._clock)
+        if compat.has_storage(tensor):
+            self._latest[tensor.untyped_storage()] = _form(tensor), entry
+
+    def _entry(self, tensor: torch.Tensor) -> tuple[Label, int] | None:
+        """A subclass, such as MONAI's, wraps each result in a new object."""
+        entry: tuple[Label, int] | None = self._labels.get(tensor)
+        if entry is None and type(tensor) is not nn.Parameter and compat.has_storage(tensor):
+            form, entry = self._latest.get(tensor.untyped_storage(), (None, None))
+            return entry if form == _form(tensor) else None
+        return entry
 
     def knows(self, tensor: torch.Tensor) -> bool:
-        return tensor in self._labels or isinstance(tensor, nn.Parameter)
+        return self._entry(tensor) is not None or isinstance(tensor, nn.Parameter)
 
     def get(self, tensor: torch.Tensor) -> Label:
         label: Label
-        label, time = self._labels.get(tensor) or (LEARNED if isinstance(tensor, nn.Parameter) else LOST, -1)
-        if label.kind is not Kind.BATCH and len(self._written) and _has_storage(tensor):
+        label, time = self._entry(tensor) or (LEARNED if isinstance(tensor, nn.Parameter) else LOST, -1)
+        if label.kind is not Kind.BATCH and len(self._written) and compat.has_storage(tensor):
             written = self._written.get(tensor.untyped_storage())
             if written is not None and written.time > time:
                 return self._seen_through(tensor, written.label)
@@ -43,7 +55,7 @@ class LabelTable:
 
     def write(self, tensor: torch.Tensor, label: Label) -> None:
         """For the result of an op in place."""
-        if label.kind > Kind.LEARNED and self.get(tensor).kind is not Kind.BATCH and _has_storage(tensor):
+        if label.kind > Kind.LEARNED and self.get(tensor).kind is not Kind.BATCH and compat.has_storage(tensor):
             storage = tensor.untyped_storage()
             offsets = self._written[storage].offsets if storage in self._written else {}
             self._written[storage] = _Written(next(self._clock), self._stored(tensor, label, offsets), offsets)
@@ -82,5 +94,5 @@ def _with_steps(label: Label, steps: dict[int, int]) -> Label:
     return label._replace(steps=frozenset(steps.values()), likeliest=likeliest) if likeliest else LOST
 
 
-def _has_storage(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
+def _form(tensor: torch.Tensor) -> Any:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()

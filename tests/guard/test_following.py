@@ -229,3 +229,11 @@ def test_packed_sequences_need_no_following():
         return model.head(model.rnn(pack_padded_sequence(x, [3, 9, 5, 2], True, enforce_sorted=False))[1][-1])
 
     assert checks(Net(run, rnn=nn.GRU(5, 3), head=nn.Linear(3, 2)), loader((9, 5))) == []
+
+
+def test_a_tensor_subclass_is_followed():
+    class Tagged(torch.Tensor):
+        pass
+
+    model = Net(lambda m, x: m.rnn(m.first(x.as_subclass(Tagged)).relu()), first=nn.Linear(5, 5), rnn=nn.LSTM(5, 3))
+    assert checks(model, loader((9, 5))) == ["batch-as-time"]

@@ -59,7 +59,8 @@ def _may_feed(field: Field, limit: Limit, values: torch.Tensor) -> bool:
 def _is_source(field: Field, kept: torch.Tensor, values: torch.Tensor, distinct: torch.Tensor) -> bool:
     if field.extremes is not None:
         return field.shape.numel() == values.numel()
-    return bool(torch.isin(distinct, kept).all())
+    missing = int((~torch.isin(distinct, kept)).sum())
+    return missing == 0 or (missing == 1 and len(distinct) > 8 and kept.numel() == values.numel())  # a start token
 
 
 def _is_same(kept: torch.Tensor, values: torch.Tensor) -> bool:

@@ -32,9 +32,9 @@ def out_of_range(use: Use, place: Place | None, layer: str, subject: str) -> Fin
     value = int(value) if float(value).is_integer() else value
     allowed = _allowed(limit, subject, known=use.limit.size is not None)
     base = Finding("out-of-range", layer=layer, action="raised", expected=_range(limit), got=None)
-    if limit.kind == "rows" and limit.size is not None and _first_position(values) >= 0:
-        first = _first_position(values)
-        allowed += f", and its positions begin at {first}" * bool(first)
+    is_a_lookup = limit.kind == "rows" or limit.wraps
+    if is_a_lookup and limit.size is not None and (first := _first_position(values)) >= 0:
+        allowed = f"{subject} has {limit.size:,} rows" + f", and its positions begin at {first}" * bool(first)
         return lengths.too_long(base, place, int(values.max()) + 1 - first, limit.size - first, allowed)
     if place is None:
         return amend(base, problem=f"{subject} is given the value {value}, but {_allowed(limit, 'it', True)}")
