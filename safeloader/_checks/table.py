@@ -62,6 +62,13 @@ TABLE = (
     Check("out-of-range", "error", "model"),
     Check("step", "error", "model"),
     Check("non-finite-step", "warning", "model"),
+    Check("split-overlap", "warning", "model"),
+    Check("class-mismatch", "warning", "model"),
+    Check("input-scale", "warning", "model"),
+    Check("same-order", "warning", "model"),
+    Check("sorted-labels", "warning", "model"),
+    Check("duplicate-ranks", "warning", "model"),
+    Check("uneven-ranks", "warning", "model"),
     Check("not-checked", "warning", "loading", once=True),
 )
 CHECKS = tuple(check.id for check in TABLE)

@@ -23,6 +23,7 @@ TARGET is one of:
 examples:
   safeloader scan images/ --html report.html
   safeloader scan data.py:make_dataset --schema "3xHxW" --json report.json
+  safeloader scan images/train --against images/val
   torchrun --nproc-per-node 8 -m safeloader scan data.py:make_dataset --json report.json
 
 exit status: 0 clean, 1 findings, 2 could not run"""
@@ -58,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     option = command.add_argument
     option("target", metavar="TARGET", help="file.py:name, module:name or a folder")
     option("--schema", metavar="S", help="""one sample, as in "3xHxW" or '("3xHxW", "int[] in 0..9")'""")
+    option("--against", metavar="T", help="another TARGET: report the samples that are in both")
     option("--workers", metavar="N", type=_at_least(0), help="default: the loader's, else one for each core, up to 8")
     option("--limit", metavar="N", type=_at_least(1), help="scan only the first N samples")
     option("--timeout", metavar="S", type=float, default=60, help="seconds that one sample may take (default: 60)")

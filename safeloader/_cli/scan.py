@@ -147,7 +147,8 @@ def main(options: argparse.Namespace) -> int:
         _check_writable(path)
     with _found_by_all_ranks(options.target) as found, ranks.joined() as peers:
         target = read_target(found, schema, None, ignore, shared_by_ranks=peers.size > 1, retries=options.retries)
-        report = run_scan(target, peers, options.workers, options.limit, options.timeout, None)
+        against = None if options.against is None else find(options.against)
+        report = run_scan(target, peers, options.workers, options.limit, options.timeout, None, against)
         try:
             if peers.rank == 0:
                 _deliver(report, options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
 import threading
@@ -17,6 +18,7 @@ from .fields import Attribute, FieldPath, value_at
 from .sketch import INDICES, Sketch, extremes_of_rows, sketch_of
 
 _MOST_TENSORS, _DEEPEST = 24, 4
+_NOTHING: Callable[[], Any] = type(None)  # stands for a weak reference that is dead
 _ATOMS = frozenset({str, int, float, bool, type(None)})
 _MOST_BATCHES = 66  # a trainer that accumulates the gradients of 64 fetches them all first
 
@@ -52,14 +54,34 @@ class LoaderFacts:
     def __init__(self) -> None:
         self.dataset: Callable[[], Any] = lambda: None
         self.source: Callable[[Any], Any] | None = None
+        self.epoch: EpochFacts | None = None  # the latest
         self.unseen = 0  # how many batches it has yielded since a guarded module was last called
         self.is_ahead = False  # of the model, as behind a prefetcher
+
+
+@dataclasses.dataclass(eq=False)
+class EpochFacts:
+    """One pass over a loader. Each function gives None once its object is gone."""
+
+    dataset: Callable[[], Any] = _NOTHING
+    sampler: Callable[[], Any] = _NOTHING  # the innermost
+    batches: Callable[[], Any] = _NOTHING  # the outermost
+    length: int | None = None  # in batches, if that is known without asking
+    size: int | None = None  # of a dataset that is a list
+    loader: Any = None  # equal for the epochs of one loader
+
+
+def weakly(value: Any) -> Callable[[], Any]:
+    with contextlib.suppress(TypeError):  # a list has no weak references
+        return weakref.ref(value)
+    return _NOTHING
 
 
 class Samples(NamedTuple):
     """Which samples a batch holds."""
 
     loader: LoaderFacts
+    of_epoch: EpochFacts
     keys: list[Any] | None
     epoch: int
     number: int
@@ -94,7 +116,7 @@ class LoaderHistory:
 
     def __init__(self) -> None:
         self.batches: collections.deque[Batch] = collections.deque(maxlen=_MOST_BATCHES)
-        self.facts = LoaderFacts()
+        self.facts, self.token = LoaderFacts(), object()
         self._threads = threading.local()
 
     def keys(self, loader: int) -> tuple[list[Any] | None, list[Any] | None]:
@@ -151,8 +173,7 @@ is_read = False  # there is a guard, so it is worth keeping which samples a batc
 def started(history: LoaderHistory, epoch: object, dataset: Any, source: Any) -> Callable[[], object]:
     """The loader is in mid-iteration until the returned function is called, or `epoch` is collected."""
     history.facts.unseen, history.facts.source = 0, source
-    with contextlib.suppress(TypeError):  # a list has no weak references, and no files
-        history.facts.dataset = weakref.ref(dataset)
+    history.facts.dataset = weakly(dataset)
     live[key := id(epoch)] = history
     stop = functools.partial(live.pop, key)
     vars(epoch)["_live"] = weakref.ref(epoch, stop)  # a callback that ran Python code could swallow a Ctrl-C

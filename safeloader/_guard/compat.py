@@ -85,6 +85,22 @@ def may_be_fused(module: torch.nn.Module, ever: bool = False) -> bool:
     )
 
 
+def data_parallel_group(module: Any) -> Any:
+    """None unless it is a wrapper whose ranks each train on a share of the data."""
+    is_wrapper = any(
+        cls.__name__ in ("DistributedDataParallel", "FullyShardedDataParallel") for cls in type(module).__mro__
+    )
+    return vars(module).get("process_group") if is_wrapper else None
+
+
+def is_joining(wrapper: Any) -> bool:
+    return bool(getattr(vars(wrapper).get("_join_config"), "enable", False))
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def version(tensor: torch.Tensor) -> int:
     """It grows with each change in place."""
     return 0 if tensor.is_inference() else tensor._version

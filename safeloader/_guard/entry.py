@@ -18,6 +18,7 @@ from . import compat, compiled, mode
 from .call import Call
 from .compat import is_being_compiled
 from .hooks import ENTRY_KEY, Hooks, leaving_error
+from .pipeline.watch import PipelineWatch
 from .reporter import Reporter, add_notes
 from .rules import CONVOLUTIONS, is_stock
 from .schedule import Schedule
@@ -62,6 +63,7 @@ class Entry(Hooks):
             Precheck() if isinstance(module, LIMITED) and "out-of-range" not in reporter.options.ignore else None
         )
         self._probes = Probes(reporter, module)
+        self._pipeline = PipelineWatch(reporter) if next(module.parameters(), None) is not None else None
         # A part that is only ever called from inside the model is no entrance, and gives its hooks up.
         self._calls_left = -1 if stays or self.precheck else _NESTED_CALLS
         self._is_fusable = module is not reporter.root() and compat.may_be_fused(module, ever=True)
@@ -138,6 +140,11 @@ class Entry(Hooks):
             _thread.step = None if compat.is_transformed() else Step(reporter, module, tensors)
         except Exception as fault:
             reporter.boundary.caught(_STEPS, fault)
+        if self._pipeline is not None and (step := _thread.step) is not None:
+            try:
+                self._pipeline.see(step, module)
+            except Exception as fault:
+                reporter.boundary.caught("the checks between splits, epochs and ranks", fault)
         if may_track and (found := self._schedule.evidence(module, values, tensors)) is not None:
             assert _thread.frame is not None
             _thread.call = call = Call(reporter, found, _thread.frame, self._schedule.payment(found))

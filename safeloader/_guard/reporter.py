@@ -29,7 +29,7 @@ def spoken(name: str) -> str:
 
 def add_notes(error: BaseException, findings: Iterable[Finding]) -> None:
     for finding in findings:
-        if finding.check not in ("not-checked", "out-of-range", "step", "non-finite-step"):
+        if finding.layer is not None and finding.check not in ("out-of-range", "step", "non-finite-step"):
             vars(error).setdefault("__notes__", []).append(f"safeloader: {finding.check}: {finding}")
 
 
@@ -68,9 +68,8 @@ class Reporter:
             f"the guard lost the batch axis in {origin.text}, so most of the model's weights are not checked",
             "to check the layers after it, guard that part of the model by itself and call it once on a batch",
         )
-        if not any(
-            each.check != "non-finite-step" for each in self.findings
-        ):  # after a misread, or a compiled part, the loss is no news
+        # After a misread, or a compiled part, the loss is no news.
+        if not any(each.check.startswith(("batch-as", "not-checked")) for each in self.findings):
             self.journal.warn_once(amend(finding, at=origin.line), self.options, "lost")
 
     def non_finite(self, finding: Finding, partners: Iterable[Reporter]) -> None:

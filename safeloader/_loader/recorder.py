@@ -46,6 +46,8 @@ class EpochRecorder:
         self._stop = (
             history.started(state.history, self, dataset, options.source) if dataset is not None else lambda: None
         )
+        self._facts = state.history.facts.epoch = start.facts or history.EpochFacts()
+        self._facts.loader = state.history.token
         self._comparison = Comparison()
         self.boundary = Boundary()
         self.batches = start.batch
@@ -80,7 +82,9 @@ class EpochRecorder:
             samples = None
             if history.is_read:
                 where = self.epoch.number, self.batches - 1, result.worker
-                samples = history.Samples(self._history.facts, result.keys, *where, result.notes or _NO_NOTES)
+                samples = history.Samples(
+                    self._history.facts, self._facts, result.keys, *where, result.notes or _NO_NOTES
+                )
             self._history.add(result.batch, result.size if batched else None, result.stacked, shuffled, samples)
         except Exception as error:
             self.boundary.caught("the record of batches that the guard reads", error)

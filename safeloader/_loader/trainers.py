@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
+from .._core.history import EpochFacts, weakly
+
 EPOCH_KEY = "_safeloader_epoch"  # added to a `StatefulDataLoader`'s state
 
 
@@ -62,9 +64,18 @@ class Start(NamedTuple):
     resumed: bool = False
     # For each worker, the batches that its stream gave before the state was saved; None if that cannot be known.
     stream_batches: tuple[int, ...] | None = ()
+    facts: EpochFacts | None = None
 
 
 def start_of(loader: DataLoader[Any]) -> Start:
+    samplers = samplers_of(loader)
+    dataset: Any = loader.dataset
+    facts = EpochFacts(weakly(dataset), weakly(samplers[-1]), weakly(samplers[0]))
+    facts.length, facts.size = (len(each) if type(each) in (list, tuple) else None for each in (samplers[0], dataset))
+    return _place_in_the_run(loader)._replace(facts=facts)
+
+
+def _place_in_the_run(loader: DataLoader[Any]) -> Start:
     held = [getattr(each, "__dict__", {}) for each in samplers_of(loader)]
     epochs = [each.get("epoch") for each in held]
     if isinstance(loader.dataset, IterableDataset):

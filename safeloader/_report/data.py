@@ -46,6 +46,7 @@ class ReportData:
     fields: list[FieldSummary]
     pictures: list[Picture]
     path: str | None = dataclasses.field(default=None, compare=False)  # of its JSON file, if it has one
+    remarks: list[str] = dataclasses.field(default_factory=list)  # on outliers, which may well be right
 
     @property
     def partial(self) -> bool:

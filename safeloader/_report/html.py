@@ -55,6 +55,13 @@ def fragment(report: ReportData, rows: int = _ROWS_IN_A_NOTEBOOK) -> str:
         parts.append(
             f"<section><h3>{count(len(grouped) - _MOST_CAUSES, 'more cause')}</h3>{_listing(rest, rows)}</section>"
         )
+    if report.remarks:
+        items = "".join(f"<li>{_text(line)}</li>" for line in report.remarks)
+        parts += [
+            "<h2>Outliers</h2>",
+            '<p class="soft">They may be right, and are not findings.</p>',
+            f"<ul>{items}</ul>",
+        ]
     parts += _next_steps(report)
     if report.fields:
         parts += ["<h2>Fields</h2>", '<p class="soft">Bars count samples, on a logarithmic scale.</p>']

@@ -65,6 +65,7 @@ def to_json(report: ReportData) -> str:
         "stopped": report.stopped,
         "schema": report.schema and source_of(report.schema._spec),
         "notes": report.notes,
+        "remarks": report.remarks,
         "fields": [{**field._asdict(), "charts": [c._asdict() for c in field.charts]} for field in report.fields],
         "pictures": [{**each._asdict(), "png": base64.b64encode(each.png).decode()} for each in report.pictures],
         "bad_indices": report.bad_indices,
@@ -196,6 +197,7 @@ def _from_report(document: Any) -> Stored:
         "seconds": _get(document, "seconds", int, float),
         "stopped": f"its file has lost {lost:,} of its findings" if lost > 0 else stopped,
         "notes": _items(document, "notes", str),
+        "remarks": _items(document, "remarks", str) if "remarks" in document else [],
         "fields": [_field(record) for record in _items(document, "fields", dict)],
         "pictures": [
             Picture(_get(each, "label", str), _items(each, "findings", int), base64.b64decode(_get(each, "png", str)))

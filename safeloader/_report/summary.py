@@ -61,6 +61,8 @@ def text(report: ReportData) -> str:
         lines += [f"  {label + ':':7} {line}" for label, line in cause.remarks]
     if len(grouped) > _MOST_CAUSES:
         lines += ["", f"{count(len(grouped) - _MOST_CAUSES, 'more cause')}: save the report as .html or .json for all."]
+    if report.remarks:
+        lines += ["", "Outliers, which may be right:", *(f"  {clean(line)}" for line in report.remarks[:_MOST_CAUSES])]
     if report.notes:
         lines += ["", *(f"Note: {clean(note)}" for note in report.notes[:_MOST_CAUSES])]
     if schema := schema_line(report):

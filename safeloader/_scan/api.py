@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import itertools
 import math
 import numbers
@@ -13,17 +14,19 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from .._checks.table import CHECKS
 from .._core.datasets import identity, length, load_one, spread
 from .._core.foreign import may_fail
 from .._core.journal import publish
 from .._core.randomness import random_state_kept
-from .._core.text import brief, printable
+from .._core.text import brief, count, printable
 from .._diagnose.child import why_no_fork
 from .._report.causes import cause_of
 from .._report.report import Report
 from . import probes, ranks
 from .compose import compose
 from .conclusion import Conclusion
+from .overlap import overlaps, without_a_fingerprint
 from .pool import CannotStart, InlinePool, ProcessPool
 from .progress import Progress
 from .tally import INTERRUPTED, NOWHERE, Tally
@@ -48,6 +51,7 @@ def scan(
     replay: bool | None = None,
     validate: Callable[[Any], Any] | None = None,
     retries: int | None = None,
+    against: Any = None,
 ) -> Report:
     """Load every sample of a dataset, a loader or a folder, and report all that are bad.
 
@@ -64,29 +68,62 @@ def scan(
         replay: False never loads a sample again. By default the loader's, or `SAFELOADER_REPLAY`, or True.
         validate: Your own rule for a sample. Returning False, or raising, makes the sample bad.
         retries: How many more times a load is tried after a transient error. By default the loader's, or 0.
+        against: Another dataset, loader or folder. The samples that are also in it are reported as `split-overlap`.
     """
     with ranks.joined() as peers:
         target = read_target(
             dataset_or_loader, schema, source, ignore, peers.size > 1, replay=replay, validate=validate, retries=retries
         )
-        report = run_scan(target, peers, num_workers, limit, timeout, progress)
+        report = run_scan(target, peers, num_workers, limit, timeout, progress, against)
     if progress is not False and peers.rank == 0:
         print(printable(str(report), sys.stdout))
     return report
 
 
 def run_scan(
-    target: Target, peers: ranks.Ranks, workers: int | None, limit: int | None, timeout: float | None, progress: Any
+    target: Target,
+    peers: ranks.Ranks,
+    workers: int | None,
+    limit: int | None,
+    timeout: float | None,
+    progress: Any,
+    against: Any = None,
 ) -> Report:
     for name, value, least in (("num_workers", workers, 0), ("limit", limit, 1)):
         if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least):
             raise ValueError(f"{name} must be an int of at least {least}, or None; got {brief(value)}")
     if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
         raise ValueError(f"timeout must be a number of seconds, or None for no limit; got {brief(timeout)}")
-    if workers is None:
-        workers = target.job.loader_workers or (1 if target.job.stream else _cores())
+    began, other = time.monotonic(), None
+    if against is not None:
+        other = read_target(
+            against, None, None, CHECKS, peers.size > 1, replay=False, retries=target.job.options.retries
+        )
+        other.job.options = dataclasses.replace(other.job.options, spec=None, validate=None)
+        target.job.fingerprints = other.job.fingerprints = True
     with random_state_kept():
-        return _Scan(target, peers, limit, progress).run(workers, timeout or math.inf)
+        end = (pass_ := _Scan(target, peers, limit, progress)).run(workers, timeout or math.inf)
+        if other is not None and end.tally.stopped != INTERRUPTED:
+            others = _Scan(other, peers, None, progress).run(workers, timeout or math.inf).tally
+            _compare(target, end.tally, other, others)
+    report = compose(target, end.tally, end.verdict, pass_.total, time.monotonic() - began)
+    publish(report.findings)
+    return report
+
+
+def _compare(target: Target, tally: Tally, other: Target, others: Tally) -> None:
+    tally.findings += overlaps(target, tally, other, others)
+    if reason := others.stopped or others.cut_short:
+        tally.stopped = tally.stopped or (
+            reason if reason == INTERRUPTED else f"the other split was cut short: {reason}"
+        )
+    if (
+        blind := without_a_fingerprint(tally)
+        + without_a_fingerprint(others)
+        + others.scanned
+        - len(others.fingerprints) // 4
+    ):
+        tally.notes.append(f"{count(blind, 'sample')} of the two splits could not be compared: blank, or not loaded.")
 
 
 def _cores() -> int:
@@ -111,14 +148,15 @@ class _Scan:
                 target.batches = [range(b.start + start, b.stop + start) for start, theirs in shifted for b in theirs]
                 target.keys = [key for keys in everyones for key in keys]
         self._unit = self._job.batch_size if self._job.keeps_batches and target.batches is None else 1
-        self._total = length(self._job.dataset) if self._job.stream else len(target.keys)
+        self.total = length(self._job.dataset) if self._job.stream else len(target.keys)
         self._share = peers.share(min(len(target.keys), limit or len(target.keys)), self._unit)
-        expected = min(filter(None, (self._total, limit)), default=None) if self._job.stream else len(self._share)
+        expected = min(filter(None, (self.total, limit)), default=None) if self._job.stream else len(self._share)
         self._progress = Progress(expected, progress, "scan" if peers.size == 1 else f"scan, rank {peers.rank}")
         self._tally = Tally()
-        self._began = time.monotonic()
 
-    def run(self, workers: int, timeout: float) -> Report:
+    def run(self, workers: int | None, timeout: float) -> Conclusion:
+        if workers is None:
+            workers = self._job.loader_workers or (1 if self._job.stream else _cores())
         first = self._peers.rank * max(1, *self._peers.gather(workers))
         with contextlib.ExitStack() as stack:
             pool = (
@@ -140,10 +178,8 @@ class _Scan:
                 self._read(pool, first)
             end = Conclusion(self._target, self._tally, pool, self._peers, self._progress)
             end.draw()
-        report = compose(self._target, end.tally, end.verdict, self._total, time.monotonic() - self._began)
-        publish(report.findings)
         self._progress.close(len({position for position, _ in end.tally.findings} - {NOWHERE}))
-        return report
+        return end
 
     def _read(self, pool: ProcessPool | InlinePool, first: int) -> None:
         try:

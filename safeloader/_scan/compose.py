@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
 import os
 from typing import Any
@@ -10,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from .._core.census import FieldCensus
-from .._core.datasets import identity
+from .._core.datasets import identity, listed_file
 from .._core.fields import FieldPath, field_name
 from .._core.findings import Finding, amend, headline, names_a_sample, with_others
 from .._core.journal import with_source
-from .._core.text import count, error_text
+from .._core.text import brief, count, cut, error_text
 from .._report.causes import cause_of
 from .._report.data import Chart, FieldSummary, Picture
 from .._report.report import Report
@@ -61,7 +62,9 @@ def compose(target: Target, tally: Tally, verdict: Verdict, total: int | None, s
         findings[position, cause] = _completed(with_others(first, others), position, target)
     alike = collections.Counter(cause_of(each)[:3] for each in findings.values() if names_a_sample(each))
     for place, finding in findings.items():
-        if alike[cause_of(finding)[:3]] == tally.scanned > 1:  # then the code is at fault, and no sample
+        if (
+            alike[cause_of(finding)[:3]] == tally.scanned > 1 and finding.check != "split-overlap"
+        ):  # then the code is at fault, and no sample
             findings[place] = amend(finding, blame="nothing")
     spec = spec_of(tally.census, root, verdict.free_axes(root) if job.stacks else None)
     fields = [(path, field) for path, field in tally.census.fields.items() if not (field.keys or _is_container(field))]
@@ -76,7 +79,16 @@ def compose(target: Target, tally: Tally, verdict: Verdict, total: int | None, s
         notes=notes,
         fields=[_summary(path, field, tally.spreads.get(path)) for path, field in fields[:_MOST_FIELDS]],
         pictures=_pictures(tally, findings, target),
+        remarks=tally.outliers.remarks(functools.partial(_name, target))[:_MOST_FIELDS],
     )
+
+
+def _name(target: Target, position: int) -> str:
+    if target.job.stream:
+        return f"position {position % STREAM}" + f" of worker {position // STREAM}" * (target.job.loader_workers > 1)
+    key = target.keys[position]
+    file = with_source(Finding("", index=key, file=listed_file(target.job.dataset, key)), target.source).file
+    return f"sample {brief(key)}" + (f" ({cut(file, 100)})" if file else "")
 
 
 def _completed(finding: Finding, position: int, target: Target) -> Finding:

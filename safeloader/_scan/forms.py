@@ -54,6 +54,7 @@ class Form:
             for path, field_type in self.layout.items()
             if field_type.kind in ARRAY_KINDS and field_type.shape is not None and (size := math.prod(field_type.shape))
         ]
+        self.empty = [path for path, field_type in self.layout.items() if 0 in (field_type.shape or ())]
         plain = (*ARRAY_KINDS, "sequence", "mapping", "str", "bytes", "None")
         self.opaque = any(field_type.kind not in plain for field_type in self.layout.values())
         self.weight = 4 * sum(size for *_, size in self.arrays) + _OPAQUE_WEIGHT * self.opaque

@@ -28,6 +28,7 @@ from .collating import Collator
 from .examples import Examples
 from .folders import Folder
 from .forms import Form
+from .overlap import Fingerprinter
 from .screen import Screen
 from .tally import INTERRUPTED, MACHINE_FAULT, NOWHERE, STREAM, Tally
 from .target import Job
@@ -51,14 +52,15 @@ class Scanner:
         self._screen, self._examples = Screen(job), Examples(job.stream)
         self._collator = Collator(job) if job.collate is not None else None
         self._held = job.batch_size if job.keeps_batches else 2  # it grows once the samples' weight is known
-        self._aliased = False
+        self._aliased, self._is_warm = False, False
+        self._fingerprinter = Fingerprinter(job.dataset) if job.fingerprints else None
 
     @functools.cached_property
     def _reader(self) -> MapReader | BulkReader:
         job, attempts = self._job, Attempts(self._status, self._job.options.retries)
         if job.bulk:
             return BulkReader(job.dataset, self._status, job.has_loader and job.collate is None, attempts=attempts)
-        return MapReader(job.dataset, self._status, self._caught, attempts=attempts)
+        return MapReader(job.dataset, self._status, self._caught, attempts=attempts, timed=True)
 
     @functools.cached_property
     def _stream(self) -> StreamReader:
@@ -111,6 +113,11 @@ class Scanner:
         tally.scanned += len(batch.samples)
         tally.retried += len(batch.retried)
         tally.first_retried = tally.first_retried or next(iter(batch.retried), None)
+        first, self._is_warm = int(not self._is_warm), True  # a worker's first load also imports and opens things
+        tally.outliers.see_times(batch.seconds[first:], positions[first:])
+        if self._fingerprinter is not None:
+            with self._boundary.around("the search for samples that are in both splits"):
+                tally.fingerprints += self._fingerprinter.of_batch(batch, positions)
         if self._probe is not None and not self._probe.done and batch.samples:
             with self._boundary.around("the checks between workers"):
                 tally.snapshots.append((self._number, self._probe.snapshot(batch.samples)))

@@ -40,7 +40,7 @@ class Screen:
         self._forms: dict[Hashable, Form] = {}
         self._outlines: set[Hashable] = set()
         self._positions: dict[Form, list[int]] = collections.defaultdict(list)
-        self._ends: dict[FieldPath, list[tuple[Numbers, Numbers]]] = collections.defaultdict(list)
+        self._ends: dict[FieldPath, list[tuple[Numbers, ...]]] = collections.defaultdict(list)
 
     def form(self, sample: Any) -> Form | None:
         """None for a sample that is nested too deeply, or that cannot be told apart from its batch."""
@@ -76,7 +76,7 @@ class Screen:
                 if (fault := uncollatable(samples[entries[0]])) and fault.got:
                     tally.refused[fault.path, fault.got._replace(shape=None)] = fault
         if values:
-            doubtful |= self._read_values(samples, known)
+            doubtful |= self._read_values(samples, known, np.asarray(positions))
         if self._job.bulk and len(known) > 1:
             layouts = [form.layout for form in known]
             tally.uneven.update(
@@ -84,7 +84,7 @@ class Screen:
             )
         return faults, doubtful
 
-    def _read_values(self, samples: list[Any], groups: dict[Form, list[int]]) -> set[int]:
+    def _read_values(self, samples: list[Any], groups: dict[Form, list[int]], positions: Numbers) -> set[int]:
         columns: dict[Any, list[tuple[list[int], list[Any], int]]] = collections.defaultdict(list)
         for form, entries in groups.items():
             members = samples if len(entries) == len(samples) else [samples[entry] for entry in entries]
@@ -101,7 +101,7 @@ class Screen:
             lows, highs = lows_and_highs(values, sizes, kind, alike=len(parts) == 1)
             doubtful.update(entries[place] for place in suspects(lows, highs, rule))
             if path in self._ends or len(self._ends) < MOST_FIELDS:
-                self._ends[path].append((lows, highs))
+                self._ends[path].append((lows, highs, np.array(sizes), positions[entries]))
         return doubtful
 
     def hand_over(self, tally: Tally) -> None:
@@ -109,10 +109,14 @@ class Screen:
         for form, positions in self._positions.items():
             tally.census.add(tuple(form.layout.items()), len(positions))
             tally.declared.update(form.declared)
+            for path in form.empty[:MOST_FIELDS]:
+                tally.outliers.fields[path].empty.add(len(positions), positions)
             runs = Places.runs_of(positions)
             for path, field_type in form.layout.items() if self._job.compares else ():
                 tally.places.add(path, field_type, runs)
         for path, ends in self._ends.items():
-            tally.spreads[path] = Spread.of(*map(np.concatenate, zip(*ends)))
+            lows, highs, sizes, places = map(np.concatenate, zip(*ends))
+            tally.spreads[path] = Spread.of(lows, highs)
+            tally.outliers.fields[path].see(lows, highs, sizes, places)
         self._positions.clear()
         self._ends.clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from .._core.faults import Fault
 from .._core.fields import FieldPath, FieldType
 from .._core.findings import Finding
 from .._diagnose.sources import Source
+from .outliers import Outliers
 from .places import Places
 from .values import Spread
 
@@ -41,6 +43,8 @@ class Tally:
     uneven: set[FieldPath] = field(default_factory=set)  # the fields that differ within a batch of `__getitems__`
     snapshots: list[tuple[int, WorkerSnapshot]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    outliers: Outliers = field(default_factory=Outliers)
+    fingerprints: array.array[int] = field(default_factory=lambda: array.array("Q"))
     retried: int = 0  # loads that have succeeded after a transient error
     first_retried: Finding | None = None
     stopped: str | None = None  # why the scan is not whole
@@ -51,6 +55,8 @@ class Tally:
     def merge(self, other: Tally) -> None:
         self.scanned += other.scanned
         self.findings += other.findings
+        self.outliers.merge(other.outliers)
+        self.fingerprints += other.fingerprints
         self.retried += other.retried
         self.first_retried = self.first_retried or other.first_retried
         self.census.merge(other.census)

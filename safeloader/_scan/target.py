@@ -42,6 +42,7 @@ class Job:
     loader_workers: int = 0
     init: Callable[[int], None] | None = None
     drop_last: bool = False
+    fingerprints: bool = False  # it is compared with another dataset
     last_batch: range = range(0)  # the positions in the loader's short last batch
 
     @property

@@ -31,6 +31,7 @@ class LoadedBatch:
     since: Sequence[Any] = ()
     opened: BatchFiles | None = None
     faulty: Collection[int | None] = ()  # the entries that had a fault, once those are reported
+    seconds: Sequence[float] = ()  # that each load took, in a scan
     retried: Sequence[Finding] = ()  # loads that have succeeded, though not at once
     # Where `__getitems__` gives finished batches: the one for some keys.
     whole: Callable[[list[Any]], Any] | None = None

@@ -108,10 +108,10 @@ class BatchFiles:
         """Do good samples open files of their own like this? If not, one load may merely have filled a cache."""
         return _kind(path) in self._earlier.kinds
 
-    def by_entry(self) -> dict[int, list[str]]:
-        """The files that each sample has read, of the kinds that samples read for themselves."""
+    def by_entry(self, any_kind: bool = False) -> dict[int, list[str]]:
+        """The files that each sample has read, by default of the kinds that samples read for themselves."""
         return {
-            entry: [path for path, written in paths.items() if not written and self.is_usual_kind(path)]
+            entry: [path for path, written in paths.items() if not written and (any_kind or self.is_usual_kind(path))]
             for entry, paths in self._paths.items()
         }
 

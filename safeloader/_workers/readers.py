@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,8 +43,9 @@ class MapReader:
         caught: Caught = (Exception,),
         files: bool = True,
         attempts: Attempts | None = None,
+        timed: bool = False,
     ) -> None:
-        self._dataset, self._status, self._caught = dataset, status, caught
+        self._dataset, self._status, self._caught, self._timed = dataset, status, caught, timed
         self._attempts = Attempts(status) if attempts is None else attempts
         self._opened = OpenedFiles(status) if files and type(without_subsets(dataset)) not in _IN_MEMORY else None
 
@@ -51,14 +53,17 @@ class MapReader:
         """Unless it is to `go_on`, it loads nothing after the first failure."""
         dataset, status, batch = self._dataset, self._status, LoadedBatch([], keys)
         samples, keep, left, words = batch.samples, batch.samples.append, iter(keys), status.words
+        starts: list[float] = []
         status.begin(keys, LOADING)
         batch.opened = BatchFiles(self._opened, samples) if self._opened else None
         with batch.opened or contextlib.nullcontext():
             while len(samples) < len(keys):
                 try:
-                    if self._attempts:
+                    if self._attempts or self._timed:
+                        load, plainly = functools.partial(operator.getitem, dataset), not self._attempts
                         for words[ENTRY], key in enumerate(left, len(samples)):
-                            keep(self._attempts.load(functools.partial(operator.getitem, dataset), key, [key]))
+                            starts.append(time.perf_counter())
+                            keep(dataset[key] if plainly else self._attempts.load(load, key, [key]))
                     elif status.watched:
                         for words[ENTRY], key in enumerate(left, len(samples)):
                             keep(dataset[key])
@@ -70,6 +75,8 @@ class MapReader:
                         raise
                     batch.faults.append(fault := self._attempts.fault(error, len(samples)))
                     samples += [MISSING] * (1 if go_on and not fault.fatal else len(keys) - len(samples))
+        if self._timed:
+            batch.seconds = list(map(operator.sub, [*starts[1:], time.perf_counter()], starts))
         batch.retried = self._attempts.take_retried()
         return batch
 

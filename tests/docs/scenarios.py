@@ -10,9 +10,10 @@ import time
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import Dataset, IterableDataset, TensorDataset
+from torch.utils.data import Dataset, DistributedSampler, IterableDataset, Subset, TensorDataset
 
 from examples import Net, warned
+from ranks import two_ranks
 from safeloader import SafeDataLoader, SafeLoaderError, guard, scan
 
 
@@ -77,6 +78,29 @@ def stale_once(calls):
     return fault
 
 
+def table(classes=(), scale=1):
+    data = TensorDataset(
+        torch.linspace(0, scale, 800)[torch.arange(800) * 37 % 800].view(200, 4), torch.arange(200) % 2
+    )
+    data.class_to_idx = {name: number for number, name in enumerate(classes)}
+    return data
+
+
+def evaluate(trained, held=None, **options):
+    guard(model := nn.Linear(4, 4))
+    loader = SafeDataLoader(trained, 16, **options)
+    for _ in range(2):
+        for x, _ in loader:
+            model(x).sum().backward()
+        with torch.no_grad():
+            for x, _ in SafeDataLoader(held, 16) if held else ():
+                model(x)
+
+
+def on_two_ranks(program):
+    raise SafeLoaderError(next(finding for findings in two_ranks(program) for finding in findings))
+
+
 def not_blank(tile):
     return tile.any()
 
@@ -128,6 +152,13 @@ SCENARIOS = {
     "non-finite-step": lambda: train(
         Net(lambda m, x: m.distance(x).square().sqrt(), distance=nn.Linear(4, 10, bias=False)), lambda x, y: (x * 0, y)
     ),
+    "split-overlap": lambda: evaluate(Subset(data := table(), range(160)), Subset(data, range(150, 200))),
+    "class-mismatch": lambda: evaluate(table(["cat", "dog", "fox"]), table(["cat", "fox"])),
+    "input-scale": lambda: evaluate(table(), table(scale=255)),
+    "same-order": lambda: evaluate(data := table(), sampler=DistributedSampler(data, 2, 0)),
+    "sorted-labels": lambda: evaluate(TensorDataset(torch.rand(200, 4), torch.arange(200) // 50)),
+    "duplicate-ranks": lambda: on_two_ranks("duplicate"),
+    "uneven-ranks": lambda: on_two_ranks("uneven"),
     "not-checked": lambda: step((4,), lambda m, x, y: x + 1, lambda model: torch.compile(model, backend="eager")),
 }
 

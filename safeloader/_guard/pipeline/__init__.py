@@ -1,0 +1,1 @@
+"""Faults that raise nothing: they lie between splits, epochs and ranks."""

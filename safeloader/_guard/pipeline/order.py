@@ -1,0 +1,115 @@
+"""`same-order` and `sorted-labels`: the order in which a model is given its training data."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import data
+
+from ..._core.datasets import length
+from ..._core.fields import FieldPath, field_name
+from ..._core.findings import Finding
+from ..._core.history import Batch, EpochFacts
+from ..._core.sketch import INDICES, Sketch
+from ..step.record import Step
+
+_SHORTEST_RUN, _LEAST_SAMPLES = 8, 48
+_CLASSES_OF_A_STREAM = 5
+_MOST_SAMPLES = 200_000  # after so many, those that have come are judged
+
+
+def _draws(facts: EpochFacts) -> int | None:
+    sampler = facts.sampler()
+    return (
+        sampler.num_samples if isinstance(sampler, data.DistributedSampler) else facts.size or length(facts.dataset())
+    )
+
+
+class SameOrder:
+    """An epoch that was cut short is run again after a resume, so only a whole one counts."""
+
+    def __init__(self) -> None:
+        self._first_keys: list[Any] | None = None
+        self._left = 0
+
+    def begin(self, facts: EpochFacts, batch: Batch) -> Finding | None:
+        assert batch.samples is not None
+        sampler, earlier, was_whole = facts.sampler(), self._first_keys, self._left <= 0
+        if not (isinstance(sampler, data.DistributedSampler) and sampler.shuffle):
+            return None
+        self._first_keys = None if sampler.epoch else batch.samples.keys
+        self._left = sampler.num_samples - (batch.size or 1)  # the last batch may be dropped
+        if earlier is None or earlier != self._first_keys or not was_whole or sampler.num_samples <= (batch.size or 1):
+            return None
+        return Finding(
+            "same-order",
+            "the DistributedSampler gives the same samples in the same order as in the last epoch",
+            help=("call loader.sampler.set_epoch(epoch) before each epoch",),
+        )
+
+    def see(self, batch: Batch) -> None:
+        self._left -= batch.size or 1
+
+
+class SortedLabels:
+    """Watches one epoch until a class comes a second time."""
+
+    def __init__(self, facts: EpochFacts, step: Step) -> None:
+        sampler, self._draws, self._seen = facts.sampler(), _draws(facts), 0
+        is_in_order = type(sampler) is data.SequentialSampler or (
+            type(sampler) is data.DistributedSampler and not sampler.shuffle
+        )
+        self._is_a_stream = isinstance(facts.dataset(), data.IterableDataset)
+        self.is_open = (is_in_order or self._is_a_stream) and not _carries_a_state(step)
+        self._runs: dict[FieldPath, list[int]] = {}
+
+    def see(self, batch: Batch) -> Finding | None:
+        size = batch.size or 1
+        columns = {each.path: each.sketch for each in batch.fields if each.sketch and _may_be_labels(each.sketch, size)}
+        for path, sketch in columns.items():
+            assert sketch.values is not None
+            runs = self._runs.setdefault(path, [])
+            runs[-1:] = [label for label, _ in itertools.groupby([*runs[-1:], *sketch.values.flatten().tolist()])]
+        self._seen += size
+        # A field that never repeats is an index. Any other must be sorted, or the sorted one is a group and no label.
+        labels = {path: runs for path, runs in self._runs.items() if len(set(runs)) < self._seen}
+        is_sorted = all(len(set(runs)) == len(runs) for runs in labels.values())
+        classes = max(map(len, labels.values()), default=0)
+        is_over = self._seen >= min(_MOST_SAMPLES, (self._draws or _MOST_SAMPLES) - size + 1)
+        is_over |= self._is_a_stream and classes >= _CLASSES_OF_A_STREAM and self._seen >= _LEAST_SAMPLES
+        self.is_open = bool(columns) and is_sorted and not is_over and (bool(labels) or self._seen < _LEAST_SAMPLES)
+        if not (
+            is_over
+            and is_sorted
+            and classes > 1
+            and self._seen >= max(_LEAST_SAMPLES, classes * max(_SHORTEST_RUN, size))
+        ):
+            return None
+        path = max(labels, key=lambda path: len(labels[path]))
+        return Finding(
+            "sorted-labels",
+            f"the model trains on data that is sorted by class: its {classes} classes come one after another",
+            field=field_name(path, "sample" if batch.stacked else "batch"),
+            help=(
+                "shuffle the stream"
+                if self._is_a_stream
+                else "pass shuffle=True to the training loader, or to its sampler",
+            ),
+        )
+
+
+def _may_be_labels(sketch: Sketch, size: int) -> bool:
+    is_a_column = sketch.shape.numel() == size and sketch.values is not None and sketch.values.is_cpu
+    if not is_a_column or sketch.values is None or sketch.dtype in (*INDICES, torch.uint8, torch.bool):
+        return is_a_column
+    return bool(((sketch.values == 0) | (sketch.values == 1)).all())  # as a binary loss takes them
+
+
+def _carries_a_state(step: Step) -> bool:
+    """A recurrent model that reads measurements needs them in their order, whatever the labels do."""
+    root = step.reporter.root()
+    is_recurrent = root is not None and any(isinstance(each, (nn.RNNBase, nn.RNNCellBase)) for each in root.modules())
+    return is_recurrent and any(sketch.dtype.is_floating_point for sketch in step.sketches)

@@ -1,0 +1,158 @@
+"""`scan(against=)`: the samples of one dataset that are also in another, by a 64-bit fingerprint of each."""
+
+from __future__ import annotations
+
+import array
+import functools
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._core.datasets import innermost, listed_file
+from .._core.fields import family, leaves
+from .._core.findings import Finding
+from .._core.foreign import may_fail
+from .._core.listing import Listing, listing_of
+from .._core.text import brief
+from .._diagnose.files import is_label, reads_in_c
+from .._diagnose.sources import Source, existing
+from .._schema.values import as_numpy
+from .._workers.batch import MISSING, LoadedBatch
+from .tally import STREAM, Tally
+from .target import Target
+
+Numbers = np.ndarray[Any, Any]
+
+_LONG_TEXT = 16  # characters; anything shorter may be a label
+_LEAST_LABEL_FILE = 64  # bytes
+_LARGEST_FILE = 1 << 28  # a larger one holds many samples
+_POSITION, _PATH, _FILE, _SAMPLE = range(4)  # the numbers that are kept of each sample; 0 stands for none
+
+
+def _digest(*parts: Any) -> int:
+    digest = hashlib.blake2b(digest_size=8)
+    for part in parts:
+        digest.update(part)
+    return int.from_bytes(digest.digest(), "little") or 1
+
+
+@functools.lru_cache(maxsize=256)
+def _of_file(path: str, size: int, changed: int) -> int:
+    digest = hashlib.blake2b(digest_size=8)
+    with open(path, "rb") as file:
+        for block in iter(functools.partial(file.read, 1 << 20), b""):
+            digest.update(block)
+    return _digest(digest.digest())
+
+
+def _of_sample(sample: Any) -> int:
+    """Of its richest parts. The same input under another label, index or name is the same sample."""
+    rich, plain, texts, is_opaque = list[Numbers](), list[Numbers](), list[bytes](), False
+    for _, value in leaves(sample):
+        kind = family(value)
+        if kind in ("str", "bytes"):
+            texts.append(value.encode("utf-8", "surrogatepass") if kind == "str" else bytes(value))
+        elif kind in ("other", "lazy") or (values := as_numpy(value)) is None:
+            is_opaque |= value is not None
+        elif values.size > 1 and (differs := values != values.flat[0]).any():
+            is_rich = (values.dtype.kind == "f" and values.size == 2) or (values[differs] != values[differs][0]).any()
+            (rich if is_rich else plain).append(values)
+        else:
+            is_opaque |= values.size > 8  # a blank image says nothing of which sample it was
+            plain.append(values)
+    long = [text for text in texts if len(text) > _LONG_TEXT]
+    if not rich and not long and is_opaque:
+        return 0
+    arrays = rich or ([] if long else plain)
+    parts = [part for each in arrays for part in (repr(each.shape).encode(), each.tobytes())]
+    parts += [] if rich else [part for text in long or texts for part in (text, b"\0")]
+    return _digest(*parts) if parts else 0
+
+
+class Fingerprinter:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._listings: dict[int, tuple[Listing | None, bool]] = {}
+
+    def of_batch(self, batch: LoadedBatch, positions: Sequence[int]) -> array.array[int]:
+        numbers, opened = array.array("Q"), batch.opened.by_entry(any_kind=True) if batch.opened else {}
+        for entry, (position, sample) in enumerate(zip(positions, batch.samples)):
+            of_path = of_file = of_sample = 0
+            with may_fail():
+                of_sample = _of_sample(sample) if sample is not MISSING else 0
+            if batch.keys is not None and (path := self._file(batch, entry, opened)):
+                with may_fail():
+                    if 0 < (status := os.stat(path)).st_size <= _LARGEST_FILE:
+                        of_path, of_file = (
+                            _digest(os.fsencode(path)),
+                            _of_file(path, status.st_size, status.st_mtime_ns),
+                        )
+            numbers.extend((position, of_path, of_file, of_sample))
+        return numbers
+
+    def _file(self, batch: LoadedBatch, entry: int, opened: dict[int, list[str]]) -> str | None:
+        """The sample's main file: not its label, and not a mask, which may be blank for many."""
+        assert batch.keys is not None
+        if path := listed_file(self._dataset, batch.keys[entry]):
+            return path
+        base, key = innermost(self._dataset, batch.keys[entry])
+        if id(base) not in self._listings:
+            self._listings[id(base)] = listing_of(base), reads_in_c(base)
+        listing, is_unseen = self._listings[id(base)]
+        paths = [listing.path(key)] if listing is not None and type(key) is int else []
+        others = opened.get(entry + 1) or opened.get(entry - 1) or ()
+        paths = list(filter(existing, [*paths, *(path for path in opened.get(entry, ()) if path not in others)]))
+        data = [path for path in paths if not is_label(Source(path))]
+        texts = [] if is_unseen else [path for path in paths if os.path.getsize(path) >= _LEAST_LABEL_FILE]
+        return max(data or texts, key=os.path.getsize, default=None)
+
+
+def _table(tally: Tally) -> Numbers:
+    """A file stands for a sample only if it is that sample's alone, and most samples have one."""
+    table = np.frombuffer(tally.fingerprints, np.uint64).reshape(-1, 4)
+    paths, counts = np.unique(table[:, _PATH], return_counts=True)
+    is_own = np.isin(table[:, _PATH], paths[(counts == 1) & (paths != 0)])
+    table[~is_own if 2 * is_own.sum() >= len(table) else slice(None), _FILE] = 0
+    return table
+
+
+def without_a_fingerprint(tally: Tally) -> int:
+    table = np.frombuffer(tally.fingerprints, np.uint64).reshape(-1, 4)
+    return int(((table[:, _FILE] == 0) & (table[:, _SAMPLE] == 0)).sum())
+
+
+def overlaps(target: Target, tally: Tally, other: Target, others: Tally) -> Iterator[tuple[int, Finding]]:
+    ours, theirs = _table(tally), _table(others)
+    is_found = np.zeros(len(ours), bool)
+    for column, how in ((_FILE, "its file has the same bytes"), (_SAMPLE, "it has the same values")):
+        order = theirs[:, column].argsort(kind="stable")
+        ranked = theirs[order, column]
+        if not len(ranked):
+            return
+        places = np.searchsorted(ranked, ours[:, column]).clip(max=len(ranked) - 1)
+        matches = (ranked[places] == ours[:, column]) & (ours[:, column] != 0) & ~is_found
+        is_found |= matches
+        for row in np.flatnonzero(matches):
+            yield _finding(target, int(ours[row, _POSITION]), other, int(theirs[order[places[row]], _POSITION]), how)
+
+
+_ADVICE = ("safeloader.exclude(dataset, report) leaves these out of the scanned side",)
+
+
+def _finding(target: Target, position: int, other: Target, twin: int, how: str) -> tuple[int, Finding]:
+    key, file = (None, None) if target.job.stream else (target.keys[position], _path(target, position))
+    name = f"at position {twin % STREAM}" if other.job.stream else f"as its sample {brief(other.keys[twin])}"
+    name += f" ({path})" if not other.job.stream and (path := _path(other, twin)) else ""
+    finding = Finding(
+        "split-overlap", f"is also in the other split, {name}: {how}", "warning", key, help=_ADVICE, blame="sample"
+    )
+    if file is not None:
+        vars(finding).update(file=file, files=(file,), evidence="folder")
+    return position, finding
+
+
+def _path(target: Target, position: int) -> str | None:
+    return listed_file(target.job.dataset, target.keys[position])
