@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import bisect
 import collections
+import contextlib
 import functools
 import itertools
 import os
+import pickle
 import sys
 import types
 import weakref
@@ -38,9 +40,12 @@ def hashable_key(key: Any) -> Hashable:
     key = plain_key(key)
     if type(key) in (list, tuple):
         return tuple(map(hashable_key, key))
-    if " at 0x" in repr(key):  # an address differs from process to process
-        return repr(getattr(key, "__dict__", key))
-    return key if type(key) in (int, str) else repr(key)
+    cls: Any = type(key)
+    if cls.__hash__ is not object.__hash__:  # which goes by its address
+        with contextlib.suppress(TypeError):
+            hash(key)
+            return key  # type: ignore[no-any-return]
+    return None if key is None else pickle.dumps(key)
 
 
 def length(dataset: Any) -> int | None:

@@ -17,7 +17,8 @@ from .._core.text import error_text
 
 DRAWN = "the sample is fine: {path} is drawn at random, and other draws load; look at that file"
 _TRANSIENT = (
-    "this kind of error comes from storage or the network and often passes, so the sample may be fine: pass retries=3"
+    "this kind of error comes from storage or the network and often passes, so the sample may be fine: "
+    "try again, or raise retries="
 )
 
 

@@ -12,6 +12,7 @@ import os
 import threading
 import time
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -105,8 +106,13 @@ def settings_of(loader: Any) -> types.SimpleNamespace:
 
 def set_up_again(iterator: Any, settings: Any, sampler: Any) -> None:
     settings._index_sampler = sampler
-    with torch.device("cpu"):  # the seed is drawn from a generator of the CPU
-        dataloader._MultiProcessingDataLoaderIter.__init__(iterator, settings)
+    dataloader._MultiProcessingDataLoaderIter.__init__(iterator, settings)
+
+
+def skip_further_tasks(done_event: Any) -> None:
+    """Set the workers' event without taking its lock, which a dead one may hold."""
+    if (flag := getattr(done_event, "_flag", None)) is not None and hasattr(flag, "release"):
+        flag.release()
 
 
 def release_queues(iterator: Any) -> None:
@@ -162,6 +168,22 @@ def pin(batch: Any, device: str | None) -> Any:
 def is_spawning() -> bool:
     """True while arguments are being pickled for a new process."""
     return multiprocessing.context.get_spawning_popen() is not None
+
+
+_unsignalled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def never_signal(iterator: Any) -> None:
+    """For an iterator that is about to start its workers. One may die before `stop_signalling` can be called."""
+    _filter_the_signal_table()
+    _unsignalled[id(iterator)] = iterator
+
+
+@functools.cache
+def _filter_the_signal_table() -> None:
+    module = getattr(_private(), "signal_handling", None)
+    if module is not None and (stock := getattr(module, "_set_worker_pids", None)) is not None:
+        module._set_worker_pids = lambda key, pids: stock(key, () if key in _unsignalled else pids)
 
 
 def stop_signalling(iterator: Any) -> None:

@@ -193,7 +193,9 @@ class MapFetcher(Fetcher):
         for status.words[ENTRY], sample in enumerate(batch.samples):
             with may_fail(), random_state_kept():
                 if sample is not MISSING:
-                    self._context.collate(prepared(self._link.prepare, [copy_containers(sample, arrays=True)]))
+                    self._context.collate(
+                        prepared(self._link.prepare, [copy_containers(sample, arrays=True) for _ in batch.samples[:2]])
+                    )
 
     def _gathered(self, gather: Gather, keys: list[Any]) -> BatchResult | None:
         context, serialized = self._context, None

@@ -6,12 +6,12 @@ import dataclasses
 import os
 import signal
 import uuid
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from torch.utils.data import default_collate, default_convert
 
-from .._checks.handles import Handle
+from .._checks.handles import Handle, own_position
 from .._core import history
 from .._core.findings import Finding
 from .._core.options import Options
@@ -42,6 +42,7 @@ class Link:
     is_guarded: bool = dataclasses.field(default_factory=lambda: history.is_read)  # a spawned worker cannot see that
     convicted: Mapping[Hashable, Finding] = dataclasses.field(default_factory=dict)  # of bringing a worker down
     singly: frozenset[Hashable] = frozenset()  # batches in which a worker was lost, on no known sample
+    reopened: Sequence[int] = ()  # files that the main process has opened since the first workers were forked
     _status: WorkerStatus | None = None
 
     def __call__(self, samples: Any) -> Any:
@@ -59,6 +60,8 @@ class Link:
     def worker_end(self, worker: int, workers: int) -> tuple[WorkerStatus, Pool]:
         """The worker's status, and its buffers for one epoch."""
         if self._status is None:
+            for descriptor in self.reopened:
+                own_position(descriptor)
             self._status = self.table.take_up(worker) if self.table else WorkerStatus.unwatched()
             if self.persistent and EPOCH_OVER is not None and signal.getsignal(EPOCH_OVER) == signal.SIG_DFL:
                 signal.signal(EPOCH_OVER, self._drop_buffers)

@@ -48,6 +48,9 @@ class Restarts:
         self._unexplained = self._convictions = 0
         self._since = 0.0
 
+    def loads_singly(self, keys: list[Any] | None) -> bool:
+        return hashable_key(keys) in self.singly
+
     def judge(self, loss: Loss) -> Finding | None:
         """Returns the warning for a loss that convicts no sample. A conviction is reported with the sample's batch."""
         finding, key = loss.finding, hashable_key(loss.finding.index)
@@ -65,8 +68,9 @@ class Restarts:
             self._suspects.add(key)
             event = finding.problem.removeprefix("was loading when ")
             finding = amend(finding, problem=f"{event} while sample {brief(finding.index)} was loading", at=None)
-        elif loss.keys and loss.stage not in (STARTING, IDLE) and hashable_key(loss.keys) not in self.singly:
-            self.singly.add(hashable_key(loss.keys))
+        elif loss.keys and loss.stage not in (STARTING, IDLE) and not self.loads_singly(loss.keys):
+            batch = hashable_key(loss.keys)
+            (self._suspects if loss.is_from_outside and batch not in self._suspects else self.singly).add(batch)
         elif not loss.is_from_outside:
             self._unexplained += 1
         details = (*finding.details, "the workers were restarted, and no sample is left out")

@@ -33,6 +33,7 @@ class _PortableLink(Link):
         return {
             **vars(self),
             "handles": [],
+            "reopened": (),
             "sampler": self.sampler if self.options.rescue != "raised" else None,
             "options": dataclasses.replace(self.options, source=None),
         }

@@ -42,6 +42,7 @@ class SupervisedIterator(CheckedIterator):
     _rcvd_idx: int
     _timeout: float
     _shutdown: bool
+    _restarts_workers = False
 
     def _adopt(self, loader: DataLoader[Any], state: LoaderState, link: Link, start: Start, plain: bool) -> None:
         assert link.table is not None
@@ -55,6 +56,8 @@ class SupervisedIterator(CheckedIterator):
         self._checked_at = 0.0
         self._watching = False
         self._death: Finding | None = None
+        if "worker-died" not in self._ignore:
+            compat.never_signal(self)
         super()._adopt(loader, state, link, start, plain)
 
     def _connect(self, link: Link) -> None:
@@ -162,34 +165,37 @@ class SupervisedIterator(CheckedIterator):
         clean = self._workers[worker].exitcode == 0 and stage in _CLEAN_EXITS
         return clean and (self._workers_status[worker] or stage == status.INTERRUPTED or self._link.persistent)
 
+    def _dead(self) -> list[int]:
+        """A worker also exits cleanly at the end of its stream, and at Ctrl-C."""
+        codes = enumerate(process.exitcode for process in self._workers)
+        return [
+            n for n, code in codes if code or (code == 0 and self._statuses[n].activity().stage not in _CLEAN_EXITS)
+        ]
+
     def _find_dead(self, patience: float) -> int | None:
         deadline = time.monotonic() + patience
         while True:
-            for number, process in enumerate(self._workers):
-                # A worker also exits cleanly at the end of its stream, and at Ctrl-C.
-                code = process.exitcode
-                if code or (code == 0 and self._statuses[number].activity().stage not in _CLEAN_EXITS):
-                    return number
+            if dead := self._dead():
+                return dead[0]
             if (left := deadline - time.monotonic()) <= 0:
                 return None
             multiprocessing.connection.wait([p.sentinel for p in self._workers if p.exitcode is None], min(left, 0.05))
 
     def _died(self, worker: int) -> Exception:
-        process, boundary = self._workers[worker], Boundary()
+        """What to raise."""
         self._stop_workers()
+        return self._end_with(self._with_why_it_ends(self._diagnosis(worker)))
+
+    def _diagnosis(self, worker: int) -> Finding:
+        process, boundary = self._workers[worker], Boundary()
         finding = Finding("worker-died", f"worker {worker} died", worker=worker, action="raised")
         with boundary.around("the diagnosis of a dead worker"):
             finding = self._watch.death(
                 worker, process.exitcode or 0, self._state.history.keys(self._loader_id)[1] or []
             )
-        finding = amend(finding, details=(*finding.details, _as_torch_says(process.pid, process.exitcode or 0)))
         if self._recorder is not None:
             self._recorder.epoch.record(boundary.take())
-        return self._lost(worker, finding, process.exitcode or 0)
-
-    def _lost(self, worker: int, finding: Finding, exit_code: int | None) -> Exception:
-        """What to raise, now that all the workers have been stopped."""
-        return self._end_with(self._with_why_it_ends(finding))
+        return amend(finding, details=(*finding.details, _as_torch_says(process.pid, process.exitcode or 0)))
 
     def _with_why_it_ends(self, finding: Finding) -> Finding:
         if self._link.options.rescue == "raised":
@@ -235,7 +241,7 @@ class SupervisedIterator(CheckedIterator):
         since = now - self._progress[worker][1]
         if activities[worker].stage in (status.DIAGNOSING, status.WAITING) and since < _LONGEST_DIAGNOSIS:
             return False  # the user's own error is on its way
-        if "worker-stalled" in self._ignore or self._recorder is None:
+        if "worker-stalled" in self._ignore or (self._recorder is None and not self._restarts_workers):
             return now - began >= timeout
         if 0 < self._timeout <= waited:
             self._timed_out(worker, since)
@@ -257,7 +263,8 @@ class SupervisedIterator(CheckedIterator):
         )
 
     def _warn_of_a_stall(self, worker: int, limit: float, since: float) -> None:
-        assert self._recorder is not None
+        if self._recorder is None:  # between two epochs
+            return
         finding = self._stall(worker, limit, since)
         details, blame = ("still waiting",), finding.blame and "nothing"
         self._recorder.epoch.report([amend(finding, level="warning", action="delivered", details=details, blame=blame)])

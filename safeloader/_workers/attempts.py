@@ -64,9 +64,12 @@ class Attempts:
         if isinstance(error, Convicted):
             return Fault(error.finding, entry=entry, deliverable=False, is_settled=True)
         fault = load_fault(error, entry)
-        if self._retries and is_transient(error) and not fault.fatal:
+        if self.has_retried(fault):
             fault.amend(details=(*fault.finding.details, f"it was tried {self._retries + 1} times"))
         return fault
+
+    def has_retried(self, fault: Fault) -> bool:
+        return bool(self._retries) and fault.error is not None and is_transient(fault.error) and not fault.fatal
 
     def take_retried(self) -> list[Finding]:
         retried, self._retried = self._retried, []

@@ -112,6 +112,8 @@ class BulkReader:
             return self._batch(self._load(given if hasattr(given, "__len__") else keys), keys)
         except Exception as error:
             failure = self._attempts.fault(error, 0 if len(keys) == 1 else None)
+        if failure.entry is None and self._attempts.has_retried(failure):  # each sample has retries of its own
+            return self._search(keys, None, go_on)
         may_search = go_on or (self._replay is not False and self._status.wait_for_turn())
         if failure.entry is None and may_search and not failure.fatal:
             return self._search(keys, failure, go_on)
@@ -160,7 +162,7 @@ class BulkReader:
             problem, detail = f"__getitems__ {failure.finding.problem}", "each of its samples loads on its own"
             failure.amend(problem=problem, details=(detail,), level="warning" if go_on else "error")
             batch.faults.append(failure)
-        if go_on and batch.whole is None and len(good) > 1:
+        if (go_on or failure is None) and batch.whole is None and len(good) > 1:
             with may_fail():  # it may pad its samples to one length
                 together = self._load([keys[entry] for entry in good])
                 for entry, sample in zip(good, together) if len(together) == len(good) else ():

@@ -1,6 +1,7 @@
 """An epoch goes on after a worker dies or hangs."""
 
 import contextlib
+import dataclasses
 import gc
 import math
 import multiprocessing
@@ -181,11 +182,78 @@ def test_the_log_serves_exclude(tmp_path, monkeypatch):
     assert set(range(24)) - set(exclude(dataset, tmp_path / "log").indices) == {9}
 
 
+def test_the_other_workers_finish_their_sample():
+    lock = multiprocessing.Lock()
+
+    def get(index):
+        if index == 9:
+            die()
+        with lock:
+            time.sleep(0.02)
+        return Numbers()[index]
+
+    with warned():
+        assert numbers_in(SafeDataLoader(Made(24, get), 4, num_workers=2, on_error="drop", timeout=20)) == without(
+            in_order(24), {9}
+        )
+
+
+def test_new_workers_do_not_inherit_what_the_main_process_has_done_since(tmp_path):
+    (tmp_path / "data").write_bytes(bytes(range(200)))
+
+    class Lazy(Numbers):
+        file = None
+
+        def __getitem__(self, index):
+            self.file = self.file or open(tmp_path / "data", "rb", buffering=0)  # noqa: SIM115
+            self.file.seek(index)
+            time.sleep(0.002)
+            return torch.eye(1) @ torch.tensor([[float(self.file.read(1)[0])]])
+
+    iterator = iter(SafeDataLoader(dataset := Lazy(200), 4, num_workers=2, mode="warn"))
+    dataset[0]
+    iterator._workers[0].kill()
+    with warned(), torch.autocast("cpu"):
+        batches = list(iterator)
+    dataset.file.close()
+    assert {batch.dtype for batch in batches} == {torch.float32}
+    assert torch.cat(batches).flatten().tolist() == list(range(200))
+
+
+def test_a_persistent_worker_that_hangs_in_an_epoch_that_was_abandoned():
+    dataset = Made(24, lambda i: time.sleep(600) if i == 5 else Numbers()[i])
+    loader = SafeDataLoader(dataset, 4, num_workers=2, on_error="drop", timeout=2, persistent_workers=True)
+    with warned():
+        next(iter(loader))
+        assert numbers_in(loader) == without(in_order(24), {5})
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    number: int = dataclasses.field(repr=False)
+
+
+class PlainKey:
+    def __init__(self, number):
+        self.number = number
+
+
+@pytest.mark.parametrize("cls", [Key, PlainKey])
+def test_keys_of_any_kind(cls):
+    class ByKey(Numbers):
+        def __getitem__(self, key):
+            return super().__getitem__(key.number)
+
+    loader = SafeDataLoader(ByKey(crash=[9]), 4, sampler=list(map(cls, range(24))), num_workers=2, on_error="drop")
+    with warned():
+        assert numbers_in(loader) == without(in_order(24), {9})
+
+
 HOPELESS = {
     "every sample": ({"dataset": Numbers(400, crash=range(400))}, "max_errors"),
     "and no bound": ({"dataset": Numbers(400, crash=range(400)), "max_errors": math.inf}, "16 times in a row"),
     "worker_init_fn": ({"dataset": Numbers(), "worker_init_fn": lambda number: die()}, "worker_init_fn"),
-    "every collate": ({"dataset": Numbers(), "collate_fn": lambda samples: die() if samples[1:] else 0}, "collating"),
+    "every collate": ({"dataset": Numbers(), "collate_fn": lambda samples: die() if samples[2:] else 0}, "collating"),
 }
 
 

@@ -93,3 +93,8 @@ def test_scan(workers):
 def test_a_bad_number(retries):
     with pytest.raises(ValueError, match="retries is"):
         SafeDataLoader(Numbers(), retries=retries)
+
+
+def test_each_sample_of_a_bulk_load_has_its_own_retries():
+    with warned():
+        assert sum(map(len, SafeDataLoader(FlakyInBulk(EIO, 1, (8, 9, 10, 11)), 4, retries=1))) == 24
