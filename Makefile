@@ -18,6 +18,8 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/loader_speed.py $(ARGS)
+	$(BIN)/python benchmarks/training_loop.py
+	$(BIN)/python benchmarks/peers.py
 
 bench-all: bench
 	$(BIN)/python benchmarks/scan_speed.py

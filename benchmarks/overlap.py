@@ -1,4 +1,4 @@
-"""`scan(against=)` on two splits of a million samples each: are there chance matches, and how much memory does it take?"""
+"""`scan(against=)` on two splits of a million samples each: chance matches, and memory."""
 
 import multiprocessing
 import resource

@@ -40,7 +40,7 @@ def scanning(cls, size):
 
 def main():
     print("| Workload | scan, relative to a bare pass |\n|---|---|")
-    for workload in WORKLOADS:
+    for workload in WORKLOADS[:6]:
         print(f"| {workload.name} | {ratio(workload.make(), workload.batch_size):.2f}× |", flush=True)
     print(f"| NumPy rows of 8 floats, at batch size 1024 | {ratio(Rows(np.random.rand(999, 8), 300_000), 1024):.2f}× |")
     print("\n| Peak MB | 160,000 samples | 1,600,000 samples |\n|---|---|---|")

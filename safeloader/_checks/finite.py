@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from .._core.faults import Fault, new_fault
 from .._core.fields import (
@@ -31,6 +33,7 @@ _ADVICE = (
     'with enforce="non-finite" this is an error: strict mode stops at it, and on_error="replace" replaces the sample',
     'if this is meant (a missing label, an additive mask), pass ignore="non-finite"',
 )
+_WHOLE = frozenset({int, bool, str, bytes, type(None)})
 _MASK_NAME = re.compile("mask|bias|pad", re.IGNORECASE)
 
 Flags = np.ndarray[Any, np.dtype[np.bool_]]
@@ -64,6 +67,21 @@ def non_finite_faults(collated: Collated) -> list[Fault]:
     if faults or collated.collate is None:
         return faults
     return [fault for path, value in bad for fault in _made_by_the_collate(collated, path, value)]
+
+
+def is_surely_finite(value: Any) -> bool:
+    """The quick test of what a custom collate has made."""
+    cls = type(value)
+    if cls is torch.Tensor:
+        if value.dtype is torch.float32 and value.is_cpu and value.layout is torch.strided and not value.is_nested:
+            return math.isfinite(value.sum().item())
+        return value.dtype is torch.int64 or non_finite(value) is None
+    if cls is dict or cls is tuple or cls is list:
+        items = value.values() if cls is dict else value
+        return (len(items) > 8 and _WHOLE.issuperset(map(type, items))) or all(map(is_surely_finite, items))
+    return cls in _WHOLE or not any(
+        isinstance(each, np.memmap) or _is_non_finite(each) for _, each in _values_in(value)
+    )
 
 
 def _values_in(batch: Any) -> Iterator[tuple[FieldPath, Any]]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from .._checks.finite import is_surely_finite
+from .._core.foreign import may_fail
 from .._workers.batch import MISSING, LoadedBatch
 from .._workers.transport import Unsendable
 from .context import FetchContext
 from .explain import explain
 from .plan import Plan
-from .rescue import CarefulBatch
+from .rescue import CarefulBatch, Outcome
 from .result import BatchResult
 
 
@@ -50,14 +52,41 @@ def _checked(context: FetchContext, batch: LoadedBatch) -> BatchResult:
 def _passing(context: FetchContext, batch: LoadedBatch) -> BatchResult | None:
     if context.default and context.stacker.has_a_handler(batch.samples):
         context.default = False  # that handler may pad, so samples may differ
-    if not context.default or batch.faults or batch.whole is not None or not context.inspector.can_screen:
+    if batch.faults or batch.whole is not None or not context.inspector.can_screen:
         return None
+    if not context.default:
+        return _passing_a_custom_collate(context, batch)
     if (stacked := context.stacker.stack(batch.samples)) is None:
         return None
     try:
         return passed(context, batch, context.serialize(stacked[0]), stacked[1])
     except Unsendable:
         return None
+
+
+def _passing_a_custom_collate(context: FetchContext, batch: LoadedBatch) -> BatchResult | None:
+    """The collate runs once. If that goes wrong, the careful path is handed what came of it."""
+    samples, size = batch.samples, len(batch.samples)
+    if not size or (restore := context.screen(samples)) is None:
+        return None
+    try:
+        made = context.collate(samples)
+    except Exception as error:
+        batch.samples = list(restore())
+        return CarefulBatch(context, batch, Outcome(error=error)).run()
+    serialized = MISSING
+    with may_fail():  # it may contain itself, or be unfit to send
+        if not context.checks_values or is_surely_finite(made):
+            serialized = context.serialize(made)
+    if serialized is MISSING or context.is_guarded:
+        batch.samples = list(restore())
+    if serialized is MISSING:
+        return CarefulBatch(context, batch, Outcome(made)).run()
+    result = BatchResult(serialized, batch.keys, size, size)
+    if context.is_guarded:
+        context.take_notes(result, batch.samples, made)
+    context.diagnoser.saw_good(batch.keys)
+    return result
 
 
 def passed(context: FetchContext, batch: LoadedBatch, serialized: Any, plan: Plan) -> BatchResult:

@@ -87,7 +87,7 @@ def is_plain_iterator(iterator: Any) -> bool:
     unpatched = getattr(stock.__next__, "__qualname__", None) == "_BaseDataLoaderIter.__next__"
     unpatched = unpatched and not hasattr(stock.__next__, "__wrapped__") and stock.__module__ == dataloader.__name__
     known = hasattr(iterator, "_num_yielded") and hasattr(getattr(torch._C, "_autograd", None), "_profiler_enabled")
-    return unpatched and known and not isinstance(iterator._dataset, IterableDataset)
+    return unpatched and known and hasattr(iterator, "_IterableDataset_len_called")
 
 
 def can_restart(iterator: Any) -> bool:
@@ -140,8 +140,10 @@ def has_lost_its_pinning_thread(iterator: Any) -> bool:
     return thread is not None and not iterator._shutdown and not thread.is_alive()
 
 
-def is_profiling() -> bool:
-    return torch._C._autograd._profiler_enabled()
+def needs_stock_next(iterator: Any) -> bool:
+    """For the profiler's label, or to warn of a stream that is longer than its `__len__` says."""
+    promised = iterator._IterableDataset_len_called
+    return torch._C._autograd._profiler_enabled() or (promised is not None and iterator._num_yielded >= promised)
 
 
 def next_unlabelled(iterator: Any) -> Any:

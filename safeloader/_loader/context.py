@@ -25,6 +25,7 @@ from .link import Link
 from .notes import CollateWatch
 from .replacements import Replacements
 from .result import BatchResult
+from .screen import Screen
 from .stacker import Stacker
 
 
@@ -48,6 +49,8 @@ class FetchContext:
         self.drift = DriftWatch(self.workers)
         self.default = self.link.batched and self.link.collate is default_collate
         self.stacker = Stacker(self.options, self.pool)
+        self.screen = Screen(self.options.schema)
+        self.checks_values = "non-finite" not in self.options.ignore
         self.survey: Survey = []
 
     @property
@@ -57,6 +60,12 @@ class FetchContext:
     @functools.cached_property
     def collate_watch(self) -> CollateWatch:
         return CollateWatch(self.link.collate)
+
+    def take_notes(self, result: BatchResult, samples: list[Any], made: Any) -> None:
+        """For the guard, on what a custom collate has made of these samples."""
+        if self.link.batched:
+            with self.boundary.around("the record of batches that the guard reads"):
+                result.notes = self.collate_watch.notes(samples, made)
 
     def may_replay(self, raising: bool) -> bool:
         """A worker runs ahead of the training loop, which may stop before it gets to this batch's error."""

@@ -38,7 +38,7 @@ from .replacements import Replacements
 from .rescue import prepared
 from .result import BatchResult, contents_of
 
-_BETWEEN_STATES = 0.005  # seconds of loading; enough to hide a snapshot of the random state, for a replay to start from
+_BETWEEN_STATES = 0.02  # seconds of loading; enough to hide a snapshot of the random state, for a replay to start from
 
 _thread = threading.local()
 

@@ -56,7 +56,7 @@ class CheckedIterator:
     def _next_result(self) -> Any:
         """`MISSING` at the end of the epoch."""
         try:
-            if self._plain and not compat.is_profiling():
+            if self._plain and not compat.needs_stock_next(self):
                 return compat.next_unlabelled(self)
             return super().__next__()  # type: ignore[misc]
         except StopIteration:

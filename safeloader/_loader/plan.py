@@ -27,8 +27,6 @@ from .._workers.buffers import LARGE, Pool
 Column = Sequence[Any]
 Stack = Callable[[Column], Any]
 
-_WORTH_LOCATING = 32 * 1024  # bytes in a sample
-
 _shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
 _form = operator.attrgetter("shape", "strides", "dtype")
 _NUMPY_DTYPES = {
@@ -48,27 +46,6 @@ class SuspectValues(Exception):
 def _require(values: list[Any], expected: Any) -> None:
     if values.count(expected) != len(values):
         raise Unplanned
-
-
-def _gather_rows(column: Column, batch: torch.Tensor) -> bool:
-    """Samples that are rows of one array can be copied by all of torch's threads. They have one shape and strides."""
-    first, base = column[0], column[0].base
-    if (
-        type(base) is not np.ndarray
-        or base.dtype != first.dtype
-        or base.size % first.size
-        or torch.get_num_threads() < 2
-    ):
-        return False
-    if not (base.flags.carray and first.flags.c_contiguous and all(sample.base is base for sample in column)):
-        return False
-    start = base.ctypes.data
-    rows, rests = zip(*(divmod(sample.ctypes.data - start, first.nbytes) for sample in column))
-    if any(rests):
-        return False
-    table = torch.from_numpy(base.reshape(-1, *first.shape))
-    torch.index_select(table, 0, torch.from_numpy(np.array(rows)), out=batch)
-    return True
 
 
 def default_is_cpu() -> bool:
@@ -252,8 +229,6 @@ class Plan:
                 _require([(each[0], each[2]) for each in forms], (shape, form[2]))
                 return check(default_collate(column))  # type: ignore[arg-type]
             batch = pool.empty((len(column), *shape), dtype, size * len(column))
-            if size >= _WORTH_LOCATING and not pool.shared and _gather_rows(column, batch):
-                return check(batch)
             return checked(batch, np.concatenate(column, out=batch.numpy().reshape(-1, *shape[1:])))
 
         return stack

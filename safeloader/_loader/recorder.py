@@ -31,6 +31,7 @@ _RANKS = (
     "use safeloader.exclude before the split, or gather objects"
 )
 
+_FOR_A_LATER_GUARD = 4  # batches of an epoch: people take one, and then try a guarded model on it
 _NO_NOTES = history.FetchNotes()
 
 
@@ -78,6 +79,8 @@ class EpochRecorder:
         return result.batch
 
     def remember(self, result: BatchResult, batched: bool, shuffled: bool) -> None:
+        if not history.is_read and self.batches > _FOR_A_LATER_GUARD:
+            return
         try:
             samples = None
             if history.is_read:

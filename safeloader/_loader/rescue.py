@@ -6,7 +6,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from .._checks import aliasing
 from .._checks.collating import CollateBisector, layouts_of
@@ -32,18 +32,25 @@ from .result import BatchResult
 _TIE_BREAKERS = 2  # samples from each of up to four batches
 
 
-class CarefulBatch:
-    """One batch under a custom collate, or one that the passing path did not take."""
+class Outcome(NamedTuple):
+    """Of a custom collate that has already run on the whole batch."""
 
-    def __init__(self, context: FetchContext, batch: LoadedBatch) -> None:
-        self._context, self._batch = context, batch
+    made: Any = None
+    error: Exception | None = None
+
+
+class CarefulBatch:
+    """One batch that the passing path did not take, or did not finish."""
+
+    def __init__(self, context: FetchContext, batch: LoadedBatch, outcome: Outcome | None = None) -> None:
+        self._context, self._batch, self._outcome = context, batch, outcome
         self._options, self._faults = context.options, batch.faults
         self._tried_further = self._surveyed = False
 
     def run(self) -> BatchResult:
         context, batch = self._context, self._batch
         result = BatchResult(None, None, 0, len(batch.samples), context.default and batch.whole is None)
-        if not any(fault.finding.check == "load" for fault in self._with_action("raised")):
+        if self._outcome is None and not any(fault.finding.check == "load" for fault in self._with_action("raised")):
             self._faults += context.inspector.of_samples(self._kept())
         self._announce_if_huge()
         while not self._with_action("raised") and not self._collate(result):
@@ -99,10 +106,15 @@ class CarefulBatch:
             # The collate may sort the list or pop from the samples, and we may need them again.
             batch.samples = [copy_containers(sample) for sample in batch.samples]
             kept = {entry: batch.samples[entry] for entry in kept}
-        is_watched = context.is_guarded and not context.default and context.link.batched
+        is_watched = context.is_guarded and not context.default
         given = [copy_containers(sample) for sample in samples] if is_watched else None
+        outcome, self._outcome = self._outcome, None
+        if outcome is not None and outcome.error is not None:
+            return self._blame(kept, outcome.error)
         try:
-            if stacked is not None:
+            if outcome is not None:
+                made = outcome.made
+            elif stacked is not None:
                 made = stacked[0]
             else:
                 made = context.link.collate(batch.whole(keys or [])) if batch.whole else context.collate(samples)
@@ -110,8 +122,7 @@ class CarefulBatch:
             return self._blame(kept, error)
         result.keys, result.size = keys, max(len(samples), 1)
         if given is not None:
-            with context.boundary.around("the record of batches that the guard reads"):
-                result.notes = context.collate_watch.notes(given, made)
+            context.take_notes(result, given, made)
         if stacked is not None and kept:
             context.census.add(stacked[1].key, len(kept))
             self._faults += context.inspect_layout(result, stacked[1].layout, stacked[1].declared)

@@ -50,10 +50,11 @@ class OpenedFiles:
         """The paths of one good load."""
         if len(self.known) > _REMEMBERED:
             self.known = dict.fromkeys(list(self.known)[_REMEMBERED // 2 :])
-        fresh = {_kind(path) for path in paths if path not in self.known}
-        self.usual_count = sum(path not in self.known and _kind(path) in self.kinds for path in paths)
-        self.kinds |= fresh & self._once
-        self._once |= fresh
+        fresh = [_kind(path[path.rfind(".") :]) for path in paths if path not in self.known]
+        self.usual_count = sum(map(self.kinds.__contains__, fresh))
+        if self.usual_count < len(fresh):
+            self.kinds |= self._once.intersection(fresh)
+            self._once.update(fresh)
         for path in paths:
             self.known.pop(path, None)
             self.known[path] = None
@@ -106,7 +107,7 @@ class BatchFiles:
 
     def is_usual_kind(self, path: str) -> bool:
         """Do good samples open files of their own like this? If not, one load may merely have filled a cache."""
-        return _kind(path) in self._earlier.kinds
+        return _kind(path[path.rfind(".") :]) in self._earlier.kinds
 
     def by_entry(self, any_kind: bool = False) -> dict[int, list[str]]:
         """The files that each sample has read, by default of the kinds that samples read for themselves."""
@@ -120,8 +121,9 @@ class BatchFiles:
         return [path for path in paths if not self.is_common(path)]
 
 
-def _kind(path: str) -> str:
-    extension = path[path.rfind(".") :].lower()
+@functools.lru_cache(maxsize=256)
+def _kind(extension: str) -> str:
+    extension = extension.lower()
     return next((family[0] for family in _FAMILIES if extension in family), extension if len(extension) < 7 else "")
 
 

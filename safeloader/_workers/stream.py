@@ -58,9 +58,10 @@ class StreamReader:
         plain = not (self._watch or self._make_watch or self.ahead)
         self._status.begin(None, LOADING)
         try:
+            iterator, keep = self.iterator, samples.append
             for words[ENTRY] in range(self.position, self.position + size):
                 if plain:
-                    samples.append(next(self.iterator))
+                    keep(next(iterator))
                     continue
                 item = self.ahead.popleft() if self.ahead else self._next()
                 if isinstance(item, Exception):

@@ -131,6 +131,14 @@ def test_same_batches_with_workers(make, options, stream, workers, persistent):
     compare(Stream(dataset) if stream else dataset, num_workers=workers, persistent_workers=persistent, **options)
 
 
+@seeded(120)
+@given(samples, options, st.booleans(), st.sampled_from([list, data.default_collate]), st.integers(0, 9))
+def test_same_batches_under_a_custom_collate(make, options, stream, inner, dice):
+    dataset = Made(11, lambda index: make())
+    options = {**options, "batch_size": options["batch_size"] or 3, "num_workers": int(dice == 0)}
+    compare(Stream(dataset) if stream else dataset, collate_fn=lambda batch: inner(batch[::-1]), **options)
+
+
 @seeded(60)
 @given(
     st.lists(st.tuples(shapes, torch_dtypes, arrangements), min_size=1, max_size=2),

@@ -38,7 +38,7 @@ def files_with(fault, folder, at=13):
 
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_death_names_index_file_and_line(ending, tmp_path):
-    error = error_of(files_with(ENDINGS[ending], tmp_path), num_workers=2, mode="warn")
+    error = error_of(files_with(ENDINGS[ending], tmp_path), num_workers=2)
     assert (error.finding.check, error.index) == ("worker-died", 13)
     assert ending in str(error)
     if ending == "SIGKILL":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 from typing import Any
 
@@ -65,14 +66,16 @@ class SortedLabels:
         self._is_a_stream = isinstance(facts.dataset(), data.IterableDataset)
         self.is_open = (is_in_order or self._is_a_stream) and not _carries_a_state(step)
         self._runs: dict[FieldPath, list[int]] = {}
+        self._counts: collections.Counter[tuple[FieldPath, int]] = collections.Counter()
 
     def see(self, batch: Batch) -> Finding | None:
         size = batch.size or 1
         columns = {each.path: each.sketch for each in batch.fields if each.sketch and _may_be_labels(each.sketch, size)}
         for path, sketch in columns.items():
             assert sketch.values is not None
-            runs = self._runs.setdefault(path, [])
-            runs[-1:] = [label for label, _ in itertools.groupby([*runs[-1:], *sketch.values.flatten().tolist()])]
+            runs, values = self._runs.setdefault(path, []), sketch.values.flatten().tolist()
+            self._counts.update((path, label) for label in values)
+            runs[-1:] = [label for label, _ in itertools.groupby([*runs[-1:], *values])]
         self._seen += size
         # A field that never repeats is an index. Any other must be sorted, or the sorted one is a group and no label.
         labels = {path: runs for path, runs in self._runs.items() if len(set(runs)) < self._seen}
@@ -89,6 +92,8 @@ class SortedLabels:
         ):
             return None
         path = max(labels, key=lambda path: len(labels[path]))
+        if sum(self._counts[path, label] >= _SHORTEST_RUN for label in labels[path]) < 2:
+            return None
         return Finding(
             "sorted-labels",
             f"the model trains on data that is sorted by class: its {classes} classes come one after another",

@@ -1,0 +1,109 @@
+"""The quick path under a custom collate refuses exactly the samples that a look at each one would."""
+
+import collections
+import copy
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.utils.rnn import pad_sequence
+
+from examples import assert_same, error_of, warned
+from safeloader import SafeDataLoader, SampleError, Schema
+from safeloader._loader.rescue import CarefulBatch
+
+Pair = collections.namedtuple("Pair", "ids label")
+
+KINDS = {
+    "tensor": torch.tensor,
+    "matrix": lambda values: torch.tensor([values, values]).T,
+    "wide": lambda values: torch.tensor([values, values]),
+    "array": np.array,
+    "list": list,
+    "tuple": tuple,
+}
+HOLDERS = {
+    "tuple": (lambda ids, label: (ids, label), lambda ids, label: (ids, label)),
+    "named": (Pair, lambda ids, label: (ids, label)),
+    "dict": (
+        lambda ids, label: {"ids": ids, "mask": ids, "label": label},
+        lambda ids, label: {"ids": ids, "mask": ids, "label": label},
+    ),
+    "nested": (lambda ids, label: [{"a": ids}, label], lambda ids, label: ({"a": ids}, label)),
+}
+DIRT = st.sampled_from([[], [3, 50], [-1, 2], [True, 2], [1.5, 2], [2**40, 1], [1] * 12, [float("nan")], [np.int32(4)]])
+SPECS = [
+    "int[T]",
+    "int[T] in 0..49",
+    "int64[T=1..9]",
+    "int[..., T] in 0..9, 11..49",
+    "int[T, 2] in 0..",
+    "[...] finite",
+]
+
+
+@settings(max_examples=400, derandomize=True, database=None, deadline=None)
+@given(
+    st.sampled_from(list(KINDS)), st.sampled_from(list(HOLDERS)), st.sampled_from(SPECS), st.integers(0, 11), st.data()
+)
+def test_the_same_samples_are_refused(kind, holder, spec, odd, data):
+    hold, describe = HOLDERS[holder]
+    samples = [hold(KINDS[kind]([number + 11, 5, 7][: 1 + number % 3]), number % 3) for number in range(12)]
+    ids = KINDS[data.draw(st.sampled_from([kind, kind, kind, "tensor", "wide"]))](data.draw(DIRT | st.just([1, 2])))
+    samples[odd] = hold(ids, data.draw(st.sampled_from([0, 0, 0, 3, True, 0.5, None])))
+    if holder == "dict" and data.draw(st.booleans()):
+        samples[odd]["mask"] = KINDS[kind]([1] * 4)
+    schema = describe(spec, "int[] in 0..2")
+    bad = [number for number, sample in enumerate(samples) if Schema(schema).check(sample)]
+    loader = SafeDataLoader(
+        samples, 4, collate_fn=list, schema=schema, mode="warn", ignore=["non-finite", "same-object"]
+    )
+    with warned():
+        assert all(
+            one is other for one, other in zip((each for batch in loader for each in batch), samples, strict=True)
+        )
+    assert [finding.index for finding in loader.findings] == bad
+
+
+def rows(odd=None):
+    samples = [{"ids": [number] * (1 + number % 3), "target": {"y": torch.ones(2)}} for number in range(12)]
+    samples[5]["target"] |= odd or {}
+    return samples
+
+
+def destructive(samples):
+    samples.sort(key=lambda sample: -len(sample["ids"]))
+    longest = len(samples[0]["ids"])
+    for sample in samples:
+        sample["ids"] += [0] * (longest - len(sample["ids"]))
+    return torch.tensor([sample.pop("ids") for sample in samples]), torch.stack(
+        [sample["target"].pop("y") for sample in samples]
+    )
+
+
+@pytest.mark.parametrize("schema", [None, {"ids": "int[T] in 0..11"}])
+def test_good_batches_take_the_quick_path_and_are_stocks(schema, monkeypatch):
+    monkeypatch.delattr(CarefulBatch, "run")
+    expected = list(torch.utils.data.DataLoader(rows(), 4, collate_fn=destructive))
+    assert_same(list(SafeDataLoader(rows(), 4, collate_fn=destructive, schema=schema)), expected)
+
+
+@pytest.mark.parametrize("schema", [None, {"ids": "int[T]"}])
+def test_a_collate_that_has_spoiled_the_samples_before_it_fails(schema, workers):
+    error = error_of(rows({"y": torch.ones(3)}), collate_fn=destructive, schema=schema, num_workers=workers)
+    assert error.index == 5
+
+
+def test_the_collate_runs_once_on_a_batch_with_a_nan():
+    calls, samples = [], [torch.full((1 + number % 3,), torch.nan if number == 5 else 1.0) for number in range(8)]
+    with warned() as findings:
+        list(SafeDataLoader(copy.copy(samples), 4, collate_fn=lambda s: calls.append(1) or pad_sequence(s, True)))
+    assert (len(calls), [finding.index for finding in findings]) == (2, [5])
+
+
+def test_a_sample_of_another_type_is_not_passed_over():
+    with pytest.raises(SampleError) as caught:
+        list(SafeDataLoader([("a", 1)] * 6 + [(7, 1)], 4, collate_fn=list, schema=(str, "int[]")))
+    assert caught.value.index == 6
