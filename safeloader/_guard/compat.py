@@ -159,9 +159,11 @@ def sequence_number(node: Any) -> int:
     return -1 if hasattr(node, "variable") else int(node._sequence_nr())
 
 
-def result_shape(node: Any) -> list[int]:
-    results = node._input_metadata
-    return list(results[0].shape) if results and not results[0].is_nested_tensor else []
+def may_have_rows(node: Any, size: int) -> bool:
+    """Whether one of its result's first two axes is a multiple of `size`. torch 2.4 does not tell."""
+    if (results := getattr(node, "_input_metadata", None)) is None:
+        return True
+    return bool(results) and not results[0].is_nested_tensor and any(n % size == 0 for n in results[0].shape[:2])
 
 
 def saved(node: Any, name: str) -> torch.Tensor | None:

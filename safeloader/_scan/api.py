@@ -117,12 +117,7 @@ def _compare(target: Target, tally: Tally, other: Target, others: Tally) -> None
         tally.stopped = tally.stopped or (
             reason if reason == INTERRUPTED else f"the other split was cut short: {reason}"
         )
-    if (
-        blind := without_a_fingerprint(tally)
-        + without_a_fingerprint(others)
-        + others.scanned
-        - len(others.fingerprints) // 4
-    ):
+    if blind := without_a_fingerprint(tally) + without_a_fingerprint(others):
         tally.notes.append(f"{count(blind, 'sample')} of the two splits could not be compared: blank, or not loaded.")
 
 

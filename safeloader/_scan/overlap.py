@@ -1,4 +1,4 @@
-"""`scan(against=)`: the samples of one dataset that are also in another, by a 64-bit fingerprint of each."""
+"""`scan(against=)`: the samples of one dataset that are also in another, by 64-bit fingerprints."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import array
 import functools
 import hashlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -29,7 +30,13 @@ Numbers = np.ndarray[Any, Any]
 _LONG_TEXT = 16  # characters; anything shorter may be a label
 _LEAST_LABEL_FILE = 64  # bytes
 _LARGEST_FILE = 1 << 28  # a larger one holds many samples
-_POSITION, _PATH, _FILE, _SAMPLE = range(4)  # the numbers that are kept of each sample; 0 stands for none
+_FILE_NAME = re.compile(r"\S*\.\w{1,5}")
+_POSITION, _PATH, _FILE, _BULK, _WHOLE = _COLUMNS = range(5)  # the numbers that are kept of each sample; 0 is none
+_MATCHES = {
+    _FILE: "its file has the same bytes",
+    _WHOLE: "it has the same values",
+    _BULK: "it has the same values, but for a label or a name",
+}
 
 
 def _digest(*parts: Any) -> int:
@@ -48,28 +55,24 @@ def _of_file(path: str, size: int, changed: int) -> int:
     return _digest(digest.digest())
 
 
-def _of_sample(sample: Any) -> int:
-    """Of its richest parts. The same input under another label, index or name is the same sample."""
-    rich, plain, texts, is_opaque = list[Numbers](), list[Numbers](), list[bytes](), False
+def _of_sample(sample: Any) -> tuple[int, int]:
+    """Of its bulk, which leaves out what may be a label, an index or a name, and of all of it."""
+    bulk, rest, is_opaque, is_blank = list[bytes](), list[bytes](), False, False
     for _, value in leaves(sample):
         kind = family(value)
         if kind in ("str", "bytes"):
-            texts.append(value.encode("utf-8", "surrogatepass") if kind == "str" else bytes(value))
+            is_long = len(value) > _LONG_TEXT and not (kind == "str" and _FILE_NAME.fullmatch(value))
+            text = value.encode("utf-8", "surrogatepass") if kind == "str" else bytes(value)
+            (bulk if is_long else rest).extend((text, b"\0"))
         elif kind in ("other", "lazy") or (values := as_numpy(value)) is None:
             is_opaque |= value is not None
-        elif values.size > 1 and (differs := values != values.flat[0]).any():
-            is_rich = (values.dtype.kind == "f" and values.size == 2) or (values[differs] != values[differs][0]).any()
-            (rich if is_rich else plain).append(values)
         else:
-            is_opaque |= values.size > 8  # a blank image says nothing of which sample it was
-            plain.append(values)
-    long = [text for text in texts if len(text) > _LONG_TEXT]
-    if not rich and not long and is_opaque:
-        return 0
-    arrays = rich or ([] if long else plain)
-    parts = [part for each in arrays for part in (repr(each.shape).encode(), each.tobytes())]
-    parts += [] if rich else [part for text in long or texts for part in (text, b"\0")]
-    return _digest(*parts) if parts else 0
+            varies = values.size > 1 and (values != values.flat[0]).any()
+            is_blank |= not varies and values.size > 8  # a blank image says nothing of which sample it was
+            (bulk if varies else rest).extend((repr(values.shape).encode(), values.tobytes()))
+    of_bulk = _digest(*bulk) if bulk else 0
+    is_known = not is_opaque and (bulk or (rest and not is_blank))
+    return of_bulk, _digest(of_bulk.to_bytes(8, "little"), *rest) if is_known else 0
 
 
 class Fingerprinter:
@@ -80,9 +83,9 @@ class Fingerprinter:
     def of_batch(self, batch: LoadedBatch, positions: Sequence[int]) -> array.array[int]:
         numbers, opened = array.array("Q"), batch.opened.by_entry(any_kind=True) if batch.opened else {}
         for entry, (position, sample) in enumerate(zip(positions, batch.samples)):
-            of_path = of_file = of_sample = 0
+            of_path, of_file, of_sample = 0, 0, (0, 0)
             with may_fail():
-                of_sample = _of_sample(sample) if sample is not MISSING else 0
+                of_sample = _of_sample(sample) if sample is not MISSING else of_sample
             if batch.keys is not None and (path := self._file(batch, entry, opened)):
                 with may_fail():
                     if 0 < (status := os.stat(path)).st_size <= _LARGEST_FILE:
@@ -90,7 +93,7 @@ class Fingerprinter:
                             _digest(os.fsencode(path)),
                             _of_file(path, status.st_size, status.st_mtime_ns),
                         )
-            numbers.extend((position, of_path, of_file, of_sample))
+            numbers.extend((position, of_path, of_file, *of_sample))
         return numbers
 
     def _file(self, batch: LoadedBatch, entry: int, opened: dict[int, list[str]]) -> str | None:
@@ -110,24 +113,28 @@ class Fingerprinter:
         return max(data or texts, key=os.path.getsize, default=None)
 
 
+def _rows(tally: Tally) -> Numbers:
+    return np.frombuffer(tally.fingerprints, np.uint64).reshape(-1, len(_COLUMNS))
+
+
 def _table(tally: Tally) -> Numbers:
-    """A file stands for a sample only if it is that sample's alone, and most samples have one."""
-    table = np.frombuffer(tally.fingerprints, np.uint64).reshape(-1, 4)
-    paths, counts = np.unique(table[:, _PATH], return_counts=True)
-    is_own = np.isin(table[:, _PATH], paths[(counts == 1) & (paths != 0)])
-    table[~is_own if 2 * is_own.sum() >= len(table) else slice(None), _FILE] = 0
+    """A file or a bulk stands for a sample only if it is that sample's alone, and most samples have one."""
+    table = _rows(tally)
+    for name, column in ((_PATH, _FILE), (_BULK, _BULK)):
+        names, counts = np.unique(table[:, name], return_counts=True)
+        is_own = np.isin(table[:, name], names[(counts == 1) & (names != 0)])
+        table[~is_own if 2 * is_own.sum() >= len(table) else slice(None), column] = 0
     return table
 
 
 def without_a_fingerprint(tally: Tally) -> int:
-    table = np.frombuffer(tally.fingerprints, np.uint64).reshape(-1, 4)
-    return int(((table[:, _FILE] == 0) & (table[:, _SAMPLE] == 0)).sum())
+    return tally.scanned - int(_rows(tally)[:, _FILE:].any(axis=1).sum())
 
 
 def overlaps(target: Target, tally: Tally, other: Target, others: Tally) -> Iterator[tuple[int, Finding]]:
     ours, theirs = _table(tally), _table(others)
     is_found = np.zeros(len(ours), bool)
-    for column, how in ((_FILE, "its file has the same bytes"), (_SAMPLE, "it has the same values")):
+    for column, how in _MATCHES.items():
         order = theirs[:, column].argsort(kind="stable")
         ranked = theirs[order, column]
         if not len(ranked):

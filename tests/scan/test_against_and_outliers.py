@@ -115,3 +115,17 @@ def test_an_empty_array_and_a_value_far_below():
 def test_ordinary_data_has_none():
     rows = torch.randn(2000, 8).exp(), torch.arange(2000), torch.randint(10, (2000,)), torch.ones(2000, 4)
     assert [line for line in quietly(TensorDataset(*rows)).remarks if "slowest" not in line] == []
+
+
+SHARING = {
+    "a one-hot label": lambda row: ({"age": row * 0.5}, torch.eye(2)[row % 2]),
+    "a long category": lambda row: {"text": f"row {row}", "label": "card_payment_declined" + "x" * (row % 2)},
+    "label tokens": lambda row: (f"this is the text of row number {row}", torch.tensor([101, row % 40, 102])),
+    "a user": lambda row: {"item": row, "user": ROWS[row % 5]},
+}
+
+
+@pytest.mark.parametrize("part", SHARING)
+def test_a_shared_part_is_no_match(part):
+    train, held = Made(40, SHARING[part]), Made(21, lambda i: SHARING[part](39 + i))
+    assert quietly(train, against=held).bad_indices == [39]

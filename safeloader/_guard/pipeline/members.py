@@ -64,6 +64,9 @@ def parts_of(dataset: Any, keys: Sequence[Any] | Indices | None, outer: Indices 
         masks = [(inner >= start) & (inner < stop) for start, stop in itertools.pairwise(starts)]
         pieces = zip(dataset.datasets, starts, masks)
         return [part for each, start, mask in pieces for part in parts_of(each, inner[mask] - start, outer[mask])]
+    subsets = [each for each in getattr(dataset, "__dict__", {}).values() if is_plain_subset(each)]
+    if len(subsets) == 1 and length(subsets[0]) == size:  # a wrapper that gives a split its own transform
+        return parts_of(subsets[0], inner, outer)
     if is_table(dataset) and dataset._indices is not None:  # a shuffle, a select or a split
         inner = dataset._indices.column(0).to_numpy().astype(np.int64)[inner]
     content: Any = _content(dataset)

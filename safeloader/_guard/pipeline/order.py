@@ -22,7 +22,7 @@ _CLASSES_OF_A_STREAM = 5
 _MOST_SAMPLES = 200_000  # after so many, those that have come are judged
 
 
-def _draws(facts: EpochFacts) -> int | None:
+def draws(facts: EpochFacts) -> int | None:
     sampler = facts.sampler()
     return (
         sampler.num_samples if isinstance(sampler, data.DistributedSampler) else facts.size or length(facts.dataset())
@@ -34,6 +34,7 @@ class SameOrder:
 
     def __init__(self) -> None:
         self._first_keys: list[Any] | None = None
+        self._facts: EpochFacts | None = None
         self._left = 0
 
     def begin(self, facts: EpochFacts, batch: Batch) -> Finding | None:
@@ -41,6 +42,9 @@ class SameOrder:
         sampler, earlier, was_whole = facts.sampler(), self._first_keys, self._left <= 0
         if not (isinstance(sampler, data.DistributedSampler) and sampler.shuffle):
             return None
+        if self._facts is None or self._facts.dataset() is not facts.dataset():  # the next shard, or the next task
+            earlier = None
+        self._facts = facts
         self._first_keys = None if sampler.epoch else batch.samples.keys
         self._left = sampler.num_samples - (batch.size or 1)  # the last batch may be dropped
         if earlier is None or earlier != self._first_keys or not was_whole or sampler.num_samples <= (batch.size or 1):
@@ -59,7 +63,7 @@ class SortedLabels:
     """Watches one epoch until a class comes a second time."""
 
     def __init__(self, facts: EpochFacts, step: Step) -> None:
-        sampler, self._draws, self._seen = facts.sampler(), _draws(facts), 0
+        sampler, self._draws, self._seen = facts.sampler(), draws(facts), 0
         is_in_order = type(sampler) is data.SequentialSampler or (
             type(sampler) is data.DistributedSampler and not sampler.shuffle
         )

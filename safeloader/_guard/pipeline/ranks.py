@@ -90,7 +90,7 @@ class Peers:
         return Finding(
             "uneven-ranks",
             f"rank {self._own} has {ours:,} training batches and rank {self._peer} has {theirs:,}, "
-            "so this rank will wait for an exchange of gradients that never comes",
+            "so if the loop takes them all, this rank will wait for an exchange of gradients that never comes",
             help=(
                 "give all ranks the same number of batches, or run the epoch inside torch.distributed.algorithms.Join",
             ),
@@ -100,7 +100,7 @@ class Peers:
 def _prints(facts: EpochFacts, batch: Batch, step: Step) -> list[str]:
     """Fingerprints of the first batch: of its values, and of its samples, which augmentation does not change."""
     assert batch.samples is not None
-    if step.sketches and not any(batch.size in each.shape[:2] for each in step.sketches):
+    if step.sketches and not any(batch.size in each.shape[: 1 + (len(each.shape) > 2)] for each in step.sketches):
         return []  # the loop may take this rank's share of it
     kept = [field.sketch.values for field in batch.fields if field.sketch and field.sketch.values is not None]
     values = [each.cpu().double() for each in kept]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import functools
 import os
+import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -89,14 +91,15 @@ def class_mismatch(evaluated: Split, ever: Sequence[Split]) -> Finding | None:
         for theirs in known:
             small, large = sorted((set(ours), set(theirs)), key=len)
             moved = [name for name in ours if name in theirs and ours[name] != theirs[name]]
-            if moved and small <= large and 2 * len(small) >= len(large):
+            if moved and len(theirs) > 1 and small <= large and 2 * len(small) >= len(large):
                 lacking = "evaluation" if len(ours) < len(theirs) else "training"
                 absent = sorted(large - small, key=str)
                 return Finding(
                     "class-mismatch",
                     f"class {brief(moved[0])} is {theirs[moved[0]]} in training, but {ours[moved[0]]} in evaluation",
                     details=(
-                        f"{len(moved)} classes differ" + f", since {lacking} lacks {brief(absent)}" * bool(absent),
+                        f"the numbers differ for {len(moved)} of {len(small)} classes"
+                        + f", since {lacking} lacks {brief(absent)}" * bool(absent),
                     ),
                     help=("each dataset numbers its own classes: make the labels of both from one class_to_idx",),
                 )
@@ -112,7 +115,9 @@ def _scaling_steps(dataset: Any) -> dict[str, str] | None:
     for step in steps:
         inner = getattr(step, "__dict__", {}).get("transforms")
         steps += inner if isinstance(inner, (list, tuple)) and len(steps) < 256 else ()
-        if any(word in (name := type(step).__name__) for word in _SCALING):
+        if "Lambda" in (name := type(step).__name__) or isinstance(step, (types.FunctionType, functools.partial)):
+            return None  # it may scale
+        if any(word in name for word in _SCALING):
             found[name] = ascii([vars(step).get(key) for key in ("mean", "std", "scale")])
     return found
 

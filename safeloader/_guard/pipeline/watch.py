@@ -16,11 +16,11 @@ from .. import compat
 from ..reporter import Reporter
 from ..step.record import Step
 from . import ranks, splits
-from .order import SameOrder, SortedLabels
+from .order import SameOrder, SortedLabels, draws
 from .splits import Split
 
 _MOST_SPLITS = 64
-_EVALUATION_BATCHES = 2
+_LEAST_BATCHES, _MOST_BATCHES = 2, 100  # of an evaluation, to judge its scale by
 
 
 class PipelineWatch:
@@ -31,17 +31,23 @@ class PipelineWatch:
         self._weight: weakref.ref[torch.Tensor] | None = None
         self._serial = history.yielded
         self._version, self._usual_change = -1, 0
+        self._may_step = False  # a call has had gradients since the weight last changed
         self._judged: set[Any] = set()
         self._forget_the_training()
 
-    def _forget_the_training(self) -> None:
+    def _forget_the_training(self, reloaded: Iterable[Split] = ()) -> None:
+        """Until it trains again, a model may hold a checkpoint of that training, with its classes and its scale."""
+        self._reloaded = list(reloaded)
+        self._scored: set[Any] = set()
+        self._evaluated = 0  # samples of the present evaluation
         self._ever: dict[Any, Split] = {}
         self._latest: dict[Any, Split] = {}  # trained on since the evaluation before the last
         self._has_evaluated = False
         self._training: dict[EpochFacts, Split] = {}
         self._evaluation: tuple[EpochFacts, Split | None] | None = None
+        self._settled: EpochFacts | None = None  # an epoch of which all is known but its length
         self._order = SameOrder()
-        self._labels: tuple[EpochFacts, SortedLabels] | None = None
+        self._labels: tuple[EpochFacts, SortedLabels, int] | None = None
         self._peers: tuple[EpochFacts, ranks.Peers] | None = None
 
     def see(self, step: Step, module: nn.Module) -> None:
@@ -50,9 +56,13 @@ class PipelineWatch:
             weight = self._choose_a_weight(step)
         if weight is not None and (version := compat.version(weight)) != self._version:
             self._note_change(version, trains)
+        self._may_step |= trains
         if step.yielded == self._serial or (trains and not module.training):
             return
         if step.yielded == self._serial + 1 and step.newest is not None:
+            if trains and _facts(step.newest) is self._settled:
+                self._serial += 1
+                return self._order.see(step.newest)
             batches = [step.newest]
         else:  # other models may have run whole epochs since this one was last called
             batches = [each for each in history.since(self._serial) if _is_current(each)]
@@ -74,10 +84,11 @@ class PipelineWatch:
         return weights[-1]
 
     def _note_change(self, version: int, trains: bool) -> None:
-        """An optimizer changes a weight equally often at each step. More means a reset, as for the next fold."""
+        """An optimizer changes a weight equally often at each step. Anything else is a reset, as for a new fold."""
         change, is_first, self._version = version - self._version, self._version < 0, version
-        if self._usual_change and change > self._usual_change:
-            self._forget_the_training()
+        may_step, self._may_step = self._may_step, False
+        if not may_step or 0 < self._usual_change < change:
+            self._forget_the_training(self._ever.values() or self._reloaded)
         elif trains and not is_first and not self._usual_change:
             self._usual_change = change
 
@@ -88,9 +99,12 @@ class PipelineWatch:
             _keep_inputs(split, step, batch)
         self._order.see(batch)
         if self._labels is not None and self._labels[0] is facts and self._labels[1].is_open:
-            self._say([self._labels[1].see(batch)], batch)
+            finding = self._labels[1].see(batch)
+            self._say([finding] * (self._version != self._labels[2]), batch)  # order matters only if the model learns
         if self._peers is not None and self._peers[0] is facts:
             self._say(self._peers[1].see(batch), batch)
+        elif batch.samples is not None and batch.samples.number >= splits.BATCHES_OF_INPUTS:
+            self._settled = None if self._labels is not None and self._labels[1].is_open else facts
 
     def _begin_training(self, step: Step, batch: Batch, is_alone: bool) -> Split:
         facts = _facts(batch)
@@ -104,31 +118,43 @@ class PipelineWatch:
                 del kept[next(iter(kept))]
         self._say([self._order.begin(facts, batch)], batch)
         if is_new and is_alone:
-            self._labels = facts, SortedLabels(facts, step)
+            self._labels = facts, SortedLabels(facts, step), self._version
         if (is_alone or self._peers is None) and (wrapper := ranks.wrapper_of(step)) is not None:
             self._peers = facts, ranks.Peers(wrapper, facts, batch, step)
         return split
 
     def _evaluate(self, step: Step, batch: Batch) -> None:
-        facts = _facts(batch)
+        facts, ever = _facts(batch), list(self._ever.values()) or self._reloaded
         if self._evaluation is None or self._evaluation[0] is not facts:
-            signature = splits.signature_of(facts)
-            is_held_out = bool(self._latest) and signature not in self._ever
-            pair, self._has_evaluated = (signature, *self._latest), self._has_evaluated or is_held_out
-            self._evaluation = facts, Split(facts) if is_held_out and pair not in self._judged else None
-            if (split := self._evaluation[1]) is not None:
-                self._judged = {pair} if len(self._judged) > 1024 else self._judged | {pair}
-                ever = list(self._ever.values())
-                self._say(
-                    [splits.overlap(split, list(self._latest.values()), ever), splits.class_mismatch(split, ever)],
-                    batch,
-                )
-        if (split := self._evaluation[1]) is not None and facts not in self._training:
-            _keep_inputs(split, step, batch)
-            is_last = sum(len(part.inner) for part in split.parts) == batch.size
-            if len(split.inputs) >= _EVALUATION_BATCHES or is_last:
+            self._evaluation, self._evaluated = (facts, self._begin_evaluation(batch, ever)), 0
+        if (split := self._evaluation[1]) is None or facts in self._training:
+            return
+        assert batch.samples is not None
+        _keep_inputs(split, step, batch)
+        self._evaluated += (size := batch.size or 1)
+        total = draws(facts)
+        is_last = self._evaluated + size > total if total else False
+        if len(split.inputs) >= _LEAST_BATCHES or is_last:
+            # Unshuffled data may begin with a quiet class. So where no transform explains it, all of it must differ.
+            finding = splits.input_scale(split, ever)
+            if not finding or finding.origin or is_last or not total or batch.samples.number >= _MOST_BATCHES:
                 self._evaluation = facts, None
-                self._say([splits.input_scale(split, list(self._ever.values()))], batch)
+                self._say([finding], batch)
+
+    def _begin_evaluation(self, batch: Batch, ever: list[Split]) -> Split | None:
+        signature = splits.signature_of(facts := _facts(batch))
+        is_held_out = bool(ever) and signature not in self._ever
+        pair, self._has_evaluated = (signature, *self._latest), self._has_evaluated or is_held_out
+        if not is_held_out or pair in self._judged:
+            return None
+        self._judged = {pair} if len(self._judged) > 1024 else self._judged | {pair}
+        split = Split(facts)
+        # What was scored before it joined the training is a pool, as in pseudo-labelling, and no held-out split.
+        if self._latest and (data := signature[1:]) not in self._scored:
+            self._scored = {data} if len(self._scored) > 1024 else self._scored | {data}
+            self._say([splits.overlap(split, list(self._latest.values()), ever)], batch)
+        self._say([splits.class_mismatch(split, ever)], batch)
+        return split
 
     def _say(self, findings: Iterable[Finding | None], batch: Batch) -> None:
         for finding in filter(None, findings):

@@ -82,7 +82,7 @@ def places_to_watch(root: Node, size: int) -> list[tuple[str, Path, bool]]:
     layers = [
         (compat.sequence_number(node), node.name(), path)
         for node, path in nodes
-        if _WEIGHTED.search(node.name()) and any(length % size == 0 for length in compat.result_shape(node)[:2])
+        if _WEIGHTED.search(node.name()) and compat.may_have_rows(node, size)
     ]
     # Elsewhere a gradient that is finite at the output stays so, unless the run diverges.
     may_spoil = any(is_risky(node) or not _SAFE.match(node.name()) for node, _ in nodes)

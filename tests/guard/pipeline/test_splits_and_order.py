@@ -175,3 +175,58 @@ def test_orders_that_are_not_by_class():
     assert Run().train(TensorDataset(x, torch.arange(96)), shuffle=False).checks == []
     recurrent = Net(lambda m, x: m.rnn(x.flatten(1))[0], rnn=nn.GRU(48, 4))
     assert Run(recurrent).train(TensorDataset(x, rising), shuffle=False).checks == []
+
+
+def reload(run):
+    run.model.load_state_dict(copy.deepcopy(run.model.state_dict()))
+    return run
+
+
+def test_a_checkpoint_keeps_its_classes_and_scale(folder):
+    assert reload(Run().train(folder("train"))).evaluate(folder("test", "acd")).checks == ["class-mismatch"]
+    assert reload(Run().train(images())).evaluate(images(), lambda x: 255 * x).checks == ["input-scale"]
+
+
+def test_a_baseline_evaluation_after_a_reset():
+    run = Run().train(part(data := images(), 0, 64)).evaluate(part(data, 64, 96))
+    assert reload(run).evaluate(part(data, 48, 80)).checks == []
+
+
+def test_pseudo_labelling():
+    pool = part(data := images(), 32, 96)
+    assert Run().train(part(data, 0, 32)).evaluate(pool).train(part(data, 0, 48)).evaluate(pool).checks == []
+
+
+def test_an_overlap_through_a_wrapper():
+    first = Made(64, lambda index: first.subset[index])
+    first.subset = part(data := images(), 0, 64)
+    assert Run().train(first).evaluate(part(data, 56, 96)).checks == ["split-overlap"]
+
+
+def test_each_shard_has_its_own_sampler():
+    run = Run()
+    for shard in (images(), images()):
+        run.train(shard, sampler=DistributedSampler(shard, 2, 0))
+    assert run.checks == []
+
+
+def test_an_evaluation_that_begins_with_a_quiet_class():
+    held = images()
+    held.tensors[0][:32] /= 100
+    assert Run().train(images()).evaluate(held).checks == []
+
+
+def test_a_step_that_cannot_be_looked_into_may_normalize(folder):
+    normalize = pytest.importorskip("torchvision.transforms").Normalize(0.5, 0.25)
+    run = Run().train(folder("train", "abcd", normalize)).evaluate(folder("test", "abcd", lambda x: normalize(x) / 2))
+    assert run.checks == []
+
+
+def test_training_on_the_good_class_alone(folder):
+    assert Run().train(folder("train", "g")).evaluate(folder("test", "dg")).checks == []
+
+
+def test_a_sorted_pass_that_changes_no_weight():
+    run = Run()
+    run.optimizer.step = lambda: None
+    assert run.train(images(torch.arange(96) // 24), shuffle=False).checks == []
