@@ -45,7 +45,6 @@ class PipelineWatch:
         self._has_evaluated = False
         self._training: dict[EpochFacts, Split] = {}
         self._evaluation: tuple[EpochFacts, Split | None] | None = None
-        self._settled: EpochFacts | None = None  # an epoch of which all is known but its length
         self._order = SameOrder()
         self._labels: tuple[EpochFacts, SortedLabels, int] | None = None
         self._peers: tuple[EpochFacts, ranks.Peers] | None = None
@@ -60,9 +59,6 @@ class PipelineWatch:
         if step.yielded == self._serial or (trains and not module.training):
             return
         if step.yielded == self._serial + 1 and step.newest is not None:
-            if trains and _facts(step.newest) is self._settled:
-                self._serial += 1
-                return self._order.see(step.newest)
             batches = [step.newest]
         else:  # other models may have run whole epochs since this one was last called
             batches = [each for each in history.since(self._serial) if _is_current(each)]
@@ -103,8 +99,6 @@ class PipelineWatch:
             self._say([finding] * (self._version != self._labels[2]), batch)  # order matters only if the model learns
         if self._peers is not None and self._peers[0] is facts:
             self._say(self._peers[1].see(batch), batch)
-        elif batch.samples is not None and batch.samples.number >= splits.BATCHES_OF_INPUTS:
-            self._settled = None if self._labels is not None and self._labels[1].is_open else facts
 
     def _begin_training(self, step: Step, batch: Batch, is_alone: bool) -> Split:
         facts = _facts(batch)
