@@ -121,8 +121,9 @@ def _table(tally: Tally) -> Numbers:
     """A file or a bulk stands for a sample only if it is that sample's alone, and most samples have one."""
     table = _rows(tally)
     for name, column in ((_PATH, _FILE), (_BULK, _BULK)):
-        names, counts = np.unique(table[:, name], return_counts=True)
-        is_own = np.isin(table[:, name], names[(counts == 1) & (names != 0)])
+        order, is_own = table[:, name].argsort(), table[:, name] != 0  # `unique` and `isin` take far more memory
+        repeats = np.flatnonzero(np.diff(table[order, name]) == 0)
+        is_own[order[repeats]] = is_own[order[repeats + 1]] = False
         table[~is_own if 2 * is_own.sum() >= len(table) else slice(None), column] = 0
     return table
 

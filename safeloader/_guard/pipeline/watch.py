@@ -95,10 +95,15 @@ class PipelineWatch:
             _keep_inputs(split, step, batch)
         self._order.see(batch)
         if self._labels is not None and self._labels[0] is facts and self._labels[1].is_open:
-            finding = self._labels[1].see(batch)
-            self._say([finding] * (self._version != self._labels[2]), batch)  # order matters only if the model learns
+            if (finding := self._labels[1].see(batch)) and self._has_learnt_since(self._labels[2]):
+                self._say([finding], batch)
         if self._peers is not None and self._peers[0] is facts:
             self._say(self._peers[1].see(batch), batch)
+
+    def _has_learnt_since(self, version: int) -> bool:
+        """False for an evaluation that merely lacks `no_grad`."""
+        weight = self._weight() if self._weight else None
+        return self._version != version or (weight is not None and weight.grad is not None)
 
     def _begin_training(self, step: Step, batch: Batch, is_alone: bool) -> Split:
         facts = _facts(batch)

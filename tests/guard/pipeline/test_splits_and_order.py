@@ -226,7 +226,12 @@ def test_training_on_the_good_class_alone(folder):
     assert Run().train(folder("train", "g")).evaluate(folder("test", "dg")).checks == []
 
 
-def test_a_sorted_pass_that_changes_no_weight():
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_sorted_pass_trains_only_if_it_has_a_backward_call(backward):
     run = Run()
-    run.optimizer.step = lambda: None
-    assert run.train(images(torch.arange(96) // 24), shuffle=False).checks == []
+    with warned():
+        for x, _ in SafeDataLoader(images(torch.arange(96) // 24), 8):
+            loss = run.model(x).sum()
+            if backward:
+                loss.backward()
+    assert run.checks == ["sorted-labels"] * backward
