@@ -95,7 +95,8 @@ class PipelineWatch:
             _keep_inputs(split, step, batch)
         self._order.see(batch)
         if self._labels is not None and self._labels[0] is facts and self._labels[1].is_open:
-            if (finding := self._labels[1].see(batch)) and self._has_learnt_since(self._labels[2]):
+            finding = self._labels[1].see(batch)
+            if finding is not None and self._has_learnt_since(self._labels[2]):
                 self._say([finding], batch)
         if self._peers is not None and self._peers[0] is facts:
             self._say(self._peers[1].see(batch), batch)
