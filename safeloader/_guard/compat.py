@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -10,7 +11,7 @@ from types import CellType, CodeType, FrameType
 from typing import Any, cast
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
 from .._core.foreign import may_fail
 
@@ -49,13 +50,16 @@ def hook_tables(module: torch.nn.Module) -> list[Any]:
 
 
 def renumber(handle: Any, key: int) -> None:
-    """Give a hook that has just been put first or last another number."""
-    for reference in (handle.hooks_dict_ref, *handle.extra_dict_ref):
-        if handle.id in (table := reference()):
-            is_first = next(iter(table)) == handle.id
-            table[key] = table.pop(handle.id)
-            table.move_to_end(key, last=not is_first)
+    """Give a hook another number, in its place."""
+    tables = [reference() for reference in (handle.hooks_dict_ref, *handle.extra_dict_ref)]
+    for table in reversed(tables):
+        refill(table, [(key if each == handle.id else each, hook) for each, hook in list(table.items())])
     handle.id = key
+
+
+def refill(table: Any, items: list[Any]) -> None:
+    """Not `move_to_end`: the compiler of torch 2.10 counts hooks in the order of insertion, and fails if they moved."""
+    table.update(itertools.chain(iter(table.clear, None), items))  # one call, so that no thread finds it empty
 
 
 def identity(module: torch.nn.Module) -> int:
@@ -236,8 +240,8 @@ def is_transformed() -> bool:
 
 
 def push_mode(mode: Any) -> None:
-    # `__enter__` also saves and sets flags of the whole process, which threads would restore in the wrong order.
-    if threading.current_thread() is threading.main_thread():
+    mode.depth += 1
+    if _sets_flags(mode):
         mode.__enter__()
     else:
         _C._push_on_torch_dispatch_stack(mode)
@@ -246,11 +250,34 @@ def push_mode(mode: Any) -> None:
 def pop_mode(mode: Any) -> bool:
     if mode is not cast(Any, _get_current_dispatch_mode()):
         return False
-    if threading.current_thread() is threading.main_thread():
+    if _sets_flags(mode):
         mode.__exit__(None, None, None)
     else:
         _C._pop_torch_dispatch_stack(None)
+    mode.depth -= 1
     return True
+
+
+def _sets_flags(mode: Any) -> bool:
+    """`__enter__` sets flags of the whole process. Threads restore them wrongly, as does torch 2.4 if it is nested."""
+    return bool(mode.depth == 1) and threading.current_thread() is threading.main_thread()
+
+
+def let_subclasses_through(mode: Any) -> None:
+    """In older versions of torch, `as_subclass` raises under any dispatch mode. Newer ones set the modes aside."""
+
+    def as_subclass(tensor: torch.Tensor, cls: Any) -> Any:
+        with _disable_current_modes():  # type: ignore[no-untyped-call, unused-ignore]
+            return _C.TensorBase.as_subclass(tensor, cls)
+
+    tensor = torch.empty(0, device="cpu")
+    push_mode(mode)
+    try:
+        tensor.as_subclass(torch.nn.Parameter)
+    except RuntimeError:
+        torch.Tensor.as_subclass = as_subclass  # type: ignore[assignment, method-assign]
+    finally:
+        pop_mode(mode)
 
 
 def active_checkpoint(frames: Iterable[FrameType]) -> Any:

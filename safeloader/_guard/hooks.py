@@ -26,9 +26,8 @@ class Hooks:
             nn.Module.register_forward_pre_hook(module, self.before, with_kwargs=True),
             nn.Module.register_forward_hook(module, self.after, prepend=True, always_call=True),
         )
-        if key is not None:
-            for handle in self._handles:
-                compat.renumber(handle, key)
+        for handle in self._handles:
+            compat.renumber(handle, handle.id if key is None else key)
         self._filters = [vars(table).get("values") or _CopyFilter(table) for table in compat.hook_tables(module)]
         for each in self._filters:
             each.hidden.update(handle.id for handle in self._handles)
@@ -43,8 +42,8 @@ class Hooks:
         """False if a pre-hook that was added later is still to run in this call. From the next call on, none is."""
         table, key = compat.hook_tables(module)[0], self._handles[0].id
         last = next(reversed(table), key)
-        if key in table:
-            table.move_to_end(key)
+        if last != key:
+            compat.refill(table, sorted(table.items(), key=lambda item: item[0] == key))
         return bool(last == key)
 
     def remove(self) -> None:

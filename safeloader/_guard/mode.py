@@ -38,7 +38,7 @@ class Watcher:
     """Gives each op to `run` while `frame` is running. After Ctrl-C it lets them pass, until it is closed."""
 
     def __init__(self, run: Callable[[Any, Any, Any], Any], frame: FrameType) -> None:
-        self._run, self._depth = run, 0
+        self._run = run
         self._outer: Any = None  # the checkpoint that the whole call is inside
         self._frame: FrameType | None = frame
         self._mode = _mode_class(compat.compiler_is_loaded())(self._watch)
@@ -54,17 +54,16 @@ class Watcher:
 
     def start(self) -> None:
         compat.push_mode(self._mode)
-        self._depth += 1
 
     def stop(self) -> bool:
         """False if it was not on."""
-        self._depth -= (was_on := compat.pop_mode(self._mode))
-        return was_on
+        return compat.pop_mode(self._mode)
 
     def close(self) -> None:
         self.stop()
-        buried.extend([self._mode] * self._depth)
-        self._frame, self._outer, self._depth = None, None, 0
+        if self._frame is not None:
+            buried.extend([self._mode] * self._mode.depth)
+        self._frame = self._outer = None
         self._run = self._mode.run = _run_plainly
 
     def _watch(self, function: Any, arguments: Any, options: Any) -> Any:
@@ -142,7 +141,7 @@ def _mode_class(hide_from_compiler: bool) -> Any:
 
         def __init__(self, run: Callable[[Any, Any, Any], Any]) -> None:
             super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-            self.run = run
+            self.run, self.depth = run, 0
 
         @classmethod
         def _should_skip_dynamo(cls) -> bool:
@@ -155,4 +154,5 @@ def _mode_class(hide_from_compiler: bool) -> Any:
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             return self.run(func, args, kwargs or {})
 
+    compat.let_subclasses_through(Mode(_run_plainly))
     return Mode

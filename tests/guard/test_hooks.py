@@ -130,12 +130,13 @@ class TwoDevices(nn.Module):
 def test_replicas(wrong, on_the_wrapper):
     model = TwoDevices(Net(lambda m, x: m.head(x.movedim(0, -1) if wrong else x), head=nn.Linear(B if wrong else 4, 2)))
     plain = copy.deepcopy(model)
+    flag = torch.utils._python_dispatch.is_in_torch_dispatch_mode()  # the compiler of torch 2.4 leaves it set
     with guard(model if on_the_wrapper else model.module, mode="warn") as handle, warned():
         for x in SafeDataLoader(torch.rand(4 * B, 9, 4), 2 * B):
             assert torch.equal(model(x), plain(x))
     layer = "module.head" if on_the_wrapper else "head"
     assert [(finding.check, finding.layer) for finding in handle.findings] == [("batch-as-features", layer)] * wrong
-    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+    assert torch.utils._python_dispatch.is_in_torch_dispatch_mode() == flag
 
 
 def test_functional_call():
@@ -194,6 +195,7 @@ def test_a_checkpoint_around_the_whole_guarded_call(name):
     torch.testing.assert_close(guarded.layer.weight.grad, plain.layer.weight.grad)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="they do so without a guard too")
 def test_blocks_whose_forward_is_compiled_do_not_each_compile_anew():
     torch.compiler.reset()
     blocks = [Net(lambda m, x: m.layer(x).relu(), layer=nn.Linear(4, 4)) for _ in range(12)]

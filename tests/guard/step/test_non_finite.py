@@ -15,6 +15,10 @@ from safeloader._guard.step import nonfinite
 
 LOSSES = pytest.mark.parametrize("loss", [None, F.cross_entropy], ids=["module", "function"])
 
+reads_the_graph = pytest.mark.skipif(
+    not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"), reason="this torch cannot tell if that runs a hook"
+)
+
 
 def only_finding(*arguments, **options):
     with warned() as findings:
@@ -35,12 +39,14 @@ def unit_length(*middle):
 @LOSSES
 @pytest.mark.parametrize("through", [iter, ahead])
 @pytest.mark.parametrize("spread", [False, True])
+@reads_the_graph
 def test_a_forward_pass_that_turns_nan(spread, through, loss):
     finding = only_finding(unit_length(*[nn.BatchNorm1d(8)] * spread), rows(blank), loss, through)
     assert (finding.index, finding.layer, finding.batch) == (ODD, "body.0", 5)
 
 
 @LOSSES
+@reads_the_graph
 def test_the_op_is_named(loss):
     model = Net(lambda m, x: m.head(m.first(x).abs().log()), first=nn.Linear(6, 8, bias=False), head=nn.Linear(8, 4))
     finding = only_finding(model, rows(blank), loss)
@@ -64,6 +70,7 @@ def test_a_loss_written_in_the_loop():
 
 
 @pytest.mark.parametrize("collate", [pad, sort_and_pad])
+@reads_the_graph
 def test_an_empty_text(collate, workers):
     def run(model, ids):
         words = model.tokens(ids)
@@ -87,11 +94,13 @@ def clips():
 
 
 @pytest.mark.parametrize("guarded", [False, True])
+@reads_the_graph
 def test_a_clip_that_is_too_short_for_ctc(guarded):
     finding = only_finding(mlp(), clips(), Net(lambda m, *inputs: ctc(*inputs)) if guarded else ctc)
     assert (finding.index, "ctc_loss" in finding.origin) == (ODD, True)
 
 
+@reads_the_graph
 def test_a_sample_whose_labels_are_all_ignored():
     finding = only_finding(mlp(), rows(lambda x, y: (x, -100)), batch_size=1)
     assert (finding.index, "-100" in finding.problem) == (ODD, True)
@@ -226,6 +235,7 @@ def test_enforce_looks_at_the_weights_once_in_a_backward_pass(monkeypatch):
 
 
 @pytest.mark.parametrize("turn", [False, True])
+@reads_the_graph
 def test_a_loop_that_sorts_its_sequences(turn):
     def by_length(batches):
         for ids, y in batches:
