@@ -24,14 +24,15 @@ def mlp(*widths):
 class Training:
     """Whole steps: the loader, which keeps more once there is a guard, the model, a loss module and the optimizer."""
 
-    def __init__(self, model, data, size, steps, guarded):
-        self.model, self.loss, self.guarded, self.times = copy.deepcopy(model), nn.CrossEntropyLoss(), guarded, []
-        self.handles = [guard(self.model), guard(self.loss)] if guarded else []
-        self.optimizer = torch.optim.Adam(self.model.parameters())
+    def __init__(self, model, optimizer, data, size, steps, guards):
+        """It trains the model's weights through other modules. `guards` is 0, 1 for the model, or 2 with the loss."""
+        self.model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+        self.loss, self.optimizer, self.times = nn.CrossEntropyLoss(), optimizer, []
+        self.handles = [guard(module) for module in (self.model, self.loss)[:guards]]
         self.batches = iter(SafeDataLoader(data, size, sampler=torch.randint(len(data), (size * steps,)).tolist()))
 
     def step(self):
-        history.is_read = self.guarded  # or the plain run's loader would pay for the other's guard
+        history.is_read = bool(self.handles)  # or the plain run's loader would pay for the other's guard
         began = time.perf_counter()
         x, y = next(self.batches)
         self.optimizer.zero_grad()
@@ -40,25 +41,35 @@ class Training:
         self.times.append(time.perf_counter() - began)
 
 
-def compare(name, model, shape, size, steps):
-    """A plain and a guarded run take their steps in turn, and each goes first half the time."""
+def added(model, shape, size, steps, guards):
+    """The plain step, what the guard adds to it, and what it adds to the first two together.
+
+    A plain and a guarded run take turns on the same weights: where a copy lies in memory matters as much as the guard.
+    """
     data = TensorDataset(torch.rand(256, *shape), torch.randint(10, (256,)))
-    plain, guarded = runs = [Training(model, data, size, WARM_UP + steps, guarded) for guarded in (False, True)]
-    for number in range(WARM_UP + steps):
-        for run in runs[:: (-1) ** number]:
-            run.step()
+    model = copy.deepcopy(model)
+    optimizer = torch.optim.Adam(model.parameters())
+    plain, guarded = [Training(model, optimizer, data, size, WARM_UP + steps, number) for number in (0, guards)]
+    for _ in range(WARM_UP + steps):
+        plain.step()
+        guarded.step()
     for handle in guarded.handles:
         assert not handle.findings
         handle.remove()
-    added = [other - one for one, other in zip(plain.times, guarded.times)]
-    whole, steady = statistics.median(plain.times[WARM_UP:]), statistics.median(added[WARM_UP:])
-    print(f"{name}: {steady * 1e6:+,.0f} µs on {whole * 1000:,.2f} ms, {steady / whole:+.1%}", end="; ")
-    print(f"the first two steps {sum(added[:2]):+.2f} s")
+    more = [other - one for one, other in zip(plain.times, guarded.times)]
+    return statistics.median(plain.times[WARM_UP:]), statistics.median(more[WARM_UP:]), sum(more[:2])
+
+
+def compare(name, *task):
+    results = [added(*task, guards) for guards in range(3)]
+    cells = [f"{steady * 1000:.2f} ms, {steady / whole:.1%}" for whole, steady, _ in results]
+    print(f"| {name} | {results[0][0] * 1000:.2f} ms | {' | '.join(cells)} | {results[2][2]:.2f} s |", flush=True)
 
 
 def main():
     torch.set_num_threads(1)
-    Training(mlp(4, 10), TensorDataset(torch.rand(8, 4), torch.arange(8)), 4, 1, True).step()  # the late imports
+    added(mlp(4, 10), (4,), 4, 1, 2)  # the late imports
+    print("| Model | Step | No guard | Guard on the model | And on the loss | First two steps |\n" + "|---" * 6 + "|")
     compare("MLP 784-256-128-10, batch 64", mlp(784, 256, 128, 10), (784,), 64, 2000)
     compare("MLP 20-64-64-10, batch 32", mlp(20, 64, 64, 10), (20,), 32, 4000)
     resnet = torchvision.models.resnet18(num_classes=10)

@@ -7,36 +7,49 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, strided  # a name in the torch module is slow to look up, and these are, at every step
 
 from .fields import Attribute, FieldPath, value_at
-from .sketch import INDICES, Sketch, extremes_of_rows, sketch_of
+from .sketch import extremes_of_rows, sketch_of
 
 _MOST_TENSORS, _DEEPEST = 24, 4
-_NOTHING: Callable[[], Any] = type(None)  # stands for a weak reference that is dead
+NOTHING: Callable[[], Any] = type(None)  # stands for a weak reference that is dead
 _ATOMS = frozenset({str, int, float, bool, type(None)})
+_has_storage = torch._C._has_storage
+_facts = operator.attrgetter("facts")
 _MOST_BATCHES = 66  # a trainer that accumulates the gradients of 64 fetches them all first
 
 
-class Field(NamedTuple):
+class Field:
     """One tensor of a yielded batch."""
 
-    storage: weakref.ref[torch.UntypedStorage]
-    tensor: weakref.ref[torch.Tensor]
-    shape: torch.Size
-    strides: tuple[int, ...]
-    line: list[Any] | None  # values along the batch axis, kept when its shape says too little
-    path: FieldPath
-    single: (
-        int | None
-    )  # for one sample's, in a list that a custom collate made: where `path` has its place in that list
-    sketch: Sketch | None = None
-    extremes: torch.Tensor | None = None  # of each row, for labels or indices that are too many to sketch whole
+    __slots__ = ("_line", "extremes", "path", "shape", "single", "sketch", "storage", "strides", "tensor")
+
+    def __init__(self, path: FieldPath, tensor: Tensor, size: int | None, stacked: bool, traces: bool) -> None:
+        self.path, self.shape, self.strides = path, (shape := tensor.shape), tensor.stride()
+        self.tensor, self.storage = weakref.ref(tensor), weakref.ref(tensor.untyped_storage())
+        self.single: int | None = (
+            None  # for one sample's, in a custom collate's list: the step of `path` into that list
+        )
+        self.sketch = sketch = sketch_of(tensor) if traces else None
+        self.extremes: Tensor | None = None  # of each row, for labels or indices too many to sketch whole
+        self._line: Tensor | None = None
+        if sketch is not None and sketch.may_hide_labels and tensor.is_cpu:
+            self.extremes = extremes_of_rows(tensor.as_subclass(Tensor))
+        if size and size > 1 and (shape == (size,) or (stacked and shape.count(size) > 1)) and tensor.is_cpu:
+            self._line = sketch.values if sketch is not None and sketch.is_whole else _middle(tensor, 0).clone()
+
+    @property
+    def line(self) -> list[Any] | None:
+        """Values along the batch axis, for a field whose shape says too little."""
+        return None if self._line is None else middle_line(self._line, 0)
 
 
 class FetchNotes(NamedTuple):
@@ -55,7 +68,7 @@ class LoaderFacts:
         self.dataset: Callable[[], Any] = lambda: None
         self.source: Callable[[Any], Any] | None = None
         self.epoch: EpochFacts | None = None  # the latest
-        self.unseen = 0  # how many batches it has yielded since a guarded module was last called
+        self.began = 0  # how many batches all loaders had yielded when that epoch began
         self.is_ahead = False  # of the model, as behind a prefetcher
 
 
@@ -63,9 +76,9 @@ class LoaderFacts:
 class EpochFacts:
     """One pass over a loader. Each function gives None once its object is gone."""
 
-    dataset: Callable[[], Any] = _NOTHING
-    sampler: Callable[[], Any] = _NOTHING  # the innermost
-    batches: Callable[[], Any] = _NOTHING  # the outermost
+    dataset: Callable[[], Any] = NOTHING
+    sampler: Callable[[], Any] = NOTHING  # the innermost
+    batches: Callable[[], Any] = NOTHING  # the outermost
     length: int | None = None  # in batches, if that is known without asking
     size: int | None = None  # of a dataset that is a list
     loader: Any = None  # equal for the epochs of one loader
@@ -74,10 +87,11 @@ class EpochFacts:
 def weakly(value: Any) -> Callable[[], Any]:
     with contextlib.suppress(TypeError):  # a list has no weak references
         return weakref.ref(value)
-    return _NOTHING
+    return NOTHING
 
 
-class Samples(NamedTuple):
+@dataclasses.dataclass(slots=True, eq=False)
+class Samples:
     """Which samples a batch holds."""
 
     loader: LoaderFacts
@@ -93,7 +107,8 @@ class Samples(NamedTuple):
         return bool(self.epoch or self.number)
 
 
-class Batch(NamedTuple):
+@dataclasses.dataclass(slots=True, eq=False)
+class Batch:
     size: int | None  # None: the loader does not batch
     stacked: bool  # the default collate made it, so axis 0 is the batch
     shuffled: bool
@@ -111,46 +126,39 @@ class Batch(NamedTuple):
         ]
 
 
+class _Fetched(threading.local):
+    def __init__(self) -> None:
+        self.fetched: dict[int | None, tuple[list[Any] | None, list[Any] | None]] = {}  # by loader; None for any
+
+
 class LoaderHistory:
     """One loader's last batches."""
 
     def __init__(self) -> None:
         self.batches: collections.deque[Batch] = collections.deque(maxlen=_MOST_BATCHES)
         self.facts, self.token = LoaderFacts(), object()
-        self._threads = threading.local()
+        self._threads = _Fetched()
 
     def keys(self, loader: int) -> tuple[list[Any] | None, list[Any] | None]:
         """Those of the last two batches that this thread has fetched, as another thread may be ahead of the loop.
 
         `loader` is an id. A loader that has fetched nothing gets those of the one that a trainer has rebuilt from it.
         """
-        fetched = vars(self._threads)
-        return fetched.get(str(loader)) or fetched.get("latest") or (None, None)
+        fetched = self._threads.fetched
+        return fetched.get(loader) or fetched.get(None) or (None, None)
 
     def note_keys(self, loader: int, keys: list[Any] | None) -> None:
-        fetched = vars(self._threads)
-        fetched[str(loader)] = fetched["latest"] = fetched.get(str(loader), (None, None))[1], keys
+        fetched = self._threads.fetched
+        fetched[loader] = fetched[None] = fetched.get(loader, (None, None))[1], keys
 
     def add(self, batch: Any, size: int | None, stacked: bool, shuffled: bool, samples: Samples | None) -> None:
         global generation, yielded
         fields = []
         for path, tensor in _named_tensors(batch):
-            shape = tensor.shape
-            ambiguous = size and size > 1 and (shape == (size,) or (stacked and shape.count(size) > 1))
-            line = middle_line(tensor, 0) if ambiguous and tensor.is_cpu else None
-            single = None if stacked or not size else _place_in_a_list(batch, path, size)
-            sketch = extremes = None
-            if samples is not None:
-                sketch = sketch_of(tensor)
-                is_labels = tensor.dtype in INDICES or (tensor.dtype is torch.uint8 and len(shape) < 4)
-                if is_labels and not sketch.is_whole and sketch.values is not None and tensor.is_cpu:
-                    extremes = extremes_of_rows(tensor.as_subclass(torch.Tensor))
-            storage = weakref.ref(tensor.untyped_storage())
-            fields.append(
-                Field(storage, weakref.ref(tensor), shape, tensor.stride(), line, path, single, sketch, extremes)
-            )
+            fields.append(field := Field(path, tensor, size, stacked, samples is not None))
+            if size and not stacked:
+                field.single = _place_in_a_list(batch, path, size)
         yielded += 1
-        self.facts.unseen += 1
         self.batches.append(record := Batch(size, stacked, shuffled, fields, yielded, samples))
         _latest.append(record)
         if samples is not None:
@@ -165,6 +173,7 @@ _latest: collections.deque[Batch] = collections.deque(maxlen=2)  # outlives a lo
 traced: collections.deque[Batch] = collections.deque(maxlen=_MOST_BATCHES)  # those whose samples are known
 generation = 0  # how many loaders have yielded a batch
 yielded = 0  # how many batches they have yielded
+_called = 0  # how many they had yielded when a guarded module was last called
 ended = 0  # how many epochs they have finished
 live: dict[int, LoaderHistory] = {}  # the loaders in mid-iteration
 is_read = False  # there is a guard, so it is worth keeping which samples a batch holds
@@ -172,7 +181,7 @@ is_read = False  # there is a guard, so it is worth keeping which samples a batc
 
 def started(history: LoaderHistory, epoch: object, dataset: Any, source: Any) -> Callable[[], object]:
     """The loader is in mid-iteration until the returned function is called, or `epoch` is collected."""
-    history.facts.unseen, history.facts.source = 0, source
+    history.facts.began, history.facts.source = yielded, source
     history.facts.dataset = weakly(dataset)
     live[key := id(epoch)] = history
     stop = functools.partial(live.pop, key)
@@ -187,15 +196,24 @@ def note_end() -> None:
 
 def note_call() -> Batch | None:
     """A guarded module is being called. Returns the newest batch, if it may be the one that it is given."""
-    batch, found = _latest[-1] if _latest else None, None
-    loaders = [history.facts for history in tuple(live.values())]
-    unseen = sum([loader.unseen for loader in loaders])  # of two loaders, the newest batch may be the other's
-    for loader in loaders:
-        if loader.unseen:
-            loader.is_ahead, loader.unseen = loader.is_ahead or unseen > 1, 0
-        if batch is not None and batch.samples is not None and batch.samples.loader is loader:
-            found = batch
-    return found
+    global _called
+    if yielded > _called + 1:
+        _note_who_is_ahead(_called)
+    _called, batch = yielded, _latest[-1] if _latest else None
+    is_live = batch is not None and batch.samples is not None and batch.samples.loader in [*map(_facts, live.values())]
+    return batch if is_live else None
+
+
+def _note_who_is_ahead(called: int) -> None:
+    """Of two loaders, too, the newest batch may be the other's."""
+    unseen = [
+        history.facts
+        for history in tuple(live.values())
+        for batch in list(history.batches)[-2:]
+        if batch.serial > max(called, history.facts.began)
+    ]
+    for loader in unseen if len(unseen) > 1 else ():
+        loader.is_ahead = True
 
 
 def newest() -> Batch | None:
@@ -220,14 +238,15 @@ def held() -> list[Batch]:
     return list({id(batch): batch for batch in (*recent(), *older, *reversed(traced.copy()))}.values())
 
 
-def middle_line(tensor: torch.Tensor, axis: int) -> list[Any]:
+def middle_line(tensor: Tensor, axis: int) -> list[Any]:
     """The values along `axis` through the middle of the other axes, whatever their order."""
-    if not tensor.numel():
-        return []
-    if tensor.dim() == 1:
-        return tensor.tolist()
+    return _middle(tensor, axis).tolist()
+
+
+def _middle(tensor: Tensor, axis: int) -> Tensor:
+    tensor = tensor.detach().as_subclass(Tensor)
     place = tuple(slice(None) if number == axis else size // 2 for number, size in enumerate(tensor.shape))
-    return tensor.detach().as_subclass(torch.Tensor)[place].tolist()
+    return tensor[place] if tensor.numel() else tensor.flatten()
 
 
 def _place_in_a_list(batch: Any, path: FieldPath, size: int) -> int | None:
@@ -240,18 +259,16 @@ def _place_in_a_list(batch: Any, path: FieldPath, size: int) -> int | None:
     return None
 
 
-def _is_ordinary(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested and torch._C._has_storage(tensor)
+def _is_ordinary(tensor: Tensor) -> bool:
+    return tensor.layout is strided and not tensor.is_nested and _has_storage(tensor)
 
 
-def _named_tensors(value: Any, path: FieldPath = ()) -> list[tuple[FieldPath, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        return [(path, value)] if _is_ordinary(value) else []
+def _named_tensors(value: Any, path: FieldPath = ()) -> list[tuple[FieldPath, Tensor]]:
     items: Iterable[tuple[Any, Any]]
-    if len(path) == _DEEPEST:
-        return []
     if isinstance(value, (list, tuple)):
         items = enumerate(value)
+    elif isinstance(value, Tensor):
+        return [(path, value)] if _is_ordinary(value) else []
     elif isinstance(value, (dict, collections.UserDict)):
         items = value.items()
     elif hasattr(type(value), "__dataclass_fields__"):
@@ -259,9 +276,9 @@ def _named_tensors(value: Any, path: FieldPath = ()) -> list[tuple[FieldPath, to
     else:
         return []
     found = []
-    for key, item in itertools.islice(items, _MOST_TENSORS):
-        if isinstance(item, torch.Tensor):
-            found += [((*path, key), item)] if _is_ordinary(item) else []
+    for key, item in itertools.islice(items, _MOST_TENSORS if len(path) < _DEEPEST else 0):
+        if type(item) is Tensor and _is_ordinary(item):
+            found.append((path + (key,), item))  # noqa: RUF005
         elif type(item) not in _ATOMS:
             found += _named_tensors(item, (*path, key))
         if len(found) >= _MOST_TENSORS:
@@ -269,10 +286,12 @@ def _named_tensors(value: Any, path: FieldPath = ()) -> list[tuple[FieldPath, to
     return found
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     """The first few ordinary tensors in a batch, or in a call's arguments."""
     if type(value) is tuple and len(value) < _MOST_TENSORS:
-        found = [item for item in value if type(item) is torch.Tensor and _is_ordinary(item)]
-        if len(found) == len(value):
-            return found
+        for item in value:
+            if type(item) is not Tensor or not _is_ordinary(item):
+                break
+        else:
+            return list(value)
     return [tensor for _, tensor in _named_tensors(value)]

@@ -11,6 +11,8 @@ from types import CellType, CodeType, FrameType
 from typing import Any, cast
 
 import torch
+from torch import Tensor, strided
+from torch.compiler import is_compiling
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
 from .._core.foreign import may_fail
@@ -107,7 +109,10 @@ def default_store() -> Any:
 
 def version(tensor: torch.Tensor) -> int:
     """It grows with each change in place."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # it was made under `inference_mode`
+        return 0
 
 
 def run_while_tracing(function: Callable[..., Any]) -> None:
@@ -143,7 +148,7 @@ is_being_compiled = torch.compiler.is_dynamo_compiling if _COMPILER_ENTERS_CALLS
 
 def is_no_step() -> bool:
     """True under tracing and export, and where checkpointing calls layers again in the backward pass."""
-    return _C._current_graph_task_id() != -1 or _C._get_tracing_state() is not None or torch.compiler.is_compiling()
+    return _C._current_graph_task_id() != -1 or _C._get_tracing_state() is not None or is_compiling()
 
 
 def backward_number() -> int:
@@ -207,7 +212,7 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_readable(tensor: torch.Tensor) -> bool:
     """False where reading a value would be a collective, cut a lazy graph, or be refused."""
-    if not is_plain(tensor) or tensor.layout is not torch.strided or tensor.is_nested:
+    if not (type(tensor) is Tensor or is_plain(tensor)) or tensor.layout is not strided or tensor.is_nested:
         return False
     return not is_transformed() and (tensor.is_cpu or (tensor.device.type in _DEVICES and not is_capturing(tensor)))
 
@@ -236,7 +241,7 @@ def send_to_cpu(tensor: torch.Tensor) -> tuple[torch.Tensor, Callable[[], bool]]
 
 def is_transformed() -> bool:
     """True under vmap or another dispatch mode, where shapes are not what they seem."""
-    return bool(_C._len_torch_dispatch_stack() or _C._functorch.peek_interpreter_stack() is not None)
+    return bool(_C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active())
 
 
 def push_mode(mode: Any) -> None:

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 _FIRST_FEW = 3
-_GROWN, _SUDDEN = 1e3, 1e6
+_USUAL, _GROWN, _SUDDEN = 10, 1e3, 1e6
 
 
 class Growth:
@@ -14,6 +14,10 @@ class Growth:
         self._usual: dict[str, float] = {}
         self._grown_in: tuple[int, int] = (-9, -9)  # the numbers of the last two calls in which something had grown
         self.jump: Any = None  # the step in which it grew at once, if it did
+
+    def is_usual(self, step: Any, kind: str, total: float) -> bool:
+        """True if the sum of some values is finite, and so small that their norm is not worth a look."""
+        return bool(step.number >= _FIRST_FEW and abs(total) < _USUAL * self._usual.get(kind, 0))
 
     def see(self, step: Any, kind: str, size: float) -> None:
         usual = self._usual.get(kind)

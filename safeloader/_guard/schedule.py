@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import is_grad_enabled, nn
 
 from .._core import history
 from . import compat
@@ -33,7 +33,7 @@ class Schedule:
     def evidence(self, module: nn.Module, values: Any, tensors: list[torch.Tensor]) -> Evidence | None:
         """None for a call that is not to be tracked."""
         reporter, found = self._reporter, None
-        kind = history.generation, module.training, torch.is_grad_enabled(), not history.live, *map(_rank, tensors[:4])
+        kind = history.generation, module.training, is_grad_enabled(), not history.live, *map(_rank, tensors[:4])
         has_credit = self._spent.get(kind, 0) < _CREDITS
         if not (has_credit or reporter.blindness.is_watching):
             return None

@@ -84,9 +84,9 @@ class EpochRecorder:
         try:
             samples = None
             if history.is_read:
-                where = self.epoch.number, self.batches - 1, result.worker
+                loader, number, notes = self._history.facts, self.batches - 1, result.notes or _NO_NOTES
                 samples = history.Samples(
-                    self._history.facts, self._facts, result.keys, *where, result.notes or _NO_NOTES
+                    loader, self._facts, result.keys, self.epoch.number, number, result.worker, notes
                 )
             self._history.add(result.batch, result.size if batched else None, result.stacked, shuffled, samples)
         except Exception as error:

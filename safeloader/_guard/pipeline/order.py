@@ -22,32 +22,36 @@ _CLASSES_OF_A_STREAM = 5
 _MOST_SAMPLES = 200_000  # after so many, those that have come are judged
 
 
-def draws(facts: EpochFacts) -> int | None:
-    sampler = facts.sampler()
-    return (
-        sampler.num_samples if isinstance(sampler, data.DistributedSampler) else facts.size or length(facts.dataset())
-    )
+class Progress:
+    """How many of an epoch's samples a model has been given."""
+
+    def __init__(self, facts: EpochFacts) -> None:
+        sampler, self.facts, self.seen = facts.sampler(), facts, 0
+        is_shared_out = isinstance(sampler, data.DistributedSampler)
+        self.total: int | None = sampler.num_samples if is_shared_out else facts.size or length(facts.dataset())
+
+    def is_over(self, size: int) -> bool:
+        """A last batch of fewer than `size` may be dropped."""
+        return bool(self.total and self.seen + size > self.total)
 
 
 class SameOrder:
     """An epoch that was cut short is run again after a resume, so only a whole one counts."""
 
     def __init__(self) -> None:
-        self._first_keys: list[Any] | None = None
-        self._facts: EpochFacts | None = None
-        self._left = 0
+        self._last: tuple[Progress, list[Any] | None] | None = None  # and the keys of its first batch
 
-    def begin(self, facts: EpochFacts, batch: Batch) -> Finding | None:
+    def begin(self, epoch: Progress, batch: Batch) -> Finding | None:
         assert batch.samples is not None
-        sampler, earlier, was_whole = facts.sampler(), self._first_keys, self._left <= 0
+        sampler, size = epoch.facts.sampler(), batch.size or 1
         if not (isinstance(sampler, data.DistributedSampler) and sampler.shuffle):
             return None
-        if self._facts is None or self._facts.dataset() is not facts.dataset():  # the next shard, or the next task
-            earlier = None
-        self._facts = facts
-        self._first_keys = None if sampler.epoch else batch.samples.keys
-        self._left = sampler.num_samples - (batch.size or 1)  # the last batch may be dropped
-        if earlier is None or earlier != self._first_keys or not was_whole or sampler.num_samples <= (batch.size or 1):
+        keys = None if sampler.epoch else batch.samples.keys
+        last, self._last = self._last, (epoch, keys)
+        if last is None or keys is None or last[1] != keys or sampler.num_samples <= size:
+            return None
+        # Another dataset is the next shard, or the next task.
+        if last[0].facts.dataset() is not epoch.facts.dataset() or not last[0].is_over(size + 1):
             return None
         return Finding(
             "same-order",
@@ -55,15 +59,13 @@ class SameOrder:
             help=("call loader.sampler.set_epoch(epoch) before each epoch",),
         )
 
-    def see(self, batch: Batch) -> None:
-        self._left -= batch.size or 1
-
 
 class SortedLabels:
     """Watches one epoch until a class comes a second time."""
 
-    def __init__(self, facts: EpochFacts, step: Step) -> None:
-        sampler, self._draws, self._seen = facts.sampler(), draws(facts), 0
+    def __init__(self, epoch: Progress, step: Step) -> None:
+        self._epoch, facts = epoch, epoch.facts
+        sampler = facts.sampler()
         is_in_order = type(sampler) is data.SequentialSampler or (
             type(sampler) is data.DistributedSampler and not sampler.shuffle
         )
@@ -73,26 +75,22 @@ class SortedLabels:
         self._counts: collections.Counter[tuple[FieldPath, int]] = collections.Counter()
 
     def see(self, batch: Batch) -> Finding | None:
-        size = batch.size or 1
+        size, seen = batch.size or 1, self._epoch.seen
         columns = {each.path: each.sketch for each in batch.fields if each.sketch and _may_be_labels(each.sketch, size)}
         for path, sketch in columns.items():
             assert sketch.values is not None
             runs, values = self._runs.setdefault(path, []), sketch.values.flatten().tolist()
             self._counts.update((path, label) for label in values)
             runs[-1:] = [label for label, _ in itertools.groupby([*runs[-1:], *values])]
-        self._seen += size
         # A field that never repeats is an index. Any other must be sorted, or the sorted one is a group and no label.
-        labels = {path: runs for path, runs in self._runs.items() if len(set(runs)) < self._seen}
+        labels = {path: runs for path, runs in self._runs.items() if len(set(runs)) < seen}
         is_sorted = all(len(set(runs)) == len(runs) for runs in labels.values())
         classes = max(map(len, labels.values()), default=0)
-        is_over = self._seen >= min(_MOST_SAMPLES, (self._draws or _MOST_SAMPLES) - size + 1)
-        is_over |= self._is_a_stream and classes >= _CLASSES_OF_A_STREAM and self._seen >= _LEAST_SAMPLES
-        self.is_open = bool(columns) and is_sorted and not is_over and (bool(labels) or self._seen < _LEAST_SAMPLES)
+        is_over = seen >= _MOST_SAMPLES or self._epoch.is_over(size)
+        is_over |= self._is_a_stream and classes >= _CLASSES_OF_A_STREAM and seen >= _LEAST_SAMPLES
+        self.is_open = bool(columns) and is_sorted and not is_over and (bool(labels) or seen < _LEAST_SAMPLES)
         if not (
-            is_over
-            and is_sorted
-            and classes > 1
-            and self._seen >= max(_LEAST_SAMPLES, classes * max(_SHORTEST_RUN, size))
+            is_over and is_sorted and classes > 1 and seen >= max(_LEAST_SAMPLES, classes * max(_SHORTEST_RUN, size))
         ):
             return None
         path = max(labels, key=lambda path: len(labels[path]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -33,7 +34,7 @@ def locate(
     `decisive` is the very argument that has failed. With two loaders, the latest call may be on the other's batch.
     """
     sketches = [*([decisive] if decisive else []), *sketches]
-    inputs = [each._replace(values=_plain(each.values)) for each in sketches if each.values is not None and each.shape]
+    inputs = [replace(each, values=_plain(each.values)) for each in sketches if each.values is not None and each.shape]
     is_decisive = decisive is not None and decisive.values is not None and decisive.shape.numel() >= 4
     found = []
     for batch in [batch for batch in history.traced.copy() if batch.serial <= yielded][::-1]:

@@ -11,7 +11,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from ..._core.history import tensors_in
 from .. import compat
@@ -60,7 +61,7 @@ class Probes:
         self.last_kind = AT_OUTPUT
 
     def watch(self, step: Step, arguments: Any, result: Any) -> None:
-        outputs = [result] if type(result) is torch.Tensor else _outputs(result)
+        outputs = [result] if type(result) is Tensor else _outputs(result)
         if not outputs or not compat.is_readable(first := outputs[0]):
             return
         loss = None if first.dim() else first
@@ -86,7 +87,7 @@ class Probes:
         if self._places or self._steps.bit_count() == 1:  # a model may take other branches later
             self._hook_inside(step, first)
 
-    def _read_loss(self, step: Step, loss: torch.Tensor, arguments: Any, is_late: bool) -> None:
+    def _read_loss(self, step: Step, loss: Tensor, arguments: Any, is_late: bool) -> None:
         if is_late:
             self._send(step, LOSS, "", loss)
         elif math.isfinite(value := loss.item()):
@@ -96,7 +97,7 @@ class Probes:
                 nonfinite.note_loss(step, loss, tensors_in(arguments))
             self.report(step)
 
-    def _hook_inside(self, step: Step, output: torch.Tensor) -> None:
+    def _hook_inside(self, step: Step, output: Tensor) -> None:
         root = output.grad_fn
         nodes = [(graph.follow(root, path), name, is_first) for name, path, is_first in self._places]
         if not nodes or any(node is None or node.name() != name for node, name, _ in nodes):
@@ -113,25 +114,27 @@ class Probes:
                 node.register_hook(functools.partial(self._after, step, graph.op_of(node)))
 
     def _before(self, step: Step, kind: str, number: int, gradients: Any) -> None:
-        if torch.compiler.is_compiling():  # compiled autograd
+        if is_compiling():  # compiled autograd
             return
         if self._stops and kind == AT_OUTPUT:
             self._confirm_later(step)
         self._probe(step, kind, "", gradients[number])
 
     def _after(self, step: Step, op: str, gradients: Any, incoming: Any) -> None:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return
         if not step.marks and (gradient := next((each for each in gradients if each is not None), None)) is not None:
             self._probe(step, IN_AN_OP, op, gradient)
 
-    def _probe(self, step: Step, kind: str, op: str, gradient: torch.Tensor | None) -> None:
+    def _probe(self, step: Step, kind: str, op: str, gradient: Tensor | None) -> None:
         if gradient is None or not self._reporter.watches_values or not compat.is_readable(gradient):
             return
         if compat.is_asynchronous(gradient) and not self._stops:
             self._send(step, kind, op, gradient)
             return
         try:
+            if self._reporter.growth.is_usual(step, kind, gradient.sum().item()):  # a norm costs several times more
+                return
             size = torch.linalg.vector_norm(gradient).item()
         except RuntimeError:  # a gradient that stands for a whole batch of them has no one value
             return
@@ -144,7 +147,7 @@ class Probes:
                 nonfinite.note_gradient(step, Mark(kind, op, graph.leading(~is_finite).cpu()))
                 self._confirm_later(step)
 
-    def _send(self, step: Step, kind: str, op: str, values: torch.Tensor) -> None:
+    def _send(self, step: Step, kind: str, op: str, values: Tensor) -> None:
         values = compat.plain(values)
         kept = 2 if values.dim() > 2 or values.numel() <= 4096 else 1
         sums = (
@@ -164,7 +167,7 @@ class Probes:
             compat.at_end_of_backward(functools.partial(self._confirm, self._confirming[1], list(weights.values())))
         self._confirming[1].append(step)
 
-    def _confirm(self, steps: list[Step], weights: list[torch.Tensor]) -> None:
+    def _confirm(self, steps: list[Step], weights: list[Tensor]) -> None:
         spoiled, self._confirming = None, (-1, [])
         with self._reporter.boundary.around(_WHAT):
             spoiled = nonfinite.first_spoiled([(weight, weight.grad) for weight in weights if weight.is_leaf])
@@ -173,7 +176,7 @@ class Probes:
         for step in steps:
             step.marks.clear()
 
-    def report(self, step: Step, is_late: bool = False, spoiled: torch.Tensor | None = None) -> None:
+    def report(self, step: Step, is_late: bool = False, spoiled: Tensor | None = None) -> None:
         reporter, finding = self._reporter, None
         if reporter.watches_values:
             with reporter.boundary.around(_WHAT):
@@ -182,7 +185,7 @@ class Probes:
             reporter.non_finite(finding, [step.chain[0].reporter, step.partner or reporter])
 
 
-def _outputs(result: Any) -> list[torch.Tensor]:
+def _outputs(result: Any) -> list[Tensor]:
     """A loss comes first. Another single number may be a metric, which can be NaN with no harm."""
     tensors = [each for each in tensors_in(result) if compat.is_plain(each) and each.is_floating_point()]
     if isinstance(result, Mapping):

@@ -107,7 +107,7 @@ def _from_earlier_batches(use: Use, place: Place | None) -> Limit | None:
 def _no_samples_fault(batch: Batch, holder: Holder, limit: Limit, value: Any) -> tuple[str, str] | None:
     """What is at fault in its place, and the advice."""
     assert batch.samples is not None
-    kept = holder.field and values_of(holder.field)
+    kept = None if holder.field is None else values_of(holder.field)
     is_whole = holder.field is not None and kept is not None and kept.shape == holder.field.shape
     if kept is not None and is_whole and lengths.is_padding(batch, limit.breaches(kept), kept == value):
         who = "the samples are padded" if batch.stacked else "collate_fn pads"

@@ -26,31 +26,42 @@ class Mark(NamedTuple):
 
 
 class Step:
-    output: weakref.ref[torch.Tensor] | None = None
-    output_shape: torch.Size | None = None
-    trace: Any = None  # what the autograd graph showed, while it still held its tensors
-    weights: Sequence[weakref.ref[torch.Tensor]] = ()  # of that graph
-    partner: Reporter | None = None  # the guard of the loss that was called next
-    is_probed = is_half = False
+    __slots__ = (
+        *("earlier", "ended", "is_half", "is_probed", "marks", "module", "newest", "number", "output", "output_shape"),
+        *("partner", "reporter", "sketches", "trace", "weights", "yielded"),
+    )
 
     def __init__(self, reporter: Reporter, module: nn.Module, tensors: Sequence[torch.Tensor]) -> None:
-        self.reporter, self.module = reporter, weakref.ref(module)
+        self.reporter, self.module, self.number = reporter, weakref.ref(module), reporter.passed
         self.yielded, self.ended, self.newest = history.yielded, history.ended, history.note_call()
-        fields = self.newest.fields if self.newest else ()
-        self.sketches = [_sketch(tensor, fields) for tensor in tensors[:_MOST_INPUTS]]
-        self.number = reporter.passed
+        self.output: weakref.ref[torch.Tensor] | None = None
+        self.output_shape: torch.Size | None = None
+        self.trace: Any = None  # what the autograd graph showed, while it still held its tensors
+        self.weights: Sequence[weakref.ref[torch.Tensor]] = ()  # of that graph
+        self.partner: Reporter | None = None  # the guard of the loss that was called next
+        self.earlier: Step | None = None  # the model's call, for that of its loss
+        self.is_probed = self.is_half = False
         self.marks: list[Mark] = []
+        self.sketches: list[Sketch] = []
+        fields = self.newest.fields if self.newest else ()
+        for tensor in tensors[:_MOST_INPUTS]:
+            for field in fields:
+                if field.tensor() is tensor and field.sketch is not None:
+                    self.sketches.append(field.sketch)
+                    break
+            else:
+                self.sketches.append(sketch_of(tensor))
         global latest
-        before = latest
+        first, latest = latest and (latest.earlier or latest), self
         # A loss, or a further part of the model, is given what the call before it has returned.
-        first = before and (before.earlier or before)
-        is_given_output = not reporter.has_weights or any(tensor.requires_grad for tensor in tensors)
-        follows = first is not None and is_given_output and first.reporter is not reporter and first.output is not None
-        is_fresh = first is not None and (first.yielded == self.yielded or first.live_output() is not None)
-        self.earlier: Step | None = first if follows and is_fresh else None
-        if self.earlier is not None:
-            self.earlier.partner = reporter
-        latest = self
+        if (
+            first is not None
+            and first.reporter is not reporter
+            and first.output is not None
+            and (not reporter.has_weights or any(tensor.requires_grad for tensor in tensors))
+            and (first.yielded == self.yielded or first.output() is not None)
+        ):
+            self.earlier, first.partner = first, reporter
 
     def live_output(self) -> torch.Tensor | None:
         return None if self.output is None else self.output()
@@ -63,13 +74,6 @@ class Step:
     @property
     def all_sketches(self) -> list[Sketch]:
         return [sketch for step in self.chain for sketch in step.sketches]
-
-
-def _sketch(tensor: torch.Tensor, fields: Sequence[history.Field]) -> Sketch:
-    for field in fields:
-        if field.tensor() is tensor and field.sketch is not None:
-            return field.sketch
-    return sketch_of(tensor)
 
 
 latest: Step | None = None
