@@ -9,16 +9,15 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
-from .._core.boundary import not_checked
 from .._core.datasets import identity, is_table, listed_file, plain_key, without_subsets
 from .._core.findings import Finding
-from .._core.journal import Journal
-from .._core.options import Options
 from .._core.text import brief, clean, count
 from . import stored
 from .data import indices_in
 from .report import Report
-from .staleness import changed_file, cleared
+from .staleness import changed_file, cleared, notice
+
+Group = tuple[dict[str, Any], list[Finding]]  # a dataset's identity, and the findings about it
 
 _T = TypeVar("_T")
 _RESCAN = "Scan the dataset again"
@@ -34,7 +33,7 @@ def exclude(dataset: Dataset[_T], report_or_path: Report | str | os.PathLike[str
         raise TypeError(f"exclude takes a dataset with indices, not a {type(dataset).__name__}: {advice}")
     groups, stopped = _groups(report_or_path)
     if stopped:
-        _notice(f"the report is partial, so bad samples may remain: {stopped}")
+        notice(f"the report is partial, so bad samples may remain: {stopped}")
     kept = list(range(len(dataset)))
     remaining = [group for group in groups if not group[0].get("folder")]
     for about, findings in groups:
@@ -45,24 +44,17 @@ def exclude(dataset: Dataset[_T], report_or_path: Report | str | os.PathLike[str
         group, level, keys = match
         remaining.remove(group)
         if is_table(without_subsets(level)) and "columns" not in group[0]:
-            _notice("the report does not record the order of this table's rows", "scan again if you have shuffled it")
+            notice("the report does not record the order of this table's rows", "scan again if you have shuffled it")
         condemned = [finding for finding in group[1] if finding.blame != "nothing"]
         if change := changed_file(level, condemned):
             raise ValueError(f"the report does not fit this dataset: {change}. {_RESCAN}")
         bad = set(_indices(condemned, keys)) - cleared(level, condemned)
         if spared := sorted({finding.index for finding in group[1] if type(finding.index) is int} - bad):
-            _notice(f"exclude keeps {count(len(spared), 'sample')} whose own fault is not established: {brief(spared)}")
+            notice(f"exclude keeps {count(len(spared), 'sample')} whose own fault is not established: {brief(spared)}")
         kept = [place for place, key in zip(kept, keys) if key not in bad]
     if remaining and len(remaining) == len(groups):
         raise ValueError(_misfit(remaining[0][0], identity(dataset)))
     return Subset(dataset, kept)
-
-
-def _notice(problem: str, *advice: str) -> None:
-    Journal().warn_once(not_checked(problem, *advice), Options())
-
-
-Group = tuple[dict[str, Any], list[Finding]]
 
 
 def _groups(given: Any) -> tuple[list[Group], str | None]:

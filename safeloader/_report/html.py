@@ -76,7 +76,7 @@ def _next_steps(report: ReportData) -> list[str]:
     parts = [f'<p class="note">{_text(note)}</p>' for note in report.notes]
     if schema := summary.schema_line(report):
         parts.append(f"<p>The schema that most samples fit:</p><pre>{_text(schema, 20_000)}</pre>")
-    for line in summary.exclude_lines(report):
+    if line := summary.exclude_line(report):
         parts.append(f"<p>To train without the bad samples:</p><pre>{_text(line)}</pre>")
     return ["<h2>Next steps</h2>", *parts] if parts else []
 

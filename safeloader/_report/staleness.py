@@ -24,6 +24,11 @@ _SECONDS = 15.0
 _COMPARED_BYTES = 1 << 20
 
 
+def notice(problem: str, *advice: str) -> None:
+    """Warn of something that `exclude` has not checked or done."""
+    Journal().warn_once(not_checked(problem, *advice), Options())
+
+
 def _same_path(old: str, new: str) -> bool:
     """True also if the data has been moved or copied as a whole."""
     if same_file(old, new):
@@ -58,15 +63,15 @@ def changed_file(dataset: Any, findings: list[Finding]) -> str | None:
             continue  # it may be any label
         if (path := listed_file(dataset, index)) is None:
             hidden += [finding] if finding.check != "worker-stalled" else []
-        elif finding.evidence != "exception" and not _is_among(finding, [Source(path)]):
-            return _change(finding, Source(path))
         elif finding.evidence == "exception":
             hidden.append(finding)
+        elif not _is_among(finding, [Source(path)]):
+            return _change(finding, Source(path))
     if not hidden:
         return None
     if reason := "SAFELOADER_REPLAY is off" if read_replay(None) is False else child.why_no_fork():
         problem = f"exclude did not check that the report's samples still read the same files: {reason}"
-        Journal().warn_once(not_checked(problem, "scan again if files have been added or removed"), Options())
+        notice(problem, "scan again if files have been added or removed")
         return None
     early = set(spread(len(hidden), 16))
     order = sorted(range(len(hidden)), key=lambda n: (hidden[n].check == "worker-died", n not in early))
@@ -98,6 +103,8 @@ def cleared(dataset: Any, findings: list[Finding]) -> set[int]:
     doubtful -= {f.index for f in findings if f.blame != "unconfirmed" or f.check not in ("load", "non-finite")}
     # What a collate made of a sample does not show in the sample.
     doubtful -= {f.index for f in findings if (f.field or "").startswith("batch")}
+    if not doubtful or read_replay(None) is False:
+        return set()
 
     def job(send: child.Send) -> None:
         protect_files(dataset)
@@ -108,6 +115,4 @@ def cleared(dataset: Any, findings: list[Finding]) -> set[int]:
                         send(index)
                         break
 
-    return (
-        set(child.stream_from_child(job, _SECONDS).messages) if doubtful and read_replay(None) is not False else set()
-    )
+    return set(child.stream_from_child(job, _SECONDS).messages)

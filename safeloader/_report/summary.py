@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from .._core.findings import headline, names_a_sample
 from .._core.text import clean, count
 from .._schema.specs import source_of
@@ -16,10 +18,14 @@ def subject(report: ReportData) -> str:
     return clean(str(report.dataset.get("folder") or report.dataset.get("name")), 200)
 
 
+def _blamed(report: ReportData) -> list[Any]:
+    return indices_in(finding for finding in report.findings if finding.blame != "nothing")
+
+
 def verdict(report: ReportData) -> str:
     places = {(finding.worker, finding.position) for finding in report.findings if finding.position is not None}
-    unproven = len(report.bad_indices) - len(indices_in([each for each in report.findings if each.blame != "nothing"]))
-    bad = len(report.bad_indices) + len(places) - unproven
+    blamed = len(_blamed(report))
+    bad, unproven = blamed + len(places), len(report.bad_indices) - blamed
     general = sum(not names_a_sample(finding) for finding in report.findings)
     scanned = count(report.scanned, "sample")
     parts = [f"{bad:,} of {scanned} {'is' if bad == 1 else 'are'} bad"] if bad else []
@@ -41,13 +47,13 @@ def schema_line(report: ReportData) -> str | None:
     return f"schema={clean(source, 20_000)}"
 
 
-def exclude_lines(report: ReportData) -> list[str]:
-    indices = indices_in([finding for finding in report.findings if finding.blame != "nothing"])
+def exclude_line(report: ReportData) -> str | None:
+    indices = _blamed(report)
     if not indices or len(indices) == report.scanned or any(type(index) is not int for index in indices):
-        return []
+        return None
     if report.path is not None:
-        return [f"dataset = safeloader.exclude(dataset, {report.path!r})"]
-    return ['dataset = safeloader.exclude(dataset, report)  # or the path of a saved report: "report.json"']
+        return f"dataset = safeloader.exclude(dataset, {report.path!r})"
+    return 'dataset = safeloader.exclude(dataset, report)  # or the path of a saved report: "report.json"'
 
 
 def text(report: ReportData) -> str:
@@ -67,6 +73,6 @@ def text(report: ReportData) -> str:
         lines += ["", *(f"Note: {clean(note)}" for note in report.notes[:_MOST_CAUSES])]
     if schema := schema_line(report):
         lines += ["", "The schema that most samples fit:", f"  {schema}"]
-    if excluding := exclude_lines(report):
-        lines += ["To train without the bad samples:", *(f"  {line}" for line in excluding)]
+    if excluding := exclude_line(report):
+        lines += ["To train without the bad samples:", f"  {excluding}"]
     return "\n".join(lines)
