@@ -74,12 +74,10 @@ class Match:
         except TooDeep as error:
             self.faults.append(Fault(Finding("schema", str(error))))
 
-    def _fail(
-        self, path: FieldPath, aspect: Aspect, verb: str, got: str, expected: str, field_type: FieldType
-    ) -> Fault:
+    def _fail(self, path: FieldPath, aspect: Aspect, verb: str, got: str, expected: str, found: FieldType) -> Fault:
         problem = f"{verb} {got}, expected {expected}"
         finding = Finding("schema", problem, field=field_name(path), expected=expected, got=got)
-        self.faults.append(Fault(finding, aspect, path, field_type))
+        self.faults.append(Fault(finding, aspect, path, found))
         return self.faults[-1]
 
     def _wrong_type(self, path: FieldPath, value: Any, expected: str) -> Fault:
@@ -125,14 +123,12 @@ class Match:
             return
         spelled = {key: key for key in fields}
         for key, field in spec.fields:
-            if key in spelled:
-                if field is not None:
-                    self._field(field, fields[key], (*path, spelled[key]))
-            else:
-                fault = self._fail(
-                    path, "type", "has", f"keys {brief(list(fields))}", f"key {brief(key)}", type_of(value)
-                )
+            if key not in spelled:
+                got = f"keys {brief(list(fields))}"
+                fault = self._fail(path, "type", "has", got, f"key {brief(key)}", type_of(value))
                 fault.amend(field=field_name((*path, key)))
+            elif field is not None:
+                self._field(field, fields[key], (*path, spelled[key]))
 
     def _array(self, spec: Array, value: Any, path: FieldPath) -> None:
         field_type = array_type(value)
@@ -150,9 +146,8 @@ class Match:
         elif spec.limits_values and field_type.dtype and family_of(field_type.dtype) is None:
             self._fail(path, "dtype", "has dtype", field_type.dtype, "numbers", field_type)
         elif spec.limits_values and self._values and (refused := offenders(value, spec)) is not None:
-            expected = (
-                ("finite " if spec.finite else "") + "values" + (f" in {spec.ranges_text}" if spec.ranges else "")
-            )
+            expected = "finite values" if spec.finite else "values"
+            expected += f" in {spec.ranges_text}" if spec.ranges else ""
             fault = self._fail(path, "values", "has", describe(refused), expected, field_type)
             fault.wanted_ranges = spec.ranges
             fault.violates = lambda array: offenders(array, spec) is not None

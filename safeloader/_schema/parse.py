@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -39,27 +40,23 @@ _VALUES = re.compile(rf"({_NUMBER})|({_NUMBER})?\.\.({_NUMBER})?")
 
 
 def parse(spec: Any) -> Spec:
-    return _Parser().field(spec, ())
+    fields = itertools.count(1)
 
-
-class _Parser:
-    def __init__(self) -> None:
-        self._fields = 0
-
-    def field(self, spec: Any, path: FieldPath) -> Spec:
-        self._fields += 1
+    def field(spec: Any, path: FieldPath) -> Spec:
         if len(path) > MAX_DEPTH:
             raise SchemaError(f"the schema is nested more than {MAX_DEPTH} levels deep, or contains itself")
-        if self._fields > _MAX_FIELDS:
+        if next(fields) > _MAX_FIELDS:
             raise SchemaError(f"the schema has more than {_MAX_FIELDS:,} fields")
         if isinstance(spec, Mapping):
-            return Keyed(tuple((key, self.field(value, (*path, key))) for key, value in spec.items()))
+            return Keyed(tuple((key, field(value, (*path, key))) for key, value in spec.items()))
         if isinstance(spec, (tuple, list)) and not any(map(_is_size, spec)) and not all(map(_is_axis, spec)):
-            return Positional(tuple(self.field(value, (*path, place)) for place, value in enumerate(spec)))
+            return Positional(tuple(field(value, (*path, place)) for place, value in enumerate(spec)))
         try:
             return _leaf(spec)
         except SchemaError as error:
             raise SchemaError(f"{field_name(path, 'schema')} is {brief(spec)}: {clean(str(error))}") from None
+
+    return field(spec, ())
 
 
 def _is_size(item: Any) -> bool:
@@ -75,8 +72,8 @@ def _is_axis(item: Any) -> bool:
 
 
 def _leaf(spec: Any) -> Spec:
-    if spec is None:
-        return None
+    if isinstance(spec, Spec):  # None, or one that was inferred
+        return spec
     if spec is ...:
         return Array((REST,))
     if isinstance(spec, str):

@@ -16,9 +16,9 @@ def family_of(dtype: str) -> str | None:
 
 
 def _span(lo: float, hi: float) -> str:
-    return (
-        str(lo) if lo == hi else f"{'' if lo == -math.inf and hi != math.inf else lo}..{'' if hi == math.inf else hi}"
-    )
+    if lo == hi:
+        return str(lo)
+    return f"{'' if lo == -math.inf and hi != math.inf else lo}..{'' if hi == math.inf else hi}"
 
 
 @dataclasses.dataclass(frozen=True)
