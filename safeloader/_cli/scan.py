@@ -146,7 +146,7 @@ def main(options: argparse.Namespace) -> int:
     for path in filter(None, (options.json, options.html)) if os.environ.get("RANK", "0") == "0" else ():
         _check_writable(path)
     with _found_by_all_ranks(options.target) as found, ranks.joined() as peers:
-        target = read_target(found, schema, None, ignore, shared_by_ranks=peers.size > 1, retries=options.retries)
+        target = read_target(found, {"schema": schema, "retries": options.retries}, ignore, peers)
         against = None if options.against is None else find(options.against)
         report = run_scan(target, peers, options.workers, options.limit, options.timeout, None, against)
         try:

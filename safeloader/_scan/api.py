@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import itertools
 import math
 import numbers
 import os
@@ -15,7 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .._checks.table import CHECKS
-from .._core.datasets import identity, length, load_one, spread
+from .._core.datasets import load_one, spread
 from .._core.foreign import may_fail
 from .._core.journal import publish
 from .._core.randomness import random_state_kept
@@ -27,10 +26,10 @@ from . import probes, ranks
 from .compose import compose
 from .conclusion import Conclusion
 from .overlap import overlaps, without_a_fingerprint
-from .pool import CannotStart, InlinePool, ProcessPool
+from .pool import CannotStart, InlinePool, Pool, ProcessPool
 from .progress import Progress
 from .tally import INTERRUPTED, NOWHERE, Tally
-from .target import Target, distinct, read_target
+from .target import Target, join_ranks, read_target
 from .verdict import Verdict
 from .work import Reading, Streaming
 
@@ -71,9 +70,8 @@ def scan(
         against: Another dataset, loader or folder. The samples that are also in it are reported as `split-overlap`.
     """
     with ranks.joined() as peers:
-        target = read_target(
-            dataset_or_loader, schema, source, ignore, peers.size > 1, replay=replay, validate=validate, retries=retries
-        )
+        options = {"schema": schema, "source": source, "replay": replay, "validate": validate, "retries": retries}
+        target = read_target(dataset_or_loader, options, ignore, peers)
         report = run_scan(target, peers, num_workers, limit, timeout, progress, against)
     if progress is not False and peers.rank == 0:
         print(printable(str(report), sys.stdout))
@@ -96,27 +94,23 @@ def run_scan(
         raise ValueError(f"timeout must be a number of seconds, or None for no limit; got {brief(timeout)}")
     began, other = time.monotonic(), None
     if against is not None:
-        other = read_target(
-            against, None, None, CHECKS, peers.size > 1, replay=False, retries=target.job.options.retries
-        )
+        other = read_target(against, {"replay": False, "retries": target.job.options.retries}, CHECKS, peers)
         other.job.options = dataclasses.replace(other.job.options, spec=None, validate=None)
         target.job.fingerprints = other.job.fingerprints = True
     with random_state_kept():
-        end = (pass_ := _Scan(target, peers, limit, progress)).run(workers, timeout or math.inf)
+        end = _Scan(target, peers, limit, progress).run(workers, timeout or math.inf)
         if other is not None and end.tally.stopped != INTERRUPTED:
             others = _Scan(other, peers, None, progress).run(workers, timeout or math.inf).tally
             _compare(target, end.tally, other, others)
-    report = compose(target, end.tally, end.verdict, pass_.total, time.monotonic() - began)
+    report = compose(target, end.tally, end.verdict, time.monotonic() - began)
     publish(report.findings)
     return report
 
 
 def _compare(target: Target, tally: Tally, other: Target, others: Tally) -> None:
     tally.findings += overlaps(target, tally, other, others)
-    if reason := others.stopped or others.cut_short:
-        tally.stopped = tally.stopped or (
-            reason if reason == INTERRUPTED else f"the other split was cut short: {reason}"
-        )
+    if not tally.stopped and (reason := others.stopped or others.cut_short):
+        tally.stopped = reason if reason == INTERRUPTED else f"the other split was cut short: {reason}"
     if blind := without_a_fingerprint(tally) + without_a_fingerprint(others):
         tally.notes.append(f"{count(blind, 'sample')} of the two splits could not be compared: blank, or not loaded.")
 
@@ -130,22 +124,11 @@ def _cores() -> int:
 class _Scan:
     def __init__(self, target: Target, peers: ranks.Ranks, limit: int | None, progress: bool | None) -> None:
         self._target, self._job, self._peers, self._limit = target, target.job, peers, limit
-        splits = peers.gather(None if self._job.stream or peers.size == 1 else identity(self._job.dataset))
-        if any(split != splits[0] for split in splits):
-            raise ValueError("the ranks hold different datasets or splits; seed random_split, and do not shard by rank")
-        everyones = peers.gather(target.keys)
-        if peers.size > 1 and any(keys != target.keys for keys in everyones):  # each rank's sampler has its own
-            starts = itertools.accumulate(map(len, everyones), initial=0)
-            if target.batches is None:
-                target.keys = distinct([key for keys in everyones for key in keys])
-            else:
-                shifted = zip(starts, peers.gather(target.batches))
-                target.batches = [range(b.start + start, b.stop + start) for start, theirs in shifted for b in theirs]
-                target.keys = [key for keys in everyones for key in keys]
+        if peers.size > 1:
+            join_ranks(target, peers)
         self._unit = self._job.batch_size if self._job.keeps_batches and target.batches is None else 1
-        self.total = length(self._job.dataset) if self._job.stream else len(target.keys)
         self._share = peers.share(min(len(target.keys), limit or len(target.keys)), self._unit)
-        expected = min(filter(None, (self.total, limit)), default=None) if self._job.stream else len(self._share)
+        expected = min(filter(None, (target.total, limit)), default=None) if self._job.stream else len(self._share)
         self._progress = Progress(expected, progress, "scan" if peers.size == 1 else f"scan, rank {peers.rank}")
         self._tally = Tally()
 
@@ -153,45 +136,37 @@ class _Scan:
         if workers is None:
             workers = self._job.loader_workers or (1 if self._job.stream else _cores())
         first = self._peers.rank * max(1, *self._peers.gather(workers))
-        with contextlib.ExitStack() as stack:
-            pool = (
-                ProcessPool(self._job, workers, first, self._target.context, timeout)
-                if workers
-                else InlinePool(self._job, first)
-            )
-            stack.callback(pool.close)
-            if not self._job.stream and self._share and self._peers.rank == 0 and not workers:
+        if workers:
+            try:
+                return self._run_in(ProcessPool(self._job, workers, first, self._target.context, timeout), first)
+            except CannotStart as error:
+                note = f"The dataset cannot reach a worker ({error}), so it was scanned in-process."
+                self._tally = Tally(notes=[note])
+        return self._run_in(InlinePool(self._job, first), first)
+
+    def _run_in(self, pool: Pool, first: int) -> Conclusion:
+        with contextlib.closing(pool):
+            if isinstance(pool, InlinePool) and self._share and self._peers.rank == 0:
                 self._probe(self._share[0])  # before the pass has changed the data in this process
             try:
-                self._read(pool, first)
-            except CannotStart as error:
-                pool.close()
-                self._tally = Tally(
-                    notes=[f"The dataset cannot reach a worker ({error}), so it was scanned in-process."]
-                )
-                stack.callback((pool := InlinePool(self._job, first)).close)
-                self._read(pool, first)
+                if self._job.stream:
+                    self._read_stream(pool, first)
+                else:
+                    self._read_keys(pool)
+            except KeyboardInterrupt:
+                self._tally.stopped = INTERRUPTED
             end = Conclusion(self._target, self._tally, pool, self._peers, self._progress)
             end.draw()
         self._progress.close(len({position for position, _ in end.tally.findings} - {NOWHERE}))
         return end
 
-    def _read(self, pool: ProcessPool | InlinePool, first: int) -> None:
-        try:
-            if self._job.stream:
-                self._read_stream(pool, first)
-            else:
-                self._read_keys(pool)
-        except KeyboardInterrupt:
-            self._tally.stopped = INTERRUPTED
-
-    def _read_stream(self, pool: ProcessPool | InlinePool, first: int) -> None:
+    def _read_stream(self, pool: Pool, first: int) -> None:
         work = Streaming(self._target, self._tally, self._progress, first, self._limit or math.inf)
         pool.run(work)
         if len(work.ended) < pool.size:
             self._tally.stopped = self._tally.stopped or f"the limit is {self._limit:,} samples"
 
-    def _read_keys(self, pool: ProcessPool | InlinePool) -> None:
+    def _read_keys(self, pool: Pool) -> None:
         share, tally = self._share, self._tally
         first, rest = self._pilot_and_rest()
         pilot = [position for run in first for position in run]
@@ -216,17 +191,14 @@ class _Scan:
         share = self._share
         if self._target.batches is None:
             unit = self._unit
-            starts = [
-                share[place * unit] for place in spread(math.ceil(len(share) / unit), max(2, math.ceil(PILOT / unit)))
-            ]
-            rest = [range(start + unit, stop) for start, stop in zip(starts, [*starts[1:], share.stop])]
-            return [[position for start in starts for position in range(start, min(start + unit, share.stop))]], [*rest]
-        batches: list[Sequence[int]] = [
-            range(max(batch.start, share.start), min(batch.stop, share.stop)) for batch in self._target.batches
-        ]
-        batches = [batch for batch in batches if batch]
-        chosen = set(spread(len(batches), max(2, PILOT // self._job.batch_size)))
-        return [batches[n] for n in sorted(chosen)], [batch for n, batch in enumerate(batches) if n not in chosen]
+            chosen = spread(math.ceil(len(share) / unit), max(2, math.ceil(PILOT / unit)))
+            starts = [share[place * unit] for place in chosen]
+            pilot = [position for start in starts for position in range(start, min(start + unit, share.stop))]
+            return [pilot], [range(start + unit, stop) for start, stop in zip(starts, [*starts[1:], share.stop])]
+        clipped = (range(max(batch.start, share.start), min(batch.stop, share.stop)) for batch in self._target.batches)
+        batches = [batch for batch in clipped if batch]
+        taken = set(spread(len(batches), max(2, PILOT // self._job.batch_size)))
+        return [batches[n] for n in sorted(taken)], [batch for n, batch in enumerate(batches) if n not in taken]
 
     def _probe(self, position: int) -> None:
         dataset, key = self._job.dataset, self._target.keys[position]

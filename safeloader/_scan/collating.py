@@ -68,23 +68,24 @@ class Collator:
         return [] if len(found) == len(samples) and self._works_in_full(samples) else found
 
     def _works_in_full(self, samples: dict[int, Any]) -> bool:
+        full = itertools.islice(itertools.cycle(samples.values()), self._job.batch_size)
         with may_fail():
-            self._collate(
-                list(map(copy_containers, itertools.islice(itertools.cycle(samples.values()), self._job.batch_size)))
-            )
+            self._collate([copy_containers(sample) for sample in full])
             return True
         return False
 
-    def failure_beside(self, key: Any, good_keys: Sequence[Any], reader: MapReader | BulkReader) -> Exception | None:
-        """What the collate raises for a batch of good samples once it includes this one."""
+    def refuses(self, fault: Fault, key: Any, good_keys: Sequence[Any], reader: MapReader | BulkReader) -> bool:
+        """Does a batch of good samples fail once it includes this one? If so, `fault` becomes the reason."""
         for size in (3, self._job.batch_size):
             goods = list(good_keys[:size])
             if self._failure(goods, reader) is None:
                 keys = [key, *goods[1 if len(goods) > 1 else 0 :]]
                 with contextlib.suppress(TypeError):
                     keys.sort()  # a collate may count on the dataset's order
-                return self._failure(keys, reader)
-        return None
+                if error := self._failure(keys, reader):
+                    attribute(fault, self._name, error)
+                return bool(error)
+        return False
 
     def _failure(self, keys: list[Any], reader: MapReader | BulkReader) -> Exception | None:
         try:
@@ -92,6 +93,3 @@ class Collator:
         except Exception as error:
             return error
         return None
-
-    def blame(self, fault: Fault, error: Exception) -> None:
-        attribute(fault, self._name, error)

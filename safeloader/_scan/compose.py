@@ -22,9 +22,9 @@ from .._report.report import Report
 from .._schema.api import Schema
 from .._schema.infer import spec_of
 from .folders import Folder
+from .outliers import FieldValues
 from .tally import NOWHERE, STREAM, Tally
 from .target import Target
-from .values import Spread
 from .verdict import Verdict
 
 _BARS = 24
@@ -32,7 +32,7 @@ _MOST_FIELDS = 40
 _GOOD_PICTURES = 4
 
 
-def compose(target: Target, tally: Tally, verdict: Verdict, total: int | None, seconds: float) -> Report:
+def compose(target: Target, tally: Tally, verdict: Verdict, seconds: float) -> Report:
     job, dataset = target.job, target.job.dataset
     pairs = [*((NOWHERE, finding) for finding in verdict.general), *tally.findings]
     if (first_retried := tally.first_retried) is not None:
@@ -48,39 +48,42 @@ def compose(target: Target, tally: Tally, verdict: Verdict, total: int | None, s
         if dataset.mixed:
             root = (dataset.kinds.most_common(1)[0][0],)
             notes.append(f"Each kind of file is compared with its own kind. The schema is that of the {root[0]} files.")
+    findings = _one_for_each_sample(pairs, target, tally.scanned)
+    spec = spec_of(tally.census, root, verdict.free_axes(root) if job.stacks else None)
+    fields = [(path, field) for path, field in tally.census.fields.items() if not _is_container(field)]
+    return Report(
+        findings=list(findings.values()),
+        schema=Schema(spec) if tally.census.fields else None,
+        dataset=about,
+        total=target.total,
+        scanned=tally.scanned,
+        seconds=round(seconds, 3),
+        stopped=tally.stopped or tally.cut_short,
+        notes=notes,
+        fields=[_summary(path, field, tally.outliers.fields.get(path)) for path, field in fields[:_MOST_FIELDS]],
+        pictures=_pictures(tally, findings, target),
+        remarks=tally.outliers.remarks(functools.partial(_name, target))[:_MOST_FIELDS],
+    )
+
+
+def _one_for_each_sample(pairs: list[tuple[int, Finding]], target: Target, scanned: int) -> dict[Any, Finding]:
+    """And one for each cause that names no sample. The keys begin with the position."""
     groups: dict[Any, dict[Any, Finding]] = collections.defaultdict(dict)
     for position, finding in sorted(pairs, key=lambda pair: (pair[0], pair[0] != NOWHERE and pair[1].level != "error")):
-        if finding.check not in job.options.ignore:
+        if finding.check not in target.job.options.ignore:
             groups[position, position == NOWHERE and cause_of(finding)].setdefault(cause_of(finding), finding)
     findings: dict[Any, Finding] = {}
     named: set[str] = set()  # a sampler may draw a key twice
     for (position, cause), group in groups.items():
         first, *others = group.values()
-        if first.index is not None and repr(first.index) in named:
-            continue
-        named.add(repr(first.index))
-        findings[position, cause] = _completed(with_others(first, others), position, target)
+        if first.index is None or repr(first.index) not in named:
+            named.add(repr(first.index))
+            findings[position, cause] = _completed(with_others(first, others), position, target)
     alike = collections.Counter(cause_of(each)[:3] for each in findings.values() if names_a_sample(each))
     for place, finding in findings.items():
-        if (
-            alike[cause_of(finding)[:3]] == tally.scanned > 1 and finding.check != "split-overlap"
-        ):  # then the code is at fault, and no sample
-            findings[place] = amend(finding, blame="nothing")
-    spec = spec_of(tally.census, root, verdict.free_axes(root) if job.stacks else None)
-    fields = [(path, field) for path, field in tally.census.fields.items() if not (field.keys or _is_container(field))]
-    return Report(
-        findings=list(findings.values()),
-        schema=Schema._of(spec) if tally.census.fields else None,
-        dataset=about,
-        total=total,
-        scanned=tally.scanned,
-        seconds=round(seconds, 3),
-        stopped=tally.stopped or tally.cut_short,
-        notes=notes,
-        fields=[_summary(path, field, tally.spreads.get(path)) for path, field in fields[:_MOST_FIELDS]],
-        pictures=_pictures(tally, findings, target),
-        remarks=tally.outliers.remarks(functools.partial(_name, target))[:_MOST_FIELDS],
-    )
+        if alike[cause_of(finding)[:3]] == scanned > 1 and finding.check != "split-overlap":
+            findings[place] = amend(finding, blame="nothing")  # the code is at fault, and no sample
+    return findings
 
 
 def _name(target: Target, position: int) -> str:
@@ -100,7 +103,7 @@ def _completed(finding: Finding, position: int, target: Target) -> Finding:
 
 
 def _is_container(field: FieldCensus) -> bool:
-    return field.kinds.most_common(1)[0][0] == "sequence"
+    return bool(field.keys) or field.kinds.most_common(1)[0][0] == "sequence"
 
 
 def _pictures(tally: Tally, findings: dict[Any, Finding], target: Target) -> list[Picture]:
@@ -116,19 +119,19 @@ def _pictures(tally: Tally, findings: dict[Any, Finding], target: Target) -> lis
     return pictures
 
 
-def _summary(path: FieldPath, field: FieldCensus, spread: Spread | None) -> FieldSummary:
+def _summary(path: FieldPath, field: FieldCensus, values: FieldValues | None) -> FieldSummary:
     charts = []
     if field.ranks:
         rank = field.ranks.most_common(1)[0][0]
         charts += [_chart("number of axes", field.ranks)] if len(field.ranks) > 1 else []
         charts += [_chart(f"size of axis {axis}", field.axis(rank, axis)) for axis in range(min(rank, 6))]
-    if spread is not None and spread.lows:
-        ends = (spread.lowest, spread.highest)
-        if spread.lows == spread.highs:
-            charts.append(_chart("value", spread.lows, *ends))
+    if values is not None and values.lows:
+        lowest, highest = -values.lowest[0][0], values.highest[0][0]
+        if values.lows == values.highs:
+            charts.append(_chart("value", values.lows, lowest, highest))
         else:
-            charts.append(_chart("lowest value", spread.lows, low=ends[0]))
-            charts.append(_chart("highest value", spread.highs, high=ends[1]))
+            charts.append(_chart("lowest value", values.lows, low=lowest))
+            charts.append(_chart("highest value", values.highs, high=highest))
     types = field.dtypes or field.kinds
     return FieldSummary(field_name(path), field.count, dict(types.most_common(6)), charts)
 

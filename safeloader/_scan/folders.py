@@ -9,7 +9,7 @@ import os
 import pickle
 import stat
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -72,13 +72,7 @@ def _read_hdf5(path: str) -> Any:
     return arrays
 
 
-_READERS: dict[str, Callable[[str], Any]] = {
-    "npy": _read_npy,
-    "npz": _read_npz,
-    "pt": _read_pt,
-    "image": _read_image,
-    "hdf5": _read_hdf5,
-}
+_READERS = {"npy": _read_npy, "npz": _read_npz, "pt": _read_pt, "image": _read_image, "hdf5": _read_hdf5}
 
 
 def _extension(path: str) -> str:

@@ -34,11 +34,9 @@ def signature(value: Any) -> Any:
     return tuple(layout_of(value).items())
 
 
-def outline(field_type: FieldType) -> FieldType:
+def _outline(field_type: FieldType) -> FieldType:
     """The type without the sizes that are too large to be channels."""
-    return (
-        field_type._replace(shape=tuple(min(size, 5) for size in field_type.shape)) if field_type.shape else field_type
-    )
+    return field_type._replace(shape=field_type.shape and tuple(min(size, 5) for size in field_type.shape))
 
 
 class Form:
@@ -47,7 +45,7 @@ class Form:
         match = Match(spec, sample, values=False)
         self.fits = not match.faults
         self.declared: dict[FieldPath, Array] = match.arrays
-        self.outline = tuple((path, outline(field_type)) for path, field_type in self.layout.items())
+        self.outline = tuple((path, _outline(field_type)) for path, field_type in self.layout.items())
         self.seen = 0
         self.arrays = [
             (path, field_type, size)

@@ -1,19 +1,19 @@
-"""The samples that stand apart in a report's charts. They are remarks: any of them may be right."""
+"""How values and load times are spread, and which samples stand apart. Those are remarks: any may be right."""
 
 from __future__ import annotations
 
 import collections
-import dataclasses
 import heapq
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from .._core.fields import FieldPath, field_name
 from .._core.text import count
+from .values import Numbers
 
-Numbers = np.ndarray[Any, Any]
 Ranked = list[tuple[float, int]]  # values, each with its sample's position
 Name = Callable[[int], str]
 
@@ -29,12 +29,19 @@ def _top(values: Numbers, positions: Numbers) -> Ranked:
     return list(zip(values[chosen].tolist(), positions[chosen].tolist()))
 
 
-@dataclasses.dataclass
+def _rounded(values: Numbers) -> collections.Counter[float]:
+    """Counts after cutting to 8 significant bits, which bounds their number and keeps integers up to 256."""
+    narrow = values.clip(-3e38, 3e38).astype(np.float32)
+    distinct, counts = np.unique((narrow.view(np.uint32) & 0xFFFF0000).view(np.float32), return_counts=True)
+    return collections.Counter(dict(zip(distinct.tolist(), counts.tolist())))
+
+
+@dataclass
 class Few:
     """How many samples have something in common, and the first of them."""
 
     number: int = 0
-    first: list[int] = dataclasses.field(default_factory=list)
+    first: list[int] = field(default_factory=list)
 
     def add(self, number: int, first: Sequence[int]) -> None:
         self.number, self.first = self.number + number, heapq.nsmallest(_NAMED, [*self.first, *first])
@@ -44,14 +51,17 @@ class Few:
         return ", ".join(map(name, self.first)) + more
 
 
-@dataclasses.dataclass
-class FieldOutliers:
-    samples: int = 0
-    highest: Ranked = dataclasses.field(default_factory=list)
-    lowest: Ranked = dataclasses.field(default_factory=list)  # negated
-    constant: Few = dataclasses.field(default_factory=Few)
-    empty: Few = dataclasses.field(default_factory=Few)
-    labels: dict[float, Few] | None = dataclasses.field(default_factory=dict)  # None: they are no labels
+@dataclass
+class FieldValues:
+    """The lowest and the highest value that each sample has in one field, where both are finite."""
+
+    lows: collections.Counter[float] = field(default_factory=collections.Counter)  # rounded
+    highs: collections.Counter[float] = field(default_factory=collections.Counter)
+    highest: Ranked = field(default_factory=list)
+    lowest: Ranked = field(default_factory=list)  # negated
+    constant: Few = field(default_factory=Few)
+    empty: Few = field(default_factory=Few)
+    labels: dict[float, Few] | None = field(default_factory=dict)  # None: they are no labels
 
     def see(self, lows: Numbers, highs: Numbers, sizes: Numbers, positions: Numbers) -> None:
         finite = np.isfinite(lows) & np.isfinite(highs)
@@ -62,11 +72,13 @@ class FieldOutliers:
             labels = {value: Few(n, [int(positions[first])]) for value, first, n in zip(values, firsts, counts)}
             for value in (value for value, few in labels.items() if 1 < few.number <= _NAMED):
                 labels[value].first = positions[lows == value].tolist()
+        ranked = _top(highs, positions), _top(-lows, positions)
         constant = Few(len(flat), flat[:_NAMED].tolist())
-        self.merge(FieldOutliers(len(lows), _top(highs, positions), _top(-lows, positions), constant, labels=labels))
+        self.merge(FieldValues(_rounded(lows), _rounded(highs), *ranked, constant, labels=labels))
 
-    def merge(self, other: FieldOutliers) -> None:
-        self.samples += other.samples
+    def merge(self, other: FieldValues) -> None:
+        self.lows.update(other.lows)
+        self.highs.update(other.highs)
         self.highest = heapq.nlargest(_NAMED + 1, self.highest + other.highest)
         self.lowest = heapq.nlargest(_NAMED + 1, self.lowest + other.lowest)
         self.constant.add(other.constant.number, other.constant.first)
@@ -77,22 +89,22 @@ class FieldOutliers:
         for value, few in other.labels.items():
             self.labels.setdefault(value, Few()).add(few.number, few.first)
 
-    def remarks(self, field: str, name: Name) -> list[str]:
-        total, rare = self.samples + self.empty.number, self._rare_labels()
+    def remarks(self, subject: str, name: Name) -> list[str]:
+        total, rare = self.lows.total() + self.empty.number, self._rare_labels()
         if total < _LEAST_SAMPLES:
             return []
         found = [
-            f"{field} has the label {value:g} in only {count(few.number, 'sample')} of {total:,}: {few.named(name)}"
+            f"{subject} has the label {value:g} in only {count(few.number, 'sample')} of {total:,}: {few.named(name)}"
             for value, few in rare[:_NAMED]
         ]
         named = {value for value, _ in rare}
         for ranked, others, sign in ((self.highest, self.lowest, 1), (self.lowest, self.highest, -1)):
             if (far := _far(ranked, others)) and not named.issuperset(sign * value for value, _ in ranked[:far]):
                 shown = ", ".join(f"{sign * value:.4g} in {name(position)}" for value, position in ranked[:far])
-                found.append(f"{field} reaches {shown}; no other sample goes beyond {sign * ranked[far][0]:.4g}")
+                found.append(f"{subject} reaches {shown}; no other sample goes beyond {sign * ranked[far][0]:.4g}")
         for few, what in ((self.constant, "holds one value throughout"), (self.empty, "is empty")):
             if 0 < 10 * few.number <= total:
-                found.append(f"{field} {what} in {count(few.number, 'sample')}: {few.named(name)}")
+                found.append(f"{subject} {what} in {count(few.number, 'sample')}: {few.named(name)}")
         return found
 
     def _rare_labels(self) -> list[tuple[float, Few]]:
@@ -113,12 +125,10 @@ def _far(ranked: Ranked, others: Ranked) -> int:
     return next((n for n, span in spans.items() if span > 0 and ranked[n - 1][0] - ranked[n][0] > _FAR * span), 0)
 
 
-@dataclasses.dataclass
+@dataclass
 class Outliers:
-    fields: dict[FieldPath, FieldOutliers] = dataclasses.field(
-        default_factory=lambda: collections.defaultdict(FieldOutliers)
-    )
-    slowest: Ranked = dataclasses.field(default_factory=list)
+    fields: dict[FieldPath, FieldValues] = field(default_factory=lambda: collections.defaultdict(FieldValues))
+    slowest: Ranked = field(default_factory=list)
     seconds: float = 0
     timed: int = 0
 
@@ -126,13 +136,13 @@ class Outliers:
         self.merge(Outliers({}, heapq.nlargest(_NAMED, zip(seconds, positions)), sum(seconds), len(seconds)))
 
     def merge(self, other: Outliers) -> None:
-        for path, field in other.fields.items():
-            self.fields[path].merge(field)
+        for path, values in other.fields.items():
+            self.fields[path].merge(values)
         self.slowest = heapq.nlargest(_NAMED, self.slowest + other.slowest)
         self.seconds, self.timed = self.seconds + other.seconds, self.timed + other.timed
 
     def remarks(self, name: Name) -> list[str]:
-        found = [line for path, field in self.fields.items() for line in field.remarks(field_name(path), name)]
+        found = [line for path, values in self.fields.items() for line in values.remarks(field_name(path), name)]
         if self.timed >= _LEAST_SAMPLES:
             usual = max(self.seconds - sum(seconds for seconds, _ in self.slowest), 0) / (self.timed - _NAMED)
             if slow := [pair for pair in self.slowest if pair[0] > max(_LEAST_SECONDS, _SLOW * usual)]:

@@ -7,14 +7,14 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._core.datasets import innermost, listed_file
 from .._core.fields import family, leaves
-from .._core.findings import Finding
+from .._core.findings import Finding, with_listed_file
 from .._core.foreign import may_fail
 from .._core.listing import Listing, listing_of
 from .._core.text import brief
@@ -24,14 +24,14 @@ from .._schema.values import as_numpy
 from .._workers.batch import MISSING, LoadedBatch
 from .tally import STREAM, Tally
 from .target import Target
-
-Numbers = np.ndarray[Any, Any]
+from .values import Numbers
 
 _LONG_TEXT = 16  # characters; anything shorter may be a label
 _LEAST_LABEL_FILE = 64  # bytes
 _LARGEST_FILE = 1 << 28  # a larger one holds many samples
 _FILE_NAME = re.compile(r"\S*\.\w{1,5}")
 _POSITION, _PATH, _FILE, _BULK, _WHOLE = _COLUMNS = range(5)  # the numbers that are kept of each sample; 0 is none
+_ADVICE = "safeloader.exclude(dataset, report) leaves these out of the scanned side"
 _MATCHES = {
     _FILE: "its file has the same bytes",
     _WHOLE: "it has the same values",
@@ -39,7 +39,7 @@ _MATCHES = {
 }
 
 
-def _digest(*parts: Any) -> int:
+def _digest(parts: Iterable[bytes]) -> int:
     digest = hashlib.blake2b(digest_size=8)
     for part in parts:
         digest.update(part)
@@ -48,11 +48,8 @@ def _digest(*parts: Any) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _of_file(path: str, size: int, changed: int) -> int:
-    digest = hashlib.blake2b(digest_size=8)
     with open(path, "rb") as file:
-        for block in iter(functools.partial(file.read, 1 << 20), b""):
-            digest.update(block)
-    return _digest(digest.digest())
+        return _digest(iter(functools.partial(file.read, 1 << 20), b""))
 
 
 def _of_sample(sample: Any) -> tuple[int, int]:
@@ -70,9 +67,9 @@ def _of_sample(sample: Any) -> tuple[int, int]:
             varies = values.size > 1 and (values != values.flat[0]).any()
             is_blank |= not varies and values.size > 8  # a blank image says nothing of which sample it was
             (bulk if varies else rest).extend((repr(values.shape).encode(), values.tobytes()))
-    of_bulk = _digest(*bulk) if bulk else 0
+    of_bulk = _digest(bulk) if bulk else 0
     is_known = not is_opaque and (bulk or (rest and not is_blank))
-    return of_bulk, _digest(of_bulk.to_bytes(8, "little"), *rest) if is_known else 0
+    return of_bulk, _digest([of_bulk.to_bytes(8, "little"), *rest]) if is_known else 0
 
 
 class Fingerprinter:
@@ -86,22 +83,19 @@ class Fingerprinter:
             of_path, of_file, of_sample = 0, 0, (0, 0)
             with may_fail():
                 of_sample = _of_sample(sample) if sample is not MISSING else of_sample
-            if batch.keys is not None and (path := self._file(batch, entry, opened)):
+            if batch.keys is not None and (path := self._file(batch.keys[entry], entry, opened)):
                 with may_fail():
                     if 0 < (status := os.stat(path)).st_size <= _LARGEST_FILE:
-                        of_path, of_file = (
-                            _digest(os.fsencode(path)),
-                            _of_file(path, status.st_size, status.st_mtime_ns),
-                        )
+                        of_file = _of_file(path, status.st_size, status.st_mtime_ns)
+                        of_path = _digest([os.fsencode(path)])
             numbers.extend((position, of_path, of_file, *of_sample))
         return numbers
 
-    def _file(self, batch: LoadedBatch, entry: int, opened: dict[int, list[str]]) -> str | None:
+    def _file(self, key: Any, entry: int, opened: dict[int, list[str]]) -> str | None:
         """The sample's main file: not its label, and not a mask, which may be blank for many."""
-        assert batch.keys is not None
-        if path := listed_file(self._dataset, batch.keys[entry]):
+        if path := listed_file(self._dataset, key):
             return path
-        base, key = innermost(self._dataset, batch.keys[entry])
+        base, key = innermost(self._dataset, key)
         if id(base) not in self._listings:
             self._listings[id(base)] = listing_of(base), reads_in_c(base)
         listing, is_unseen = self._listings[id(base)]
@@ -147,20 +141,15 @@ def overlaps(target: Target, tally: Tally, other: Target, others: Tally) -> Iter
             yield _finding(target, int(ours[row, _POSITION]), other, int(theirs[order[places[row]], _POSITION]), how)
 
 
-_ADVICE = ("safeloader.exclude(dataset, report) leaves these out of the scanned side",)
-
-
 def _finding(target: Target, position: int, other: Target, twin: int, how: str) -> tuple[int, Finding]:
-    key, file = (None, None) if target.job.stream else (target.keys[position], _path(target, position))
     name = f"at position {twin % STREAM}" if other.job.stream else f"as its sample {brief(other.keys[twin])}"
-    name += f" ({path})" if not other.job.stream and (path := _path(other, twin)) else ""
-    finding = Finding(
-        "split-overlap", f"is also in the other split, {name}: {how}", "warning", key, help=_ADVICE, blame="sample"
-    )
-    if file is not None:
-        vars(finding).update(file=file, files=(file,), evidence="folder")
-    return position, finding
+    name += f" ({path})" if (path := _path(other, twin)) else ""
+    problem = f"is also in the other split, {name}: {how}"
+    key = None if target.job.stream else target.keys[position]
+    finding = Finding("split-overlap", problem, "warning", key, help=(_ADVICE,), blame="sample")
+    file = _path(target, position)
+    return position, finding if file is None else with_listed_file(finding, file, "folder")
 
 
 def _path(target: Target, position: int) -> str | None:
-    return listed_file(target.job.dataset, target.keys[position])
+    return None if target.job.stream else listed_file(target.job.dataset, target.keys[position])

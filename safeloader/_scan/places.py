@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -62,17 +62,18 @@ class Places:
                     self.untracked.add((path, rank, axis))
             groups: dict[FieldType, array.array[int]] = {}
             for field_type, runs in field_types.items():
-                if shape := field_type.shape:
-                    loose = [(path, len(shape), axis) in self.untracked for axis in range(len(shape))]
-                    field_type = field_type._replace(
-                        shape=tuple(ANY if free else size for free, size in zip(loose, shape))
-                    )
-                groups.setdefault(field_type, array.array("q")).extend(runs)
+                groups.setdefault(self.loosened(path, field_type), array.array("q")).extend(runs)
             for field_type, runs in groups.items():
                 self.add(path, field_type, _joined(runs))
         self._room = 2 * self._size + _ROOM
 
-    def positions(self, path: FieldPath, field_type: FieldType) -> Iterator[int]:
+    def loosened(self, path: FieldPath, field_type: FieldType, free: Sequence[int] = ()) -> FieldType:
+        """The type with `ANY` for the size of each axis that is `free`, or is no longer tracked."""
+        if not (shape := field_type.shape):
+            return field_type
+        loose = [axis in free or (path, len(shape), axis) in self.untracked for axis in range(len(shape))]
+        return field_type._replace(shape=tuple(ANY if is_loose else size for is_loose, size in zip(loose, shape)))
+
+    def positions(self, path: FieldPath, field_type: FieldType) -> list[int]:
         runs = self.fields[path][field_type]
-        for start, stop in zip(runs[::2], runs[1::2]):
-            yield from range(start, stop)
+        return [position for start, stop in zip(runs[::2], runs[1::2]) for position in range(start, stop)]

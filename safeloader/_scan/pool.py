@@ -11,8 +11,7 @@ import random
 import signal
 import sys
 import time
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,10 +29,8 @@ from .._diagnose.workers import WorkerWatch, ending
 from .._workers.compat import pose_as_worker
 from .._workers.status import DIAGNOSING, IDLE, STARTING, Activity, StatusTable, WorkerStatus
 from .scanner import Scanner
-from .tally import Tally
 from .target import Job
-
-Task = Callable[[Scanner], Tally]
+from .work import Work
 
 _LONGEST_START = 300.0
 _LOADS_IN_A_DIAGNOSIS = 4
@@ -43,24 +40,13 @@ class CannotStart(Exception):
     """The dataset cannot reach a worker."""
 
 
-class Work(Protocol):
-    def next_task(self, worker: int) -> Task | None: ...
-
-    def done(self, worker: int, tally: Tally) -> None: ...
-
-    def lost(self, worker: int, activity: Activity, describe: Callable[[list[Any]], Finding]) -> None:
-        """The worker died or hung. `describe` takes keys that are known to load, and may take seconds."""
-
-    def waiting(self) -> None: ...
-
-
 class InlinePool:
     """No workers: the caller's process does each task."""
 
     size = 1
 
     def __init__(self, job: Job, first: int) -> None:
-        self._scanner = Scanner(job, WorkerStatus.unwatched(), first, None, in_process=True)
+        self._scanner = Scanner(job, WorkerStatus.unwatched(), first)
         self.close = protect_files(job.dataset)
 
     def run(self, work: Work) -> None:
@@ -92,7 +78,7 @@ def _work(job: Job, pipe: Any, table: StatusTable, handles: Any, number: int, si
     compares = size > 1 and (job.loader_workers > 1 or (job.stream and not job.has_loader))
     probe = WorkerProbe(job.dataset, [handle for handle, _ in handles or ()], job.options.ignore) if compares else None
     status = table.take_up(number)
-    scanner = Scanner(job, status, first + number, probe, in_process=False)
+    scanner = Scanner(job, status, first + number, probe)
     with contextlib.suppress(EOFError, ConnectionError):
         while os.getppid() == parent:
             if not pipe.poll(1.0):
@@ -124,20 +110,16 @@ class ProcessPool:
         # Asking for the default context would fix it, and the user may yet call `set_start_method`.
         method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
         self._context: Any = context or multiprocessing.get_context(method)
+        self._forks = self._context.get_start_method() == "fork"
         self._table = StatusTable(size)
-        self._watch = WorkerWatch(
-            self._table,
-            job.dataset,
-            size,
-            job.init,
-            job.replays and self._context.get_start_method() == "fork",
-        )
+        self._watch = WorkerWatch(self._table, job.dataset, size, job.init, job.replays and self._forks)
         self._workers: dict[int, _Worker] = {}
         self._started = 0
+        diagnosis = _LOADS_IN_A_DIAGNOSIS * timeout + 2 * child.SECONDS
+        self._patience = {STARTING: _LONGEST_START, IDLE: _LONGEST_START, DIAGNOSING: diagnosis}
 
     def _start(self, number: int) -> _Worker:
-        forks = self._context.get_start_method() == "fork"
-        handles = [(handle, handle.position()) for handle in open_handles(self._job.dataset)] if forks else None
+        handles = [(handle, handle.position()) for handle in open_handles(self._job.dataset)] if self._forks else None
         ours, theirs = self._context.Pipe()
         self._table.status(number).set_stage(STARTING)
         self._started += 1
@@ -189,12 +171,7 @@ class ProcessPool:
         activity, now = self._table.status(number).activity(), time.monotonic()
         if activity != worker.activity:
             worker.activity, worker.since = activity, now
-        patience = {
-            STARTING: _LONGEST_START,
-            IDLE: _LONGEST_START,
-            DIAGNOSING: _LOADS_IN_A_DIAGNOSIS * self._timeout + 2 * child.SECONDS,
-        }
-        if alive and now - worker.since < patience.get(activity.stage, self._timeout):
+        if alive and now - worker.since < self._patience.get(activity.stage, self._timeout):
             return
         code, pid = worker.process.exitcode or 0, worker.process.pid
         if activity.stage == STARTING:
@@ -222,3 +199,6 @@ class ProcessPool:
         for number in list(self._workers):
             self._dismiss(number)
         self._table.close()
+
+
+Pool = InlinePool | ProcessPool

@@ -41,14 +41,12 @@ _UNTOLD = "__getitems__ returns batches whose samples cannot be told apart: only
 class Scanner:
     """Each method does one task and returns its tally. `status` tells the main process which sample is loading."""
 
-    def __init__(
-        self, job: Job, status: WorkerStatus, number: int, probe: WorkerProbe | None, in_process: bool
-    ) -> None:
+    def __init__(self, job: Job, status: WorkerStatus, number: int, probe: WorkerProbe | None = None) -> None:
         self._job, self._status, self._number, self._probe = job, status, number, probe
-        self._caught = (Exception, SystemExit) if in_process else (Exception,)
+        self._caught = (Exception,) if status.watched else (Exception, SystemExit)  # only a worker is watched
         self._boundary = Boundary()
         self._inspector = Inspector(job.options, job.dataset, self._boundary)
-        self._diagnoser = Diagnoser(job.dataset, self._boundary, thorough=True, disposable=not in_process)
+        self._diagnoser = Diagnoser(job.dataset, self._boundary, thorough=True, disposable=status.watched)
         self._screen, self._examples = Screen(job), Examples(job.stream)
         self._collator = Collator(job) if job.collate is not None else None
         self._held = job.batch_size if job.keeps_batches else 2  # it grows once the samples' weight is known
@@ -175,12 +173,8 @@ class Scanner:
         for fault in faults:
             error, entry = fault.error, fault.entry
             # One sample may be too large for memory, while the others are not.
-            if (
-                error is not None
-                and (advice := machine_advice(error))
-                and fault.fatal
-                and not isinstance(error, MemoryError)
-            ):
+            ends_the_scan = fault.fatal and not isinstance(error, MemoryError)
+            if ends_the_scan and error is not None and (advice := machine_advice(error)):
                 tally.needs_main |= advice == CUDA_IN_A_FORK
                 tally.stopped, fault.entry = f"{MACHINE_FAULT}: {error_text(error)}", None
             elif entry is not None and batch.samples[entry] is not MISSING:
@@ -206,8 +200,7 @@ class Scanner:
         assert self._collator is not None
         tally = Tally()
         for position, key, fault in faults:
-            if error := self._collator.failure_beside(key, known_good, self._reader):
-                self._collator.blame(fault, error)
+            if self._collator.refuses(fault, key, known_good, self._reader):
                 tally.findings.append((position, fault.finding))
         return tally
 

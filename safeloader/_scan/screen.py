@@ -20,7 +20,7 @@ from .forms import Form, signature
 from .places import Places
 from .tally import Tally
 from .target import Job
-from .values import Numbers, Spread, lows_and_highs, suspects
+from .values import Numbers, lows_and_highs, suspects
 
 _MOST_FORMS = 4096
 
@@ -36,7 +36,6 @@ def _column(samples: Sequence[Any], path: FieldPath) -> list[Any]:
 class Screen:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._spec = job.options.schema
         self._forms: dict[Hashable, Form] = {}
         self._outlines: set[Hashable] = set()
         self._positions: dict[Form, list[int]] = collections.defaultdict(list)
@@ -49,7 +48,7 @@ class Screen:
             if form is None and sample is not MISSING:
                 if len(self._forms) == _MOST_FORMS:
                     self._forms.clear()
-                form = self._forms[key] = Form(sample, self._spec)
+                form = self._forms[key] = Form(sample, self._job.options.schema)
         except (RecursionError, TooDeep):
             return None
         return form
@@ -58,17 +57,15 @@ class Screen:
         self, samples: list[Any], forms: list[Form | None], positions: Sequence[int], tally: Tally, values: bool
     ) -> tuple[list[Fault], set[int]]:
         """Count the samples. Returns the faults of those that cannot be looked into, and the entries to inspect."""
-        groups: dict[Form | None, list[int]] = collections.defaultdict(list)
+        groups: dict[Form, list[int]] = collections.defaultdict(list)
+        faults = []
         for entry, form in enumerate(forms):
-            groups[form].append(entry)
-        faults = [
-            Fault(Finding("collate", f"{TooDeep()}, so it cannot be checked"), entry=entry)
-            for entry in groups.pop(None, ())
-            if samples[entry] is not MISSING
-        ]
+            if form is not None:
+                groups[form].append(entry)
+            elif samples[entry] is not MISSING:
+                faults.append(Fault(Finding("collate", f"{TooDeep()}, so it cannot be checked"), entry=entry))
         doubtful: set[int] = set()
-        known = {form: entries for form, entries in groups.items() if form is not None}
-        for form, entries in known.items():
+        for form, entries in groups.items():
             self._positions[form] += [positions[entry] for entry in entries]
             doubtful.update(() if form.fits else entries)
             if self._job.stacks and form.outline not in self._outlines and len(self._outlines) < _MOST_FORMS:
@@ -76,12 +73,10 @@ class Screen:
                 if (fault := uncollatable(samples[entries[0]])) and fault.got:
                     tally.refused[fault.path, fault.got._replace(shape=None)] = fault
         if values:
-            doubtful |= self._read_values(samples, known, np.asarray(positions))
-        if self._job.bulk and len(known) > 1:
-            layouts = [form.layout for form in known]
-            tally.uneven.update(
-                path for path in layouts[0] if any(other.get(path) != layouts[0][path] for other in layouts)
-            )
+            doubtful |= self._read_values(samples, groups, np.asarray(positions))
+        if self._job.bulk and len(groups) > 1:
+            first, *others = (form.layout for form in groups)
+            tally.uneven.update(path for path in first if any(other.get(path) != first[path] for other in others))
         return faults, doubtful
 
     def _read_values(self, samples: list[Any], groups: dict[Form, list[int]], positions: Numbers) -> set[int]:
@@ -115,8 +110,6 @@ class Screen:
             for path, field_type in form.layout.items() if self._job.compares else ():
                 tally.places.add(path, field_type, runs)
         for path, ends in self._ends.items():
-            lows, highs, sizes, places = map(np.concatenate, zip(*ends))
-            tally.spreads[path] = Spread.of(lows, highs)
-            tally.outliers.fields[path].see(lows, highs, sizes, places)
+            tally.outliers.fields[path].see(*map(np.concatenate, zip(*ends)))
         self._positions.clear()
         self._ends.clear()

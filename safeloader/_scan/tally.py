@@ -14,7 +14,6 @@ from .._core.findings import Finding
 from .._diagnose.sources import Source
 from .outliers import Outliers
 from .places import Places
-from .values import Spread
 
 NOWHERE = -1  # the position of a finding that names no sample
 STREAM = 1 << 40  # a stream's position is `reader * STREAM + place`
@@ -31,7 +30,6 @@ class Tally:
     findings: list[tuple[int, Finding]] = field(default_factory=list)
     census: Census = field(default_factory=Census)
     places: Places = field(default_factory=Places)
-    spreads: dict[FieldPath, Spread] = field(default_factory=dict)
     declared: set[FieldPath] = field(default_factory=set)  # the fields whose shape the schema describes
     # By the default collate. The type has no shape.
     refused: dict[tuple[FieldPath, FieldType], Fault] = field(default_factory=dict)
@@ -61,9 +59,6 @@ class Tally:
         self.first_retried = self.first_retried or other.first_retried
         self.census.merge(other.census)
         self.places.merge(other.places, self.census)
-        for path, spread in other.spreads.items():
-            if path in self.census.fields:
-                self.spreads.setdefault(path, Spread()).merge(spread)
         self.declared |= other.declared
         self.refused |= other.refused
         self.pictures |= other.pictures

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 from torch.utils import data
 
 from .._checks.table import read_ignore
-from .._core.datasets import holdings, length, loads_in_bulk, plain_key
+from .._core.datasets import holdings, identity, length, loads_in_bulk, plain_key
 from .._core.options import Options, read_replay
 from .._core.randomness import random_state_kept
 from .._core.text import brief
@@ -22,6 +23,7 @@ from .._loader.link import Link, or_torchs
 from .._loader.options import read_options
 from .._loader.trainers import innermost_loader, shuffles, split_collate
 from .folders import Folder
+from .ranks import Ranks
 
 _DRAWS_PER_SAMPLE = 20  # from a sampler that has no length, and so may never end
 _USUAL_BATCH = 64
@@ -81,16 +83,20 @@ class Target:
     batches: list[range] | None = None  # the positions in each batch of a custom batch sampler
     context: Any = None
 
+    @functools.cached_property
+    def total(self) -> int | None:
+        return length(self.job.dataset) if self.job.stream else len(self.keys)
 
-def read_target(given: Any, schema: Any, source: Any, ignore: Any, shared_by_ranks: bool, **others: Any) -> Target:
+
+def read_target(given: Any, asked: dict[str, Any], ignore: Any, peers: Ranks) -> Target:
+    """`asked` holds options as `SafeDataLoader` takes them, and `ignore` adds to the checks that the loader ignores."""
     loader = innermost_loader(given)
-    dataset: Any = (
-        Folder(given) if isinstance(given, (str, os.PathLike)) else loader.dataset if loader is not None else given
-    )
+    dataset: Any = given if loader is None else loader.dataset
+    if isinstance(given, (str, os.PathLike)):
+        dataset = Folder(given)
     stream = isinstance(dataset, data.IterableDataset)
-    if not stream and not (
-        hasattr(type(dataset), "__getitem__") and (loader is not None or hasattr(dataset, "__len__"))
-    ):
+    has_keys = hasattr(type(dataset), "__getitem__") and (loader is not None or hasattr(dataset, "__len__"))
+    if not (stream or has_keys):
         raise TypeError(
             f"scan takes a DataLoader, a folder, an IterableDataset, or a dataset with __len__ and __getitem__; "
             f"got {brief(given)}"
@@ -104,19 +110,9 @@ def read_target(given: Any, schema: Any, source: Any, ignore: Any, shared_by_ran
     # A bare collate has options too, and a loader of ours has them also in mode "off".
     prepare, collate = split_collate(loader.collate_fn if loader is not None else None)
     inherited = collate.options if isinstance(collate, CheckedCollate) else getattr(loader, "_safe_options", None)
-    options = read_options(
-        {"schema": schema, "source": source, **others}, inherited or Options(replay=read_replay(None))
-    )
-    job = Job(
-        dataset,
-        dataclasses.replace(
-            options,
-            ignore=options.ignore | read_ignore(ignore),
-            enforce=options.enforce - read_ignore(ignore),
-            source=None,
-        ),
-        stream,
-    )
+    options, ignore = read_options(asked, inherited or Options(replay=read_replay(None))), read_ignore(ignore)
+    own = dataclasses.replace(options, ignore=options.ignore | ignore, enforce=options.enforce - ignore, source=None)
+    job = Job(dataset, own, stream)
     if loader is None:
         return Target(job, () if stream else range(len(dataset)), options.source)
     target = Target(job, (), options.source, context=loader.multiprocessing_context)
@@ -129,7 +125,7 @@ def read_target(given: Any, schema: Any, source: Any, ignore: Any, shared_by_ran
     job.collate = None if collate in (data.default_collate, data.default_convert) else collate
     job.batch_size = getattr(loader.batch_sampler, "batch_size", None) or 1
     if not stream:
-        _read_sampler(target, loader, shared_by_ranks)
+        _read_sampler(target, loader, peers.size > 1)
     return target
 
 
@@ -141,7 +137,7 @@ def _read_sampler(target: Target, loader: Any, shared_by_ranks: bool) -> None:
         drawn = _draw(sampler, job.dataset, plain_key) if reach is None else ()
         # A sampler may put its keys in an order that the collate counts on.
         as_drawn = job.collate is not None and not shared_by_ranks and not shuffles(loader)
-        target.keys = reach if reach is not None else drawn if as_drawn else distinct(drawn)
+        target.keys = reach if reach is not None else drawn if as_drawn else _distinct(drawn)
         short, total = (length(sampler) or len(drawn)) % job.batch_size, len(target.keys)
         job.last_batch = range(total - short, total) if not job.drop_last else range(0)
     else:
@@ -154,6 +150,23 @@ def _read_sampler(target: Target, loader: Any, shared_by_ranks: bool) -> None:
                 target.batches.append(range(len(keys), len(keys) + len(batch)))
                 keys += batch
         target.keys, job.batch_size = keys, max(map(len, target.batches), default=1)
+
+
+def join_ranks(target: Target, peers: Ranks) -> None:
+    """Each rank's sampler may have keys of its own. Afterwards every rank has them all."""
+    splits = peers.gather(None if target.job.stream else identity(target.job.dataset))
+    if any(split != splits[0] for split in splits):
+        raise ValueError("the ranks hold different datasets or splits; seed random_split, and do not shard by rank")
+    everyones = peers.gather(target.keys)
+    if all(keys == target.keys for keys in everyones):
+        return
+    target.keys = [key for keys in everyones for key in keys]
+    if target.batches is None:
+        target.keys = _distinct(target.keys)
+    else:
+        starts = itertools.accumulate(map(len, everyones), initial=0)
+        shifted = zip(starts, peers.gather(target.batches))
+        target.batches = [range(b.start + start, b.stop + start) for start, theirs in shifted for b in theirs]
 
 
 def _reach(sampler: Any, shared_by_ranks: bool) -> Sequence[int] | None:
@@ -180,7 +193,7 @@ def _draw(sampler: Iterable[Any], dataset: Any, plain: Callable[[Any], Any]) -> 
             generator.set_state(state)
 
 
-def distinct(keys: Sequence[Any]) -> Sequence[Any]:
+def _distinct(keys: Sequence[Any]) -> Sequence[Any]:
     if all(type(key) is int and abs(key) < 1 << 63 for key in keys):
         return array.array("q", np.unique(np.array(keys, np.int64)).tobytes())
     try:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import collections
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -54,34 +52,3 @@ def suspects(lows: Numbers, highs: Numbers, rule: Array | None) -> Numbers:
     if rule is not None and rule.ranges:
         fine &= np.any([(lows >= first) & (highs <= last) for first, last in rule.ranges], axis=0)
     return np.flatnonzero(~fine)
-
-
-def _rounded(values: Numbers) -> dict[float, int]:
-    """Counts after cutting to 8 significant bits, which bounds their number and keeps integers up to 256."""
-    narrow = values.clip(-3e38, 3e38).astype(np.float32)
-    distinct, counts = np.unique((narrow.view(np.uint32) & 0xFFFF0000).view(np.float32), return_counts=True)
-    return dict(zip(distinct.tolist(), counts.tolist()))
-
-
-@dataclasses.dataclass
-class Spread:
-    """How the samples' lowest and highest finite values are spread, for one field."""
-
-    lowest: float = math.inf
-    highest: float = -math.inf
-    lows: collections.Counter[float] = dataclasses.field(default_factory=collections.Counter)
-    highs: collections.Counter[float] = dataclasses.field(default_factory=collections.Counter)
-
-    @classmethod
-    def of(cls, lows: Numbers, highs: Numbers) -> Spread:
-        finite = np.isfinite(lows) & np.isfinite(highs)
-        if not finite.any():
-            return cls()
-        lows, highs = lows[finite], highs[finite]
-        counts = (collections.Counter(_rounded(ends)) for ends in (lows, highs))
-        return cls(float(lows.min()), float(highs.max()), *counts)
-
-    def merge(self, other: Spread) -> None:
-        self.lowest, self.highest = min(self.lowest, other.lowest), max(self.highest, other.highest)
-        self.lows.update(other.lows)
-        self.highs.update(other.highs)

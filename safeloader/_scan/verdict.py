@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
 
 from .._checks.inspector import Inspector
 from .._checks.mismatch import difference, variable_field
 from .._checks.samples import refused
 from .._core.boundary import Boundary
-from .._core.census import ANY, USUAL_SHARE, FieldCensus, comparable, expected
+from .._core.census import ANY, USUAL_SHARE, comparable, expected
 from .._core.faults import Fault
 from .._core.fields import FieldPath, FieldType, Layout, field_name
 from .._core.findings import Finding, amend
@@ -33,8 +32,10 @@ def _differs_only_in_size(fault: Fault) -> bool:
 
 class Verdict:
     def __init__(self, target: Target, tally: Tally) -> None:
-        self._job, self._tally = target.job, tally
+        self._job, self._tally, self._places = target.job, tally, tally.places
         self._folder = self._job.dataset if isinstance(self._job.dataset, Folder) else None
+        self._is_mixed_folder = self._folder is not None and self._folder.mixed
+        self._is_bare_dataset = self._folder is None and not self._job.has_loader
         self._unstacked = self._job.has_loader and self._job.batch_size == 1
         self.odd: dict[int, Fault] = {}
         self.general: list[Finding] = []
@@ -50,10 +51,10 @@ class Verdict:
             self._refusals()
         unsettled: list[FieldPath] = []
         layout: Layout = {}
-        for path in sorted(self._tally.places.fields, key=len):
+        for path in sorted(self._places.fields, key=len):
             if any(path[: len(above)] == above for above in unsettled) or (self._is_mixed_folder and not path):
                 continue
-            usual = self._usual(path, census[path])
+            usual = self._usual(path)
             loose_keys = usual is not None and usual.keys is None and len(census[path].keys) > 1
             if usual is None or loose_keys or (usual.kind == "sequence" and ANY in (usual.shape or ())):
                 unsettled.append(path)
@@ -61,7 +62,7 @@ class Verdict:
             if usual is not None and ANY not in (usual.shape or ()):
                 layout[path] = usual
                 self._look_for_a_channel_axis(path, usual)
-        if not self._job.has_loader and self._folder is None:
+        if self._is_bare_dataset:
             self._spare_other_sizes()
         if self._job.has_loader and self._job.stacks:
             inspector = Inspector(self._job.options, self._job.dataset, boundary := Boundary())
@@ -73,22 +74,14 @@ class Verdict:
         for fault in resized if self.variable or len(resized) > max(_MANY * self._tally.scanned, 3) else ():
             fault.amend(level="warning", blame="nothing")
 
-    @property
-    def _is_mixed_folder(self) -> bool:
-        return self._folder is not None and self._folder.mixed
-
     def free_axes(self, path: FieldPath) -> tuple[int, ...]:
         """The height and width of a folder's images."""
         images = self._folder is not None and "image" in self._folder.kinds
         return (1, 2) if images and path == (("image",) if self._is_mixed_folder else ()) else ()
 
-    def _usual(self, path: FieldPath, field: FieldCensus, share: float = USUAL_SHARE) -> FieldType | None:
-        usual = field.usual(_UNSTACKED_SHARE if self._unstacked else share)
-        if usual is None or usual.shape is None:
-            return usual
-        rank = len(usual.shape)
-        free = [*self.free_axes(path), *(a for a in range(rank) if (path, rank, a) in self._tally.places.untracked)]
-        return usual._replace(shape=tuple(ANY if axis in free else size for axis, size in enumerate(usual.shape)))
+    def _usual(self, path: FieldPath, share: float = USUAL_SHARE) -> FieldType | None:
+        usual = self._tally.census.fields[path].usual(_UNSTACKED_SHARE if self._unstacked else share)
+        return None if usual is None else self._places.loosened(path, usual, self.free_axes(path))
 
     def _compare(self, path: FieldPath, usual: FieldType | None) -> None:
         check = "drift" if self._unstacked else "mismatch"
@@ -98,25 +91,24 @@ class Verdict:
             return  # a `__getitems__` that pads gives each batch a shape of its own
         declared = path in self._tally.declared and (self._unstacked or not self._job.has_loader)
         accepted, odd_shapes = {}, 0
-        for field_type in self._tally.places.fields[path]:
-            wanted = (
-                field_type if usual is None else expected(field_type, usual, declared or field_type.kind == "image")
-            )
+        for field_type in self._places.fields[path]:
+            any_shape = declared or field_type.kind == "image"
+            wanted = field_type if usual is None else expected(field_type, usual, any_shape)
             if comparable(wanted) == comparable(field_type):
                 accepted[comparable(field_type)] = field_type
                 continue
             fault = difference(path, field_type, wanted, "most samples")
             fault.amend(check=check, level="warning" if self._unstacked or fault.aspect == "dtype" else "error")
-            positions = list(self._tally.places.positions(path, field_type))
+            positions = self._places.positions(path, field_type)
             if not self._fills_a_folder(fault, positions):
                 self._blame(fault, positions)
             odd_shapes += fault.aspect == "shape"
-        if odd_shapes > 2 and not self._job.has_loader and self._folder is None:
+        if odd_shapes > 2 and self._is_bare_dataset:
             self.notes.append(f"If {field_name(path)} may vary in size, scan the loader with its collate_fn.")
-        if self._folder is not None and (larger := self._usual(path, self._tally.census.fields[path], 0.49)):
-            for field_type in self._tally.places.fields[path]:
+        if self._folder is not None and (larger := self._usual(path, 0.49)):
+            for field_type in self._places.fields[path]:
                 if comparable(field_type) in accepted and (wanted := expected(field_type, larger)) != field_type:
-                    positions = list(self._tally.places.positions(path, field_type))
+                    positions = self._places.positions(path, field_type)
                     self._fills_a_folder(difference(path, field_type, wanted, "most samples"), positions)
         varies = len(accepted) > 1 or any(ANY in (field_type.shape or ()) for field_type in accepted)
         if not varies or self._unstacked or not self._job.stacks or self.free_axes(path):
@@ -144,18 +136,16 @@ class Verdict:
         self.general.append(amend(fault.finding, problem=problem, level="warning", help=(advice,)))
         return True
 
-    def _blame(self, fault: Fault, positions: Iterable[int]) -> None:
+    def _blame(self, fault: Fault, positions: list[int]) -> None:
         for position in positions:
             if position not in self._misfits and position not in self.odd:
                 self.odd[position] = dataclasses.replace(fault)
 
     def _refusals(self) -> None:
-        places, census = self._tally.places, self._tally.census.fields
+        census = self._tally.census.fields
         for (path, sort), fault in self._tally.refused.items():
-            field_types = [
-                field_type for field_type in places.fields.get(path, ()) if field_type._replace(shape=None) == sort
-            ]
-            positions = {field_type: list(places.positions(path, field_type)) for field_type in field_types}
+            field_types = [each for each in self._places.fields.get(path, ()) if each._replace(shape=None) == sort]
+            positions = {field_type: self._places.positions(path, field_type) for field_type in field_types}
             number = sum(map(len, positions.values()))
             usual = bool(field_types) and 2 * number > census[path].count and (bool(path) or sort.kind != "None")
             if self._job.has_loader or not usual:

@@ -13,11 +13,12 @@ from .._core.findings import Finding
 from .._diagnose.advice import conclude
 from .._diagnose.culprit import identify
 from .._workers.status import DIAGNOSING, IDLE, LOADING, Activity
-from .pool import Task
 from .progress import Progress
+from .scanner import Scanner
 from .tally import STREAM, Tally
 from .target import Target
 
+Task = Callable[[Scanner], Tally]
 Describe = Callable[[list[Any]], Finding]
 
 _TASK_SECONDS = 0.2  # short, because a task is done again if its worker dies
@@ -25,11 +26,16 @@ _FIRST_TASK, _LARGEST_TASK = 8, 8192
 _HOPELESS_HANGS = 10
 
 
-class _Work:
+class Work:
+    """What a pool runs: it gives each worker its next task, and is told how that has ended."""
+
     def __init__(self, target: Target, tally: Tally, progress: Progress) -> None:
         self._target, self._tally, self._progress = target, tally, progress
         self._size = _FIRST_TASK
         self._began: dict[int, float] = {}
+
+    def next_task(self, worker: int) -> Task | None:
+        raise NotImplementedError
 
     def _next_size(self, worker: int) -> int:
         self._began[worker] = time.monotonic()
@@ -38,16 +44,16 @@ class _Work:
         return max(unit, self._size // unit * unit)
 
     def done(self, worker: int, tally: Tally) -> None:
-        fitting = tally.scanned * _TASK_SECONDS / max(time.monotonic() - self._began.get(worker, 0), 1e-6)
+        fitting = tally.scanned * _TASK_SECONDS / max(time.monotonic() - self._began[worker], 1e-6)
         self._size = int(max(1, min(fitting, 8 * self._size, _LARGEST_TASK)))
         self._tally.merge(tally)
         self._progress.advance(tally.scanned, {position for position, _ in tally.findings})
 
+    def lost(self, worker: int, activity: Activity, describe: Describe) -> None:
+        """The worker died or hung. `describe` takes keys that are known to load, and may take seconds."""
+
     def waiting(self) -> None:
         self._progress.advance(0, set())
-
-    def known_good(self) -> list[Any]:
-        return [self._target.keys[position] for position in self._tally.good[:8]]
 
 
 class _Piece(NamedTuple):
@@ -56,7 +62,7 @@ class _Piece(NamedTuple):
     replays: bool = True
 
 
-class Reading(_Work):
+class Reading(Work):
     """The samples of a map-style dataset."""
 
     def __init__(self, target: Target, tally: Tally, progress: Progress) -> None:
@@ -92,25 +98,26 @@ class Reading(_Work):
             self._queue.appendleft(piece._replace(singly=True))
         else:
             entry = activity.offset + activity.entry if activity.stage != IDLE else 0
-            position = piece.positions[entry]
             rest = (piece.positions[entry + 1 :], piece.positions[:entry])
             self._queue.extendleft(piece._replace(positions=part) for part in rest if part)
-            fault = Fault(describe(self.known_good()))
-            if fault.finding.index is None:
-                event = "hung" if fault.finding.check == "worker-stalled" else "died"
-                fault.amend(problem=f"was being collated or checked when its worker {event}")
-                identify(fault, self._target.job.dataset, self._target.keys[position])
-                conclude(fault, scan_advice=None)
-            self._hangs += fault.finding.check == "worker-stalled"
-            self._tally.merge(Tally(1, [(position, fault.finding)]))
-            self._progress.advance(1, {position})
-            if self._hangs == self._tally.scanned == _HOPELESS_HANGS and self._queue:
-                self._tally.stopped = (
-                    f"the first {_HOPELESS_HANGS} samples all hang; if they are just slow, raise timeout"
-                )
+            self._blame(piece.positions[entry], describe)
+
+    def _blame(self, position: int, describe: Describe) -> None:
+        keys, tally = self._target.keys, self._tally
+        fault = Fault(describe([keys[good] for good in tally.good[:8]]))
+        hung = fault.finding.check == "worker-stalled"
+        if fault.finding.index is None:
+            fault.amend(problem=f"was being collated or checked when its worker {'hung' if hung else 'died'}")
+            identify(fault, self._target.job.dataset, keys[position])
+            conclude(fault, scan_advice=None)
+        self._hangs += hung
+        tally.merge(Tally(1, [(position, fault.finding)]))
+        self._progress.advance(1, {position})
+        if self._hangs == tally.scanned == _HOPELESS_HANGS and self._queue:
+            tally.stopped = f"the first {_HOPELESS_HANGS} samples all hang; if they are just slow, raise timeout"
 
 
-class Streaming(_Work):
+class Streaming(Work):
     """Each worker reads its own stream, to its end or its first exception."""
 
     def __init__(self, target: Target, tally: Tally, progress: Progress, first: int, limit: float) -> None:
@@ -139,40 +146,25 @@ class Streaming(_Work):
         self._tally.merge(tally)
 
 
-class Explaining(_Work):
-    """A second look at the samples that turned out to be odd. `faults` keeps those that have not had it."""
-
-    method = "explain"
+class SecondLook(Work):
+    """Gives the samples that turned out to be odd to a method of `Scanner`. `left` keeps those that it has not seen."""
 
     def __init__(
-        self, target: Target, tally: Tally, progress: Progress, faults: dict[int, Fault], good: list[Any]
+        self, target: Target, progress: Progress, method: str, faults: dict[int, Fault], good: list[Any]
     ) -> None:
-        super().__init__(target, tally, progress)
-        self._faults, self._good = faults, good
+        super().__init__(target, Tally(), progress)
+        self._method, self._good = method, good
+        self.left = dict(faults)
+        self.findings: list[tuple[int, Finding]] = []
         self._queue = collections.deque(faults)
         self._taken: dict[int, list[int]] = {}
 
     def next_task(self, worker: int) -> Task | None:
         taken = self._taken[worker] = [self._queue.popleft() for _ in range(min(64, len(self._queue)))]
-        faults = [(position, self._target.keys[position], self._faults[position]) for position in taken]
-        return operator.methodcaller(self.method, faults, self._good) if faults else None
+        faults = [(position, self._target.keys[position], self.left[position]) for position in taken]
+        return operator.methodcaller(self._method, faults, self._good) if faults else None
 
     def done(self, worker: int, tally: Tally) -> None:
-        self._tally.findings += tally.findings
+        self.findings += tally.findings
         for position in self._taken[worker]:
-            del self._faults[position]
-
-    def lost(self, worker: int, activity: Activity, describe: Describe) -> None:
-        pass
-
-    def keep_the_rest(self) -> None:
-        for position, fault in self._faults.items():
-            conclude(fault, scan_advice=None)
-            self._tally.findings.append((position, fault.finding))
-        self._faults.clear()
-
-
-class Trying(Explaining):
-    """Which odd samples does a custom collate refuse?"""
-
-    method = "try_collating"
+            del self.left[position]

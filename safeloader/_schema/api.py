@@ -19,7 +19,7 @@ from .._workers.stream import StreamReader
 from .infer import spec_of
 from .match import Match
 from .parse import parse
-from .specs import Spec, source_of
+from .specs import source_of
 
 _INFERRED_FROM = 256
 
@@ -31,12 +31,6 @@ class Schema:
 
     def __init__(self, spec: Any) -> None:
         self._spec = parse(spec)
-
-    @classmethod
-    def _of(cls, spec: Spec) -> Schema:
-        schema = cls(None)
-        schema._spec = spec
-        return schema
 
     @classmethod
     def infer(cls, dataset: Any) -> Schema:
@@ -63,14 +57,12 @@ class Schema:
         if not census.fields:
             why = f"no sample loads; the first raised {error_text(failure)}" if failure else "the dataset is empty"
             raise ValueError(f"cannot infer a schema: {why}") from failure
-        return cls._of(spec_of(census))
+        return cls(spec_of(census))
 
     def check(self, sample: Any) -> list[Finding]:
         """One finding for each field of `sample` that does not fit."""
-        return [
-            amend(fault.finding, problem=f"the sample {fault.finding.problem}")
-            for fault in Match(self._spec, sample).faults
-        ]
+        findings = [fault.finding for fault in Match(self._spec, sample).faults]
+        return [amend(finding, problem=f"the sample {finding.problem}") for finding in findings]
 
     def __repr__(self) -> str:
         return f"Schema({source_of(self._spec)})"

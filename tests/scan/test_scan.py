@@ -221,6 +221,14 @@ def test_spawned_workers_and_a_dataset_that_cannot_reach_them():
     assert "in-process" in str(report)
 
 
+def test_an_in_place_transform_in_a_dataset_that_cannot_reach_a_worker():
+    dataset = Made(9, lambda i: dataset.store[i].div_(2))
+    dataset.store = torch.ones(9, 4)
+    report = scan(DataLoader(dataset, 4, num_workers=1, multiprocessing_context="spawn"))
+    assert "in-process" in str(report)
+    assert found(report) == [("in-place", None)]
+
+
 def test_the_random_state_is_kept():
     state = torch.get_rng_state()
     scan(DataLoader(Made(9, lambda i: torch.rand(1)), shuffle=True), num_workers=0)
