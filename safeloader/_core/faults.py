@@ -38,6 +38,9 @@ class Fault:
     def amend(self, **changes: Any) -> None:
         self.finding = amend(self.finding, **changes)
 
+    def add_detail(self, line: str) -> None:
+        self.amend(details=(*self.finding.details, line))
+
     def advise(self, *lines: str) -> None:
         self.amend(help=tuple(dict.fromkeys((*self.finding.help, *lines))))
 

@@ -17,7 +17,8 @@ def conclude(fault: Fault, scan_advice: str | None = SCAN_DATASET, offer_replay:
     """Settle the file of a finding about one sample, and give it a next step if no better one was found."""
     if not names_a_sample(fault.finding):
         return
-    _settle_listing(fault)
+    if fault.listed is not None:
+        fault.finding = with_listed_file(fault.finding, fault.listed, "folder")
     if rotated := rotated_photo(fault):
         others = [path for path in fault.finding.files if path != rotated[0]]
         fault.amend(file=rotated[0], files=(rotated[0], *others), evidence="odd", help=(rotated[1],), blame="nothing")
@@ -29,12 +30,6 @@ def conclude(fault: Fault, scan_advice: str | None = SCAN_DATASET, offer_replay:
             fault.advise('to train on past bad samples, pass on_error="replace"')
     if offer_replay and fault.aspect != "other" and (finding.file is None or fault.aspect != "raised"):
         fault.advise(_REPLAY)
-
-
-def _settle_listing(fault: Fault) -> None:
-    """A folder's listing names the sample. It does not outrank evidence about another of the sample's files."""
-    if fault.listed is not None:
-        fault.finding = with_listed_file(fault.finding, fault.listed, "folder")
 
 
 def _about_the_file(finding: Finding) -> str | None:

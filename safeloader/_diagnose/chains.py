@@ -11,6 +11,8 @@ import torch
 
 from .._core.text import brief, clean
 
+CALLS = ("__call__", "_wrapped_call_impl")  # the first frame in the call of an object, and of a module
+
 
 class Place(NamedTuple):
     """One step of a running chain."""
@@ -42,7 +44,7 @@ def runs(frame: FrameType, step: Any) -> bool:
         step = step.func
     if hasattr(step, "__code__"):
         return frame.f_code is step.__code__
-    return frame.f_code.co_name in ("__call__", "_wrapped_call_impl") and frame.f_locals.get("self") is step
+    return frame.f_code.co_name in CALLS and frame.f_locals.get("self") is step
 
 
 def current_place(frame: FrameType, steps: Sequence[Any]) -> Place | None:
@@ -74,10 +76,5 @@ def advice_on(step: Any) -> str | None:
 
 def failing_places(frames: Sequence[FrameType]) -> list[Place]:
     """The steps that were running in a traceback, whose `frames` run from the innermost outwards."""
-    places = []
-    for depth in reversed(range(len(frames))):
-        steps = steps_of(frames[depth])
-        place = current_place(frames[depth], steps) if steps else None
-        if place is not None:
-            places.append(place)
-    return places
+    places = (current_place(frame, steps) for frame in reversed(frames) if (steps := steps_of(frame)))
+    return [place for place in places if place is not None]

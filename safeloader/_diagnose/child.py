@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 
+from .._checks.handles import lists_descriptors
 from .._core.datasets import load_one, loads_in_bulk
 from .._core.text import error_text
 from .._workers import opened
@@ -25,6 +26,7 @@ from . import confine
 
 SECONDS = 8.0
 DIED = "its process ended, as it does at a write to a large shared memory map"
+_HUNG = "a load is too slow, or waits for a thread, which a fork does not copy"
 _GRACE = 2.0  # how long the parent waits for a load that was under way when the time ran out
 _LONGEST_LOAD = 60  # after this a child is ended even in mid-load, since it hangs
 _MOST_FAILURES = 3
@@ -58,7 +60,7 @@ _child: _Child | None = None
 
 def why_no_fork() -> str | None:
     """The reason why this process must not fork, if there is one."""
-    if not hasattr(os, "fork") or not confine.is_possible():
+    if not hasattr(os, "fork") or sys.platform != "linux" or not lists_descriptors():
         return "a replay needs Linux"
     if torch.cuda.is_initialized():
         return "CUDA has started in this process, so it cannot fork"
@@ -106,9 +108,7 @@ def stream_from_child(job: Callable[[Send], None], seconds: float | None = None)
                 if message is None:
                     return Outcome(messages, reason)
                 messages.append(message[0])
-            return Outcome(
-                messages, "a load is too slow, or waits for a thread, which a fork does not copy", hangs=True
-            )
+            return Outcome(messages, _HUNG, hangs=True)
     except (EOFError, OSError):
         return Outcome(messages, DIED if pid else "this process cannot fork now")
     finally:

@@ -31,10 +31,6 @@ _DEEDS = {
 _FORBIDDEN = {event: deed for deed, events in _DEEDS.items() for event in events}
 
 
-def is_possible() -> bool:
-    return sys.platform == "linux" and handles.lists_descriptors()
-
-
 def confine(keep: int, give_up: Callable[[str], NoReturn]) -> None:
     """`keep` is the one descriptor that stays usable. `give_up` gets what a load was about to do, before it does."""
     _cut_descriptors(keep)

@@ -27,7 +27,6 @@ from .hints import Case, hint_for
 from .replay import Replayed, Rewind
 from .sources import Source
 from .tables import excerpt
-from .trace import Trace
 
 _FIRST_FEW = 5
 _SHARE_OF_TIME = 0.02
@@ -43,6 +42,14 @@ def identify(fault: Fault, dataset: Any, key: Any) -> None:
         part = f" (datasets[{parts.index(id(inner))}] of the ConcatDataset)" if id(inner) in parts else ""
         fault.amend(inner=f"index {brief(place)} of {type(inner).__name__}{part}")
     fault.listed = listed_file(dataset, key) or fault.listed
+
+
+def _name_the_failing_step(fault: Fault, error: BaseException) -> None:
+    places = chains.failing_places(sources.frames_of(error))
+    if places and proof.decoding_frames(error):
+        fault.amend(origin=f"a file does not decode, and {chains.label(places)} is merely the step that reads it")
+    elif places:
+        fault.amend(origin=f"raised in {chains.label(places)}", transform=chains.step_name(places[-1].step))
 
 
 class Suspect(NamedTuple):
@@ -92,9 +99,8 @@ class Diagnoser:
 
     def survey(self, batch: LoadedBatch) -> patterns.Survey:
         """The layouts of samples from all over the dataset, loaded in a child."""
-        job = functools.partial(
-            patterns.survey, self._dataset, plain_key((batch.keys or [None])[0]), self._known_good(batch)
-        )
+        like = plain_key(batch.keys[0]) if batch.keys else None
+        job = functools.partial(patterns.survey, self._dataset, like, self._known_good(batch))
         return child.stream_from_child(job).messages
 
     def diagnose(self, batch: LoadedBatch, faults: Sequence[Fault], batch_size: int, replays: bool) -> None:
@@ -132,19 +138,13 @@ class Diagnoser:
             if key is not None:
                 identify(fault, self._dataset, key)
             if fault.error is not None and fault.aspect == "raised":
-                frames = sources.frames_of(fault.error)
-                if (places := chains.failing_places(frames)) and proof.decoding_frames(fault.error):
-                    fault.amend(
-                        origin=f"a file does not decode, and {chains.label(places)} is merely the step that reads it"
-                    )
-                elif places:
-                    fault.amend(origin=f"raised in {chains.label(places)}", transform=chains.step_name(places[-1].step))
+                _name_the_failing_step(fault, fault.error)
                 if self._stream and fault.finding.file is None:
                     files.name_files(fault, *files.from_frames(fault.error, stream=True), "frames")
         with self._boundary.around("the choice of a help line"):
             part, place = innermost(self._dataset, key)
             if names_a_sample(fault.finding) and (row := excerpt(part, place, sample)):
-                fault.amend(details=(*fault.finding.details, row))
+                fault.add_detail(row)
             if excuse := excuse_for(fault, part, place):
                 fault.amend(help=(excuse,), blame="nothing")
             elif hint := hint_for(Case(fault, part, place, sample, batch_size)):
@@ -196,41 +196,42 @@ class Diagnoser:
 
     def _may_hold(self, source: Source, suspect: Suspect) -> bool:
         """Can the one file that a sample was seen to open be where its fault came from?"""
-        return not self._reads_in_c_for(suspect) and files.may_hold(source, suspect.fault, suspect.sample)
-
-    def _reads_in_c_for(self, suspect: Suspect) -> bool:
         part = innermost(self._dataset, suspect.key)[0]
         if id(part) not in self._reads_in_c:
             self._reads_in_c[id(part)] = files.reads_in_c(part)
-        return self._reads_in_c[id(part)]
+        return not self._reads_in_c[id(part)] and files.may_hold(source, suspect.fault, suspect.sample)
 
     def _replay(self, suspects: Sequence[Suspect], known: list[Any]) -> None:
         began, results, stopped = time.monotonic(), list[Replayed](), None
         while len(results) < len(suspects) and not self._hangs:
-            left = suspects[len(results) :]
-            done, stopped, self._hangs = self._run(lambda send, left=left: self._job(left, known, send))
+            done, stopped, self._hangs = self._run(functools.partial(self._job, suspects[len(results) :], known))
             results += done
             if not (done and self._thorough):
                 break
         self._spent += time.monotonic() - began
-        for suspect, result in zip(suspects, [*results, *[None] * len(suspects)]):
-            if result is not None and result.finding.blame == "nothing":
-                self._doubted.add(suspect.cause)
-            if result is not None and result.reproduced:
-                guess = suspect._replace(fault=dataclasses.replace(suspect.fault))
-                self._from_the_first_load(guess)
-                if guess.fault.finding.file not in (None, result.finding.file):
-                    self._contradicted.add(suspect.cause)
-                self._fruitful |= {suspect.cause} if result.finding.files else set()
-                suspect.fault.finding = result.finding
-                continue
-            if result is not None:
-                suspect.fault.finding = result.finding
-            elif stopped and suspect.fault.aspect != "other":
-                suspect.fault.amend(details=(*suspect.fault.finding.details, f"it was not loaded again: {stopped}"))
+        for suspect, result in zip(suspects, results):
+            self._accept(suspect, result)
+        for suspect in suspects[len(results) :]:
+            if stopped and suspect.fault.aspect != "other":
+                suspect.fault.add_detail(f"it was not loaded again: {stopped}")
             self._from_the_first_load(suspect)
 
-    def _run(self, job: Callable[..., None]) -> child.Outcome:
+    def _accept(self, suspect: Suspect, result: Replayed) -> None:
+        """Take a replay's finding, and remember what it shows about other faults of the same cause."""
+        if result.finding.blame == "nothing":
+            self._doubted.add(suspect.cause)
+        if result.reproduced:
+            guess = suspect._replace(fault=dataclasses.replace(suspect.fault))
+            self._from_the_first_load(guess)
+            if guess.fault.finding.file not in (None, result.finding.file):
+                self._contradicted.add(suspect.cause)
+            if result.finding.files:
+                self._fruitful.add(suspect.cause)
+        suspect.fault.finding = result.finding
+        if not result.reproduced:
+            self._from_the_first_load(suspect)
+
+    def _run(self, job: Callable[[child.Send], None]) -> child.Outcome:
         if not (self._disposable and child.why_no_fork()):
             return child.stream_from_child(job)
         messages: list[Any] = []
@@ -240,14 +241,6 @@ class Diagnoser:
         return child.Outcome(messages, None)
 
     def _job(self, suspects: Sequence[Suspect], known: list[Any], send: child.Send) -> None:
-        goods: dict[Any, list[Trace]] = {}
+        goods: replay.GoodTraces = {}
         for suspect in suspects:
-            fault, key = suspect.fault, suspect.key
-            kind = (*suspect.cause, id(innermost(self._dataset, key)[0]))
-
-            def good_traces(kind: Any = kind, fault: Fault = fault, key: Any = key) -> list[Trace]:
-                if kind not in goods:
-                    goods[kind] = replay.good_traces(self._dataset, key, known, fault)
-                return goods[kind]
-
-            send(replay.replay(self._dataset, key, fault, good_traces, suspect.rewind))
+            send(replay.replay(self._dataset, suspect.key, suspect.fault, suspect.rewind, known, goods))

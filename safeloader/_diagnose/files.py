@@ -7,7 +7,6 @@ import math
 import os
 import types
 from collections.abc import Sequence
-from types import FrameType
 from typing import Any
 
 from .._core.code import usage_of
@@ -54,47 +53,40 @@ def may_hold(source: Source, fault: Fault, sample: Any) -> bool:
 
 def name_files(fault: Fault, candidates: Sequence[Source], chosen: Source | None, evidence: str) -> None:
     """Record the files of a sample, and the one at fault if that is known."""
-    paths = list(dict.fromkeys(cut(source.path, 4096) for source in ([chosen] if chosen else []) + list(candidates)))
-    if chosen is None and len(paths) == 1:
-        chosen = candidates[0] if len(candidates) == 1 else Source(paths[0])
-        if len(candidates) > 1:
-            fault.amend(
-                details=(*fault.finding.details, "it reads " + ", ".join(s.member or "" for s in candidates[:4]))
-            )
+    if chosen is None and len(candidates) == 1:
+        chosen = candidates[0]
+    elif chosen is None and len({source.path for source in candidates}) == 1:
+        chosen = Source(candidates[0].path)
+        fault.add_detail("it reads " + ", ".join(source.member or "" for source in candidates[:4]))
     if chosen is not None:
-        fault.amend(file=paths[0], member=chosen.member and cut(chosen.member), evidence=evidence)
-    list_files(fault, [*filter(None, [chosen]), *candidates], chosen_first=chosen is not None)
+        fault.amend(file=cut(chosen.path, 4096), member=chosen.member and cut(chosen.member), evidence=evidence)
+    list_files(fault, candidates, chosen)
 
 
-def list_files(fault: Fault, read: Sequence[Source], chosen_first: bool = False) -> None:
-    """Of a load that failed, the files read last are the likeliest."""
-    paths = list(dict.fromkeys(cut(source.path, 4096) for source in read))
+def list_files(fault: Fault, read: Sequence[Source], chosen: Source | None = None) -> None:
+    """The `chosen` file comes first. Of a load that failed, the files read last are the likeliest."""
+    first = [chosen] if chosen else []
+    paths = list(dict.fromkeys(cut(source.path, 4096) for source in (*first, *read)))
     if len(paths) > _MOST_LISTED:
-        detail = f"it reads {len(paths):,} files, of which the likeliest {_MOST_LISTED} are listed"
-        fault.amend(details=(*fault.finding.details, detail))
+        fault.add_detail(f"it reads {len(paths):,} files, of which the likeliest {_MOST_LISTED} are listed")
         if fault.error is not None:
-            paths[int(chosen_first) :] = reversed(paths[int(chosen_first) :])
+            paths[len(first) :] = reversed(paths[len(first) :])
     fault.amend(files=tuple(paths[:_MOST_LISTED]))
 
 
 def from_exception(error: BaseException | None) -> Source | None:
     chain = causes_of(error)[::-1] if error else []
     # A library may restate an OSError in its own words, without `from`.
-    restated = [
-        link.__context__ for link in chain[:1] if isinstance(link, OSError) and type(link.__context__) is type(link)
-    ]
-    for link in (*chain, *restated):
-        if link and any(frame.f_globals.get("__name__") == "subprocess" for frame in sources.frames_of(link)[:1]):
+    if chain and isinstance(root := chain[0], OSError) and type(root.__context__) is type(root):
+        chain.append(root.__context__)
+    for link in chain:
+        if any(frame.f_globals.get("__name__") == "subprocess" for frame in sources.frames_of(link)[:1]):
             return None  # what is missing is a program
         if isinstance(link, OSError) and (path := sources.as_path(link.filename)):
             return None if os.path.isdir(path) and not isinstance(link, IsADirectoryError) else Source(path)
         if type(link).__module__.startswith("webdataset") and isinstance(url := getattr(link, "url", None), str):
             return Source(url, key if isinstance(key := getattr(link, "key", None), str) else None)
     return None
-
-
-def _is_generator(frame: FrameType) -> bool:
-    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
 
 
 def from_frames(error: BaseException, stream: bool) -> tuple[list[Source], Source | None]:
@@ -106,7 +98,7 @@ def from_frames(error: BaseException, stream: bool) -> tuple[list[Source], Sourc
             continue
         if stream and (shard := shard_in(frame.f_code, frame.f_locals)):
             return [shard], shard
-        if stream and _is_generator(frame):
+        if stream and frame.f_code.co_flags & inspect.CO_GENERATOR:
             if keyed := generators.keyed_sources(frame.f_locals):
                 return keyed, keyed[0] if len(keyed) == 1 else None
             if generators.buffers(frame.f_locals):
@@ -137,10 +129,8 @@ def particular(bad: Trace, goods: Sequence[Trace]) -> tuple[list[Source], bool]:
     common = set.intersection(*theirs) if theirs else set()
     seen_by_all = set.intersection(*(set(good.seen) for good in goods)) if goods else set()
     read_paths = {os.path.abspath(source.path) for source in ours}
-    named = [
-        s for s in sources.narrowest(bad.seen) if s not in seen_by_all and os.path.abspath(s.path) not in read_paths
-    ]
-    named = [] if bad.listed else named
+    seen = [] if bad.listed else sources.narrowest(bad.seen)
+    named = [source for source in seen if source not in seen_by_all and os.path.abspath(source.path) not in read_paths]
     if own := [source for source in ours if source not in common]:
         # If only labels were seen to be read, the array may have come from a file that was read in C.
         unseen = bad.error is None and all(read.look is None or is_label(read.source) for read in bad.reads)

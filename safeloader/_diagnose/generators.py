@@ -23,10 +23,6 @@ from .sources import Source
 _SCALARS = (str, int, float, os.PathLike)
 
 
-def _names(instruction: dis.Instruction) -> tuple[str, ...]:
-    return instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-
-
 @functools.lru_cache(maxsize=64)
 def _current_names(code: CodeType) -> frozenset[str] | None:
     """The arguments, and what is assigned in a loop that yields. None if a value is held over for the next turn."""
@@ -42,7 +38,7 @@ def _current_names(code: CodeType) -> frozenset[str] | None:
         if step.opname.startswith(("STORE_FAST", "STORE_DEREF")) and any(a <= step.offset <= b for a, b in loops):
             if before.opname.startswith("LOAD_FAST") and step.offset > yields[0]:
                 return None
-            names.update(_names(step))
+            names.update(step.argval if isinstance(step.argval, tuple) else [step.argval])
     return frozenset(names)
 
 

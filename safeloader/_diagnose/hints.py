@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .._core.datasets import holdings, length
@@ -14,6 +13,9 @@ from .._schema.values import as_numpy
 from .patterns import Tail
 from .sources import frames_of
 
+Shape = tuple[int, ...]
+Wanted = tuple[int | str, ...]  # a name stands for any size
+
 
 class Case(NamedTuple):
     fault: Fault
@@ -22,62 +24,44 @@ class Case(NamedTuple):
     sample: Any  # or None
     batch_size: int | None
 
-    @property
-    def shapes(self) -> tuple[tuple[int, ...], tuple[int | str, ...]] | None:
-        """The shape that a field has and the one that it should have."""
-        got, wanted = self.fault.got, self.fault.wanted_shape
-        if self.fault.aspect != "shape" or got is None or got.shape is None or wanted is None or "..." in wanted:
-            return None
-        return got.shape, wanted
 
-
-def _fits(shape: Sequence[int], wanted: Sequence[int | str]) -> bool:
+def _fits(shape: Shape, wanted: Wanted) -> bool:
     return len(shape) == len(wanted) and all(isinstance(want, str) or want == size for size, want in zip(shape, wanted))
 
 
-def _batch_axis_in_schema(case: Case) -> str | None:
-    if case.shapes is None or case.fault.finding.check != "schema":
-        return None
-    got, wanted = case.shapes
+def _batch_axis_in_schema(case: Case, got: Shape, wanted: Wanted) -> str | None:
     batch = wanted[:1] in (("B",), ("N",), ("batch",), ("batch_size",)) or (wanted[:1] == (case.batch_size,) != (1,))
-    if batch and _fits(got, wanted[1:]):
+    if case.fault.finding.check == "schema" and batch and _fits(got, wanted[1:]):
         return f'a schema describes one sample, without the batch axis: write "{shape_text(wanted[1:])}"'
     return None
 
 
-def _window_off_the_end(case: Case) -> str | None:
+def _window_off_the_end(case: Case, got: Shape, wanted: Wanted) -> str | None:
     """A window that starts at its index and ends with the data: its index and its rows add up to `__len__`."""
-    if case.shapes is None or type(case.key) is not int or len(case.shapes[0]) != len(case.shapes[1]):
+    if type(case.key) is not int or len(got) != len(wanted):
         return None
-    short = [(size, want) for size, want in zip(*case.shapes) if isinstance(want, int) and size != want]
+    short = [(size, want) for size, want in zip(got, wanted) if isinstance(want, int) and size != want]
     claimed = length(case.dataset)
     if len(short) != 1 or not claimed or not 1 < short[0][0] == claimed - case.key < short[0][1] < claimed:
         return None
     return Tail(claimed - short[0][1] + 1, claimed, short[0][1]).advice(case.dataset)
 
 
-def _missing_channel(case: Case) -> str | None:
-    if case.shapes is None:
-        return None
-    got, wanted = case.shapes
+def _missing_channel(case: Case, got: Shape, wanted: Wanted) -> str | None:
     if got and wanted[:1] in ((1,), ("C",), ("_",), ("channels",)) and _fits(got, wanted[1:]):
         return "the channel axis is missing: return x[None] (or x.unsqueeze(0)) from __getitem__, and use in_channels=1"
     return None
 
 
-def _channels_last(case: Case) -> str | None:
-    if case.shapes is None:
-        return None
-    got, wanted = case.shapes
+def _channels_last(case: Case, got: Shape, wanted: Wanted) -> str | None:
     if len(got) == 3 and wanted[:1] == got[-1:] and got[-1] <= 4 and _fits((got[-1], *got[:-1]), wanted):
         return "the channels are last: return x.permute(2, 0, 1) for a tensor, or x.transpose(2, 0, 1) for an array"
     return None
 
 
-def _colours(case: Case) -> str | None:
-    if case.shapes is None or len(case.shapes[1]) != 3:
+def _colours(case: Case, got: Shape, wanted: Wanted) -> str | None:
+    if len(wanted) != 3:
         return None
-    got, wanted = case.shapes
     for order in (1, -1):  # channels first, then last
         shape, usual = got[::order], wanted[::order]
         channels = 1 if _fits(shape, usual[1:]) else shape[0] if shape and _fits(shape[1:], usual[1:]) else None
@@ -121,7 +105,7 @@ def _object_array(case: Case) -> str | None:
 
 def _dtype(case: Case) -> str | None:
     expected = case.fault.wanted_dtype
-    if expected is None or _object_array(case):
+    if expected is None:
         return None
     dtype = {"float": "float32", "int": "int64", "complex": "complex64"}.get(expected, expected)
     return f'cast it in __getitem__: x.to(torch.{dtype}) for a tensor, np.asarray(x, dtype="{dtype}") otherwise'
@@ -137,13 +121,8 @@ def _none(case: Case) -> str | None:
 
 def _unknown_object(case: Case) -> str | None:
     got = case.fault.got
-    if (
-        case.fault.finding.check == "collate"
-        and case.fault.aspect == "type"
-        and got
-        and got.kind not in ("None", "image", "ndarray")
-        and got.keys is None
-    ):
+    is_unknown = got and got.kind not in ("None", "image", "ndarray") and got.keys is None
+    if case.fault.finding.check == "collate" and case.fault.aspect == "type" and is_unknown:
         return "convert it to a tensor, number or string in __getitem__, or pass a collate_fn that handles it"
     return None
 
@@ -177,12 +156,9 @@ def _filtered_table(case: Case) -> str | None:
     return None
 
 
-_HINTS: tuple[Callable[[Case], str | None], ...] = (
-    _batch_axis_in_schema,
-    _missing_channel,
-    _channels_last,
-    _colours,
-    _window_off_the_end,
+# The first that fits is given. Those of a shape get the one that a field has and the one that it should have.
+_SHAPE_HINTS = (_batch_axis_in_schema, _missing_channel, _channels_last, _colours, _window_off_the_end)
+_HINTS = (
     _not_a_tensor_yet,
     _unscaled_pixels,
     _negative_stride,
@@ -197,4 +173,9 @@ _HINTS: tuple[Callable[[Case], str | None], ...] = (
 
 
 def hint_for(case: Case) -> str | None:
+    got, wanted = case.fault.got and case.fault.got.shape, case.fault.wanted_shape
+    if case.fault.aspect == "shape" and got is not None and wanted is not None and "..." not in wanted:
+        for shape_hint in _SHAPE_HINTS:
+            if line := shape_hint(case, got, wanted):
+                return line
     return next(filter(None, (hint(case) for hint in _HINTS)), None)

@@ -52,7 +52,7 @@ def explain_exception(fault: Fault, source: Source | None, bad: Trace, goods: Se
         if fault.finding.origin is None:
             fault.amend(origin=already)
         elif step is None or look != step.before:
-            fault.amend(details=(*fault.finding.details, already))
+            fault.add_detail(already)
 
 
 def _chain_behind(fault: Fault, bad: Trace, goods: Sequence[Trace]) -> list[Step]:

@@ -97,5 +97,5 @@ def _conclude(fault: Fault, messages: Sequence[tuple[str, Any]], finished: bool)
         fault.amend(origin="not reproduced when loaded again, so the sample may be innocent", blame="nothing")
     else:
         reading = given and fault.finding.file is not None and sources.same_file(fault.finding.file, given[-1].path)
-        shared = any(read.source.path == fault.finding.file for good in goods for read in good.reads)
+        shared = any(fault.finding.file in good.paths for good in goods)
         fault.amend(blame="file" if reading and not shared else "sample")

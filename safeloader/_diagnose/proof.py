@@ -57,10 +57,8 @@ def undecodable(error: BaseException | None, read: Sequence[Source] = ()) -> Sou
     contents = [data for values in given for value in values if (data := _contents_of(value)) is not None]
     for source in read if contents else ():
         with contextlib.suppress(OSError):
-            if (
-                os.path.getsize(source.path) in map(len, contents)
-                and pathlib.Path(source.path).read_bytes() in contents
-            ):
+            has_the_size = os.path.getsize(source.path) in map(len, contents)
+            if has_the_size and pathlib.Path(source.path).read_bytes() in contents:
                 return source
     return None
 
@@ -78,7 +76,11 @@ def _contents_of(value: Any) -> bytes | None:
     return value.encode(errors="replace") if isinstance(value, str) else value if isinstance(value, bytes) else None
 
 
-def is_proof(fault: Fault, culprit: Source, bad: Trace) -> bool:
+def is_proof(fault: Fault, culprit: Source, dataset: Any, bad: Trace, goods: Sequence[Trace]) -> bool:
+    return _lies_in_the_file(fault, culprit, bad) and not _serves_others(dataset, bad.key, culprit, goods)
+
+
+def _lies_in_the_file(fault: Fault, culprit: Source, bad: Trace) -> bool:
     """False where the way in which a sound file is read explains the fault as well."""
     if bad.error is not None and decoding_frames(bad.error):
         texts = [error_text(link) for link in causes_of(bad.error)]
@@ -114,18 +116,16 @@ def drawn_at_random(dataset: Any, goods: Sequence[Trace]) -> set[str]:
     """The folders from which one and the same good sample reads other files when it is loaded again."""
     folders: set[str] = set()
     for good in goods:
-        first = {read.source.path for read in good.reads}
-        for _ in range(2 if len(first) > 1 else 0):
-            again = {read.source.path for read in trace_of(dataset, good.key).reads}
-            folders |= set(map(os.path.dirname, first - again)) & set(map(os.path.dirname, again - first))
+        for _ in range(2 if len(good.paths) > 1 else 0):
+            again = trace_of(dataset, good.key).paths
+            folders |= set(map(os.path.dirname, good.paths - again)) & set(map(os.path.dirname, again - good.paths))
     return folders
 
 
-def serves_others(dataset: Any, key: Any, source: Source, goods: Sequence[Trace]) -> bool:
+def _serves_others(dataset: Any, key: Any, source: Source, goods: Sequence[Trace]) -> bool:
     """True if a good sample reads the same file or member, as in a shard, which must then not be removed."""
-    neighbours = (
-        [other for other in (key - 1, key + 1) if 0 <= other < (length(dataset) or 0)] if type(key) is int else []
-    )
+    beside = (key - 1, key + 1) if type(key) is int else ()
+    neighbours = [other for other in beside if 0 <= other < (length(dataset) or 0)]
     traces = [*goods, *(trace_of(dataset, other) for other in neighbours)]
     reads = (read.source for trace in traces if trace.error is None for read in reads_of(trace))
     return any(same_file(read.path, source.path) and source.member in (None, read.member) for read in reads)

@@ -7,6 +7,7 @@ import io
 import os
 import sys
 import tarfile
+import traceback
 import zipfile
 from collections.abc import Iterable
 from types import FrameType
@@ -137,10 +138,8 @@ def frames_of(error: BaseException) -> list[FrameType]:
     frames: list[FrameType] = []
     link: BaseException | None = error
     for _ in range(16):
-        trace = link.__traceback__ if link else None
-        while trace is not None:
-            if not is_ours(trace.tb_frame.f_code.co_filename):
-                frames.append(trace.tb_frame)
-            trace = trace.tb_next
-        link = link.__cause__ if link else None
+        if link is None:
+            break
+        frames += [frame for frame, _ in traceback.walk_tb(link.__traceback__) if not is_ours(frame.f_code.co_filename)]
+        link = link.__cause__
     return frames[::-1][:100]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import inspect
 import os
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from .._core.foreign import may_fail
 from .._workers.batch import Variables
 from . import generators
 from .sources import Source
-from .tables import builder_behind, shard_in
+from .tables import builder_behind, held_by, shard_in
 
 _DEEPEST = 12
 
@@ -22,10 +21,7 @@ def generators_in(iterator: Any) -> list[Any]:
     chain: list[Any] = []
     while inspect.isgenerator(iterator) and iterator.gi_frame is not None and len(chain) < _DEEPEST:
         chain.append(iterator)
-        # The generator that a `for` loop draws from is on the frame's stack, where only the collector can see it.
-        held = gc.get_referents(iterator)
-        held += [item for frame in held if inspect.isframe(frame) for item in gc.get_referents(frame)]
-        inner = {id(item): item for item in held if inspect.isgenerator(item) and item.gi_frame is not None}
+        inner = {id(item): item for item in held_by(iterator) if inspect.isgenerator(item) and item.gi_frame}
         iterator = inner.popitem()[1] if len(inner) == 1 else None
     return chain
 
@@ -41,10 +37,8 @@ class Provenance:
         return self._generator is not None
 
     def _find(self) -> Any:
-        if (
-            inspect.isgenerator(self._iterator)
-            and f"datasets{os.sep}iterable_dataset" in self._iterator.gi_code.co_filename
-        ):
+        filename = self._iterator.gi_code.co_filename if inspect.isgenerator(self._iterator) else ""
+        if f"datasets{os.sep}iterable_dataset" in filename:
             return builder_behind(self._iterator)
         for generator in generators_in(self._iterator):
             values = dict(generator.gi_frame.f_locals)

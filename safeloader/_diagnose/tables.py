@@ -13,22 +13,8 @@ from .._core.datasets import is_table
 from .._core.text import cut
 from .sources import Source
 
-_TELLING = (
-    "id",
-    "idx",
-    "uid",
-    "doc_id",
-    "key",
-    "url",
-    "path",
-    "file",
-    "title",
-    "text",
-    "sentence",
-    "question",
-    "prompt",
-)
-
+_NAMING = ("id", "idx", "uid", "doc_id", "key", "url", "path", "file")
+_TELLING = (*_NAMING, "title", "text", "sentence", "question", "prompt")  # columns by which a user knows a row
 _DEEPEST = 20
 _ROW_BY_ROW = ("IterableDataset", "Formatted", "Rebatched", "ArrowExamples", "Examples", "Mapped", "Filtered", "Select")
 
@@ -38,6 +24,12 @@ def shard_in(code: CodeType, values: Mapping[str, Any]) -> Source | None:
     is_a_builder = code.co_name in ("_generate_tables", "_generate_examples") and "packaged_modules" in code.co_filename
     file = values.get("file") if is_a_builder else None
     return Source(str(file).rpartition("::")[2]) if isinstance(file, str) else None
+
+
+def held_by(iterator: Any) -> list[Any]:
+    """The iterator that a generator's `for` loop draws from is on its stack, where only the collector can see it."""
+    held = gc.get_referents(iterator)
+    return held + [item for frame in held if inspect.isframe(frame) for item in gc.get_referents(frame)]
 
 
 def builder_behind(iterator: Any, depth: int = 0) -> Any:
@@ -52,8 +44,7 @@ def builder_behind(iterator: Any, depth: int = 0) -> Any:
             return None
     elif type(iterator) not in (itertools.islice, enumerate):
         return None
-    held = gc.get_referents(iterator) if depth < _DEEPEST else []
-    held += [item for each in held if inspect.isframe(each) for item in gc.get_referents(each)]
+    held = held_by(iterator) if depth < _DEEPEST else []
     return next(filter(None, (builder_behind(each, depth + 1) for each in held)), None)
 
 
@@ -64,14 +55,10 @@ def excerpt(dataset: Any, key: Any, sample: Any) -> str | None:
     row = dict(sample) if isinstance(sample, dict) else {}
     if is_table(dataset) and type(key) is int and 0 <= key < len(dataset):
         place = key if dataset._indices is None else dataset._indices.column(0)[key].as_py()
-        names = [
-            field.name for field in dataset.data.schema if field.name in _TELLING or "string" in str(field.type)[:12]
-        ]
+        names = [each.name for each in dataset.data.schema if each.name in _TELLING or "string" in str(each.type)[:12]]
         row = {name: dataset.data.column(name)[place].as_py() for name in names[:12]}
     telling = [name for name in _TELLING if isinstance(row.get(name), (str, int))]
     telling += [name for name, value in row.items() if isinstance(value, str) and name not in telling]
-    cells = [
-        f"{name}={cut(row[name], 60)!r}" if isinstance(row[name], str) else f"{name}={row[name]}"
-        for name in telling[:2]
-    ]
+    shown = {name: repr(cut(row[name], 60)) if isinstance(row[name], str) else row[name] for name in telling[:2]}
+    cells = [f"{name}={value}" for name, value in shown.items()]
     return f"the row has {', '.join(cells)}" if cells else None

@@ -59,6 +59,14 @@ class Trace:
     sample: Any = None
     error: BaseException | None = None
 
+    @property
+    def sources(self) -> set[Source]:
+        return {read.source for read in self.reads}
+
+    @property
+    def paths(self) -> set[str]:
+        return {read.source.path for read in self.reads}
+
 
 _active = threading.local()
 
@@ -153,11 +161,10 @@ class Tracer:
     def _call(self, frame: FrameType) -> None:
         code, caller = frame.f_code, frame.f_back
         assert caller is not None
+        is_package = not is_users(code.co_filename) and not is_standard(code.co_filename)
         if code.co_name in ("__getitem__", "open", "extractfile") and (source := _container_read(frame)):
             self.read(source, frame)
-        elif (
-            is_users(caller.f_code.co_filename) and not is_users(code.co_filename) and not is_standard(code.co_filename)
-        ):
+        elif is_package and is_users(caller.f_code.co_filename):
             # A package that is handed the name of a file reads it, though perhaps in C.
             for value in sources.arguments(frame):
                 if path := sources.existing(value):
@@ -168,11 +175,7 @@ class Tracer:
             place = chains.current_place(*self._chains[-1])
             if place is not None and chains.runs(frame, place.step):
                 self._begin(frame, place)
-        elif (
-            caller.f_code.co_name in _GETTERS
-            and not self._running
-            and code.co_name in ("__call__", "_wrapped_call_impl")
-        ):
+        elif caller.f_code.co_name in _GETTERS and not self._running and code.co_name in chains.CALLS:
             step = frame.f_locals.get("self")
             if not chains.is_chain(step):
                 self._started += 1
@@ -241,7 +244,7 @@ class Tracer:
             elif id(owner) in self._sought:
                 self._sought.discard(id(owner))
                 self.read(Source(source.path, f"byte {owner.tell()}"), frame)  # type: ignore[union-attr]
-            elif all(read.source.path != source.path for read in self.trace.reads):
+            elif source.path not in self.trace.paths:
                 self.read(source, frame)
 
 

@@ -16,19 +16,19 @@ from .._core.exceptions import SHARED_MEMORY
 from .._core.faults import Fault
 from .._core.findings import Finding, names_a_sample
 from .._core.text import brief
-from .._diagnose import postmortem
-from .._diagnose.files import name_files
-from .._diagnose.sources import Source, existing
 from .._workers.compat import pose_as_worker
 from .._workers.status import COLLATING, IDLE, LOADING, LOADING_BULK, STARTING, StatusTable
+from . import postmortem
 from .advice import SCAN_DATASET, conclude
 from .culprit import identify
-from .files import reads_in_c
+from .files import name_files, reads_in_c
+from .sources import Source, existing
 
 _MEMORY = (
     "SIGKILL usually comes from the out-of-memory killer or a job's memory limit (see dmesg): "
     "lower num_workers, prefetch_factor or batch_size, or ask for more memory"
 )
+_STUCK = "look at this line for an endless loop, a lock taken before the fork, or a read that never returns"
 
 
 def ending(exit_code: int) -> str:
@@ -78,18 +78,15 @@ class WorkerWatch:
 
     def stall(self, worker: int, pid: int, waited: float, moving: bool) -> Finding:
         """If the worker is `moving` from sample to sample, the batch is just slow. A stall is never replayed."""
-        ready = self.table.status(worker).activity().stage != STARTING
-        fault = Fault(
-            Finding("worker-stalled", worker=worker, at=self.table.status(worker).last_line(ask=pid) if ready else None)
-        )
+        status = self.table.status(worker)
+        at = status.last_line(ask=pid) if status.activity().stage != STARTING else None
+        fault = Fault(Finding("worker-stalled", worker=worker, at=at))
         event = f"worker {worker} had not answered for {waited:.3g} s"
         if moving:
             fault.amend(problem=f"{event}; it is still moving from sample to sample, so no one sample is at fault")
             fault.advise("loading is slow: allow a longer timeout, or use smaller batches or faster storage")
         else:
-            fault.advise(
-                "look at this line for an endless loop, a lock taken before the fork, or a read that never returns"
-            )
+            fault.advise(_STUCK)
             self._describe(fault, worker, event, None)
             conclude(fault)
         return fault.finding
@@ -102,21 +99,7 @@ class WorkerWatch:
         if stage == LOADING and (self.stream or (keys and entry < len(keys))):
             fault.amend(problem=f"was loading when {event}", position=entry if self.stream else None)
             if keys:
-                identify(fault, self.dataset, keys[entry])
-                replayed = False
-                if known_good is not None:
-                    goods = [*keys[:entry][-1:], *known_good[:1], *keys[: max(entry - 1, 0)]]
-                    goods = [key for key in goods if key != keys[entry]]
-                    replayed = postmortem.examine(fault, self.dataset, keys[entry], goods, lambda: self._pose(worker))
-                if not replayed and fault.finding.file is None:
-                    # The first samples of a worker also open the files that all samples share.
-                    opened = [Source(path) for path in status.opened() if existing(path)]
-                    if (entry or status.activity().serial > 1) and not reads_in_c(
-                        innermost(self.dataset, keys[entry])[0]
-                    ):
-                        name_files(fault, opened, None, "opened")
-                    else:
-                        fault.amend(files=tuple(source.path for source in opened[:3]))
+                self._find_file(fault, worker, keys, entry, known_good)
             return
         batch = f"samples {brief(keys)}" if keys else "a batch"
         doing = {
@@ -131,6 +114,24 @@ class WorkerWatch:
             fault.amend(at=None)
         if stage == LOADING_BULK:
             fault.advise("safeloader.scan(loader) loads these one at a time, and names the one at fault")
+
+    def _find_file(
+        self, fault: Fault, worker: int, keys: list[Any], entry: int, known_good: Sequence[Any] | None
+    ) -> None:
+        key, status = keys[entry], self.table.status(worker)
+        identify(fault, self.dataset, key)
+        if known_good is not None:
+            goods = [*keys[:entry][-1:], *known_good[:1], *keys[: max(entry - 1, 0)]]
+            goods = [other for other in goods if other != key]
+            if postmortem.examine(fault, self.dataset, key, goods, lambda: self._pose(worker)):
+                return
+        if fault.finding.file is None:
+            opened = [Source(path) for path in status.opened() if existing(path)]
+            # The first samples of a worker also open the files that all samples share.
+            if (entry or status.activity().serial > 1) and not reads_in_c(innermost(self.dataset, key)[0]):
+                name_files(fault, opened, None, "opened")
+            else:
+                fault.amend(files=tuple(source.path for source in opened[:3]))
 
     def _pose(self, worker: int) -> None:
         pose_as_worker(self.dataset, worker, self.workers, seed=worker)
