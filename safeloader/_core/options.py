@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import math
-import numbers
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -15,10 +14,9 @@ from .findings import Action, Finding, amend
 from .text import brief
 
 MODES = ("strict", "warn", "off")
-POLICIES = ("raise", "replace", "drop")
+POLICIES: dict[str, Action] = {"raise": "raised", "replace": "replaced", "drop": "dropped"}
 LEFT_OUT = ("replaced", "dropped")
 
-_ACTIONS: dict[str, Action] = {"raise": "raised", "replace": "replaced", "drop": "dropped"}
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 _FREE_ERRORS = 10
 
@@ -28,7 +26,7 @@ def suggestion(word: Any, known: Iterable[str]) -> str:
     return f"; did you mean {close[0]!r}?" if close else ""
 
 
-def _choice(name: str, value: Any, known: Sequence[str]) -> str:
+def read_choice(name: str, value: Any, known: Sequence[str]) -> str:
     if isinstance(value, str) and (word := value.strip().lower()) in known:
         return word
     raise ValueError(f"{name} is {brief(value)}, but must be one of {', '.join(map(repr, known))}")
@@ -36,8 +34,8 @@ def _choice(name: str, value: Any, known: Sequence[str]) -> str:
 
 def read_mode(mode: str | None) -> str:
     if mode is not None:
-        return _choice("mode", mode, MODES)
-    return _choice("SAFELOADER_MODE", os.environ.get("SAFELOADER_MODE", "").strip() or "strict", MODES)
+        return read_choice("mode", mode, MODES)
+    return read_choice("SAFELOADER_MODE", os.environ.get("SAFELOADER_MODE", "").strip() or "strict", MODES)
 
 
 def read_replay(replay: Any) -> bool | None:
@@ -45,7 +43,7 @@ def read_replay(replay: Any) -> bool | None:
         raise ValueError(f"replay is {brief(replay)}, but must be True, False or None")
     if replay is not None or not (text := os.environ.get("SAFELOADER_REPLAY", "").strip()):
         return replay
-    return _SWITCH[_choice("SAFELOADER_REPLAY", text, list(_SWITCH))]
+    return _SWITCH[read_choice("SAFELOADER_REPLAY", text, list(_SWITCH))]
 
 
 def read_log_path() -> str | None:
@@ -53,48 +51,8 @@ def read_log_path() -> str | None:
     return os.path.abspath(os.path.expanduser(path)) if path else None
 
 
-def read_source(source: Any) -> Callable[[Any], Any] | None:
-    if source is None or callable(source):
-        return source  # type: ignore[no-any-return]
-    raise TypeError(f"source must be a function from index to path, such as lambda i: paths[i]; got {brief(source)}")
-
-
-def read_validate(validate: Any) -> Callable[[Any], Any] | None:
-    if validate is None or callable(validate):
-        return validate  # type: ignore[no-any-return]
-    raise TypeError(
-        f"validate must be a function that takes a sample, and returns False for a bad one; got {brief(validate)}"
-    )
-
-
-def read_on_error(on_error: Any) -> str | None:
-    return None if on_error is None else _choice("on_error", on_error, POLICIES)
-
-
-def read_retries(retries: Any) -> int:
-    if retries is None or (
-        isinstance(retries, numbers.Integral) and not isinstance(retries, bool) and int(retries) >= 0
-    ):
-        return int(retries or 0)
-    raise ValueError(f"retries is {brief(retries)}, but must be an int of at least 0")
-
-
 def read_debug() -> bool:
     return _SWITCH.get(os.environ.get("SAFELOADER_DEBUG", "").strip().lower(), False)
-
-
-def read_max_errors(bound: Any) -> int | float:
-    if bound is None:
-        return 0.05
-    if isinstance(bound, numbers.Real) and not isinstance(bound, bool):
-        if isinstance(bound, numbers.Integral) and int(bound) >= 0:
-            return int(bound)
-        if 0 <= float(bound) <= 1 or bound == math.inf:
-            return float(bound)
-    raise ValueError(
-        f"max_errors is {brief(bound)}, but must be a count (an int such as 100), "
-        "a share (a float from 0 to 1 such as 0.05) or math.inf"
-    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,7 +87,7 @@ class Options:
     @property
     def rescue(self) -> Action:
         """What happens to a sample that would have crashed the stock loader."""
-        return _ACTIONS[self.on_error or ("replace" if self.mode == "warn" else "raise")]
+        return POLICIES[self.on_error or ("replace" if self.mode == "warn" else "raise")]
 
     def action(self, fault: Fault) -> Action:
         """The one place that decides what a fault leads to."""
@@ -137,9 +95,8 @@ class Options:
             return "raised"
         # Only the main process can confirm a drift, and by then its batch has been made.
         enforced = fault.finding.check in self.enforce and fault.finding.check != "drift"
-        if (fault.finding.level == "warning" and not enforced) or (
-            fault.deliverable and self.mode == "warn" and not self.on_error
-        ):
+        is_a_warning = fault.finding.level == "warning" and not enforced
+        if is_a_warning or (fault.deliverable and self.mode == "warn" and not self.on_error):
             return "delivered"
         # Nothing may be left out unless it is both known and reported.
         if fault.entry is None or fault.finding.check in self.ignore:
