@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from .._checks.mismatch import Disagreement, odd_samples, variable_field
-from .._checks.samples import uncollatable
 from .._core.census import Census, comparable, expected
 from .._core.exceptions import PAGE_FILE, SHARED_MEMORY, machine_advice
 from .._core.faults import Fault
@@ -18,7 +17,8 @@ from .._core.findings import Finding
 from .._core.frames import line_of
 from .._core.text import error_text
 from .._workers.transport import Unsendable, pickling_error
-from .mismatch import difference
+from .mismatch import Disagreement, difference, odd_samples, variable_field
+from .samples import uncollatable
 
 _MOST_LEFT_OUT_SINGLY = _MOST_FULL_BATCHES = 64  # each of these tries collates a whole batch
 
@@ -48,8 +48,7 @@ def _contrast(faults: Sequence[Fault], layouts: Mapping[int, Layout]) -> None:
     for fault in faults:
         for path, got in layouts[fault.entry].items() if fault.entry is not None else ():
             if path in usuals and comparable(wanted := expected(got, usuals[path])) != comparable(got):
-                detail = f"{field_name(path)} {difference(path, got, wanted, 'the others').finding.problem}"
-                fault.amend(details=(*fault.finding.details, detail))
+                fault.add_detail(f"{field_name(path)} {difference(path, got, wanted, 'the others').finding.problem}")
                 break
 
 
@@ -67,27 +66,26 @@ class CollateBisector:
 
     def culprits(self) -> list[Fault]:
         """Faults of single samples, or else one fault of the batch."""
-        if not machine_advice(self._cause):
-            layouts = layouts_of(self.samples, lazy_too=self.name is None)
-            if isinstance(self.error, Unsendable):
-                found = self._alone()
-            elif self.name is None:
-                found = self._uncollatable(layouts) or self._odd(layouts) or self._alone()
-            else:
-                found = self._alone() or self._odd(layouts, surely=True) or self._outsiders() or self._in_the_way()
-                found = found or self._odd(layouts)
-            for fault in found:
-                fault.deliverable, fault.error = False, fault.error or self._cause
-                fault.amend(level="error")
-            if self.name is not None:
-                _contrast([fault for fault in found if fault.got is None], layouts)
-            kept = {id(fault.error) for fault in found}
-            while self._retries:  # their tracebacks lead back here, and would keep the samples until a collection
-                if id(retry := self._retries.pop()) not in kept:
-                    retry.__traceback__ = None
-            if found:
-                return found
-        return [self.of_the_batch()]
+        if machine_advice(self._cause):
+            return [self.of_the_batch()]
+        layouts = layouts_of(self.samples, lazy_too=self.name is None)
+        if isinstance(self.error, Unsendable):
+            found = self._alone()
+        elif self.name is None:
+            found = self._uncollatable(layouts) or self._odd(layouts) or self._alone()
+        else:
+            found = self._alone() or self._odd(layouts, surely=True) or self._outsiders() or self._in_the_way()
+            found = found or self._odd(layouts)
+        for fault in found:
+            fault.deliverable, fault.error = False, fault.error or self._cause
+            fault.amend(level="error")
+        if self.name is not None:
+            _contrast([fault for fault in found if fault.got is None], layouts)
+        kept = {id(fault.error) for fault in found}
+        while self._retries:  # their tracebacks lead back here, and would keep the samples until a collection
+            if id(retry := self._retries.pop()) not in kept:
+                retry.__traceback__ = None
+        return found or [self.of_the_batch()]
 
     @property
     def _cause(self) -> BaseException:
@@ -118,11 +116,9 @@ class CollateBisector:
         finding = Finding("transfer", problem, cause=type(error).__name__, help=(advice,))
         fault = Fault(finding, error=error, entry=entry, deliverable=False)
         if entry is not None:
-            try:
+            with contextlib.suppress(TooDeep):
                 paths = [path for path, value in leaves(self.samples[entry]) if pickling_error(value)]
                 fault.amend(field=field_name(paths[0]) if paths else None)
-            except TooDeep:
-                pass
         return fault
 
     def _failure(self, entries: Sequence[int]) -> Exception | None:
@@ -146,9 +142,7 @@ class CollateBisector:
 
     def _odd(self, layouts: Mapping[int, Layout], surely: bool = False) -> list[Fault]:
         """With `surely`, fields that vary are passed over: a custom collate may be there to handle them."""
-        disagreements = [
-            disagreement for disagreement in self.disagreements(layouts) if not (surely and disagreement.variable)
-        ]
+        disagreements = [each for each in self.disagreements(layouts) if not (surely and each.variable)]
         odd = [(disagreement, fault) for disagreement in disagreements for fault in odd_samples(disagreement)]
         odd_entries = {fault.entry for _, fault in odd}
         usual = [entry for entry in self.samples if entry not in odd_entries]

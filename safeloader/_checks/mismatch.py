@@ -60,11 +60,8 @@ class ShapeCensus(Census):
             usual = self._usual(path, field_types, misfits, ask)
             reference = comparable(usual) if usual else collections.Counter(plain.values()).most_common(1)[0][0]
             explained.update((entry, path) for entry, field_type in plain.items() if field_type != reference)
-            shown = next(
-                (field_types[entry] for entry, field_type in plain.items() if field_type == reference),
-                usual or reference,
-            )
-            yield Disagreement(path, field_types, shown, usual is None)
+            alike = (field_types[entry] for entry, field_type in plain.items() if field_type == reference)
+            yield Disagreement(path, field_types, next(alike, usual or reference), usual is None)
 
     def _usual(
         self, path: FieldPath, types: dict[int, FieldType], misfits: Collection[int | None], ask: AskOthers
@@ -72,14 +69,12 @@ class ShapeCensus(Census):
         fitting = {comparable(each): each for entry, each in types.items() if entry not in misfits}
         if misfits and len(fitting) == 1:
             return fitting.popitem()[1]
-        history = self.fields.get(path)
-        guess = (
-            history.settle(types.values()) if history else FieldCensus.of(types.values()).settle(types.values(), 0.74)
-        )
+        history, here = self.fields.get(path), types.values()
+        guess = history.settle(here) if history else FieldCensus.of(here).settle(here, 0.74)
         if guess is not None and history and history.count >= _SURE_HISTORY:
             return guess
         # A short history may itself come from adjacent bad files, which can also outvote the good ones in a batch.
-        others = ask(path, types, guess is None and len(set(map(comparable, types.values()))) == 2)
+        others = ask(path, types, guess is None and len(set(map(comparable, here))) == 2)
         return guess if others is None else others.usual
 
 
@@ -90,9 +85,8 @@ def difference(path: FieldPath, got: FieldType, usual: FieldType, others: str = 
     ours, theirs = got.with_type, usual.with_type
     if got.keys is not None and usual.keys is not None and got.keys != usual.keys:
         extra, missing = sorted(got.keys - usual.keys, key=str), sorted(usual.keys - got.keys, key=str)
-        parts = [f"has the extra key {brief(extra)[1:-1]}"] * bool(extra) + [
-            f"lacks the key {brief(missing)[1:-1]}"
-        ] * bool(missing)
+        clauses = {"has the extra key": extra, "lacks the key": missing}
+        parts = [f"{clause} {brief(keys)[1:-1]}" for clause, keys in clauses.items() if keys]
         fault.amend(problem=f"{' and '.join(parts)}, unlike {others}", got=ours, expected=theirs)
         fault.amend(field=field_name((*path, (missing or extra)[0])))
         fault.advise("give every sample the same keys: a collate goes by those of a batch's first sample")

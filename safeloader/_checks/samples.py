@@ -20,7 +20,7 @@ from .._core.fields import (
     read_out,
     type_of,
 )
-from .._core.findings import Finding, amend
+from .._core.findings import Finding
 from .._core.frames import line_of
 from .._core.options import Options
 from .._core.text import error_text, function_name
@@ -51,12 +51,8 @@ def transposed_lists(layout: Layout) -> list[Fault]:
     faults = []
     for path, field_type in layout.items():
         if field_type.kind == "numbers" and field_type.shape and field_type.shape[0] > LONGEST_RECORD:
-            if (
-                path
-                and layout[path[:-1]].kind == "sequence"
-                and layout.get((*path[:-1], 0)) == field_type
-                and path[-1] != 0
-            ):
+            is_a_row = path and layout[path[:-1]].kind == "sequence"
+            if is_a_row and path[-1] != 0 and layout.get((*path[:-1], 0)) == field_type:
                 continue  # a later row of the same table
             size, name = field_type.shape[0], field_name(path)
             problem = (
@@ -89,7 +85,6 @@ def uncollatable(sample: Any, lazy_too: bool = False) -> Fault | None:
 
 def refused(path: FieldPath, got: FieldType) -> Fault:
     problem = f"{'holds' if path else 'is'} {got.with_type}, which the default collate cannot batch"
-    finding = Finding("collate", problem, field=field_name(path), got=got.with_type)
-    return Fault(
-        amend(finding, expected="a tensor, array, number or string"), "stride" if got.flipped else "type", path, got
-    )
+    wanted = "a tensor, array, number or string"
+    finding = Finding("collate", problem, field=field_name(path), expected=wanted, got=got.with_type)
+    return Fault(finding, "stride" if got.flipped else "type", path, got)

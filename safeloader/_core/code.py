@@ -35,9 +35,8 @@ def usage_of(*functions: Any) -> Usage:
             queue.extend((part, depth) for part in (value.func, *value.args, *value.keywords.values()))
             continue
         is_routine = type(value) in (types.FunctionType, types.MethodType, types.BuiltinFunctionType)
-        module = (
-            value.__name__ if type(value) is types.ModuleType else (value if is_routine else type(value)).__module__
-        )
+        defined = value if is_routine else type(value)
+        module = value.__name__ if type(value) is types.ModuleType else defined.__module__
         names.add(package := (module or "").partition(".")[0])
         function = value if is_routine else inspect.getattr_static(type(value), "__call__", None)
         names.update([value.__name__] if is_routine and (depth or package in _NOT_READ) else [])
@@ -49,9 +48,10 @@ def usage_of(*functions: Any) -> Usage:
         for each in codes:
             codes += [constant for constant in each.co_consts if isinstance(constant, CodeType)]
         own = {name for each in codes for name in each.co_names}
-        steps = [(step.opname, step.argval) for each in codes for step in dis.get_instructions(each)]
-        strided |= ("BUILD_SLICE", 3) in steps or any(isinstance(arg, slice) and arg.step for _, arg in steps)
-        names |= own | {"%" for each in codes for step in dis.get_instructions(each) if _is_modulo(step)}
+        steps = [step for each in codes for step in dis.get_instructions(each)]
+        strided |= any(step.opname == "BUILD_SLICE" and step.argval == 3 for step in steps)
+        strided |= any(isinstance(step.argval, slice) and step.argval.step for step in steps)
+        names |= own | {"%" for step in steps if _is_modulo(step)}
         owner = getattr(value, "__self__", None) if is_routine else value
         helpers = [function.__globals__.get(name) for name in own]
         helpers += [inspect.getattr_static(owner, name, None) for name in own]

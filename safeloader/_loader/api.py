@@ -62,9 +62,8 @@ class CheckedLoader(DataLoader[_T_co]):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in NAMES and name not in self._foreign_names:
             # Someone else's class may have its own use for the name, and then the value is no option's.
-            with contextlib.suppress(
-                *() if type(self) is SafeDataLoader or name in self._own_names else (TypeError, ValueError)
-            ):
+            is_ours = type(self) is SafeDataLoader or name in self._own_names
+            with contextlib.nullcontext() if is_ours else contextlib.suppress(TypeError, ValueError):
                 self._set_option(name, value)
         elif name == "collate_fn":
             value = _unwrapped(value)[0]
@@ -89,19 +88,13 @@ class CheckedLoader(DataLoader[_T_co]):
         try:
             return super().__iter__()
         except (pickle.PicklingError, AttributeError, TypeError) as error:
-            parts = {
-                "dataset": self.dataset,
-                "worker_init_fn": self.worker_init_fn,
-                "validate": self._safe_options.validate,
-            }
-            checked = (
-                self.num_workers and self._safe_options.mode != "off" and "transfer" not in self._safe_options.ignore
-            )
-            if not checked or not (finding := unpicklable(error, **parts, collate_fn=_unwrapped(self.collate_fn)[0])):
+            options, collate = self._safe_options, _unwrapped(self.collate_fn)[0]
+            parts = {"dataset": self.dataset, "worker_init_fn": self.worker_init_fn, "validate": options.validate}
+            checked = self.num_workers and options.mode != "off" and "transfer" not in options.ignore
+            if not checked or not (finding := unpicklable(error, **parts, collate_fn=collate)):
                 raise
-            raise sample_error(
-                self._safe_state.journal.record([finding], self._safe_options)[0], Cause.of(error, keep_class=True)
-            ) from error
+            (finding,) = self._safe_state.journal.record([finding], options)
+            raise sample_error(finding, Cause.of(error, keep_class=True)) from error
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_safe_state", "_ahead_of")}
@@ -165,12 +158,11 @@ class SafeDataLoader(CheckedLoader[_T_co]):
             ignore = tuple(ignore)
         if isinstance(enforce, Iterator):
             enforce = tuple(enforce)
-        given = dict(
-            zip(NAMES, (schema, mode, on_error, max_errors, source, ignore, replay, validate, enforce, retries))
-        )
+        values = schema, mode, on_error, max_errors, source, ignore, replay, validate, enforce, retries
+        given = dict(zip(NAMES, values))
         earlier = _unwrapped(collate_fn)[1]
-        inherited = earlier.options if earlier else None
-        self._safe_options, self._safe_state = start_log(read_options(given, inherited)), _state_for(dataset, earlier)
+        self._safe_options = start_log(read_options(given, earlier.options if earlier else None))
+        self._safe_state = _state_for(dataset, earlier)
         # Lightning rebuilds a loader from its attributes. A default must not hide a subclass's `validate` method.
         stated = {name: value for name, value in given.items() if name in self._own_names or value not in (None, ())}
         vars(self).update(stated, mode=self._safe_options.mode)
@@ -258,8 +250,7 @@ def safe_collate(collate_fn: Callable[[Any], Any] | None = None, **options: Any)
     if collate_fn is not None and not callable(collate_fn):
         raise TypeError("safe_collate takes a collate function: write safe_collate() or safe_collate(pad, schema=...)")
     collate, earlier = _unwrapped(collate_fn)
-    inherited = earlier.options if earlier else None
-    parsed = start_log(read_options(options, inherited))
+    parsed = start_log(read_options(options, earlier.options if earlier else None))
     if parsed.mode == "off":
         return collate if collate is not None else _as_torch_would
     return CheckedCollate(collate, parsed, None, earlier.findings if earlier else [])

@@ -22,27 +22,19 @@ def explain(context: FetchContext, batch: LoadedBatch, stuck: bool = False) -> l
         substitute = fault.finding.substitute if action == "replaced" else None
         if fault.finding.check in options.enforce:
             fault.amend(level="error")
-        fault.amend(
-            action=action, worker=fault.finding.worker if fault.is_settled else context.worker, substitute=substitute
-        )
-        about_the_batch = fault.finding.level == "error" or fault.finding.check == "non-finite"
-        if (
-            fault.entry is None
-            and batch.keys
-            and about_the_batch
-            and fault.finding.check not in ("mismatch", "same-object")
-        ):
-            fault.amend(details=(*fault.finding.details, f"the batch holds samples {brief(plain_key(batch.keys))}"))
+        worker = fault.finding.worker if fault.is_settled else context.worker
+        fault.amend(action=action, worker=worker, substitute=substitute)
+        check, is_an_error = fault.finding.check, fault.finding.level == "error"
+        about_the_batch = check == "non-finite" or (is_an_error and check not in ("mismatch", "same-object"))
+        if fault.entry is None and batch.keys and about_the_batch:
+            fault.add_detail(f"the batch holds samples {brief(plain_key(batch.keys))}")
     raises = any(fault.finding.action == "raised" for fault in faults)
     unsettled = [fault for fault in faults if not fault.is_settled]
     replays = any(fault.entry is not None for fault in unsettled) and batch.keys and context.may_replay(raises)
     context.diagnoser.diagnose(batch, unsettled, len(batch.samples), replays=bool(replays))
+    offer_replay = bool(batch.keys) and not replays and options.replay is None
     for fault in unsettled:
-        conclude(
-            fault,
-            SCAN_LOADER if context.link.is_custom else SCAN_DATASET,
-            offer_replay=bool(batch.keys) and not replays and options.replay is None,
-        )
+        conclude(fault, SCAN_LOADER if context.link.is_custom else SCAN_DATASET, offer_replay)
     for fault in batch.faults:
         if fault.error is not None and not raises:
             # It leads back to the batch, and would keep the samples until a collection.

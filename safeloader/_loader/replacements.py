@@ -19,6 +19,8 @@ from .._workers.stream import StreamReader
 _FARTHEST = 4096  # batches
 _MOST_KEYS = 1 << 18
 
+Reader = MapReader | BulkReader | StreamReader
+
 
 class _Onlooker:
     """Stands for the dataset in the copy of a sampler, which can read its attributes but not reshuffle it."""
@@ -77,13 +79,7 @@ class SamplerCopy:
 class Replacements:
     """One earlier good sample is kept. Only where there is none yet are further samples loaded."""
 
-    def __init__(
-        self,
-        reader: MapReader | BulkReader | StreamReader | None,
-        dataset: Any,
-        sampler: SamplerCopy | None,
-        batched: bool,
-    ) -> None:
+    def __init__(self, reader: Reader | None, dataset: Any, sampler: SamplerCopy | None, batched: bool) -> None:
         self._reader, self._dataset, self._sampler, self._batched = reader, dataset, sampler, batched
         self._drawn: list[list[Any]] | None = None
         self.last_good: LoadedBatch | None = None

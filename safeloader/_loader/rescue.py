@@ -97,11 +97,9 @@ class CarefulBatch:
             result.stuck = (self._options.rescue == "replaced" and self._tried_further) or not context.link.skips_empty
             return True
         context.status.set_stage(COLLATING)
-        stacked = (
-            context.stacker.stack(samples)
-            if result.stacked and (self._faults or not context.inspector.can_screen)
-            else None
-        )
+        # The passing path has already tried, unless there were faults or a check that it cannot screen for.
+        untried = self._faults or not context.inspector.can_screen
+        stacked = context.stacker.stack(samples) if result.stacked and untried else None
         if not context.default and batch.whole is None:
             # The collate may sort the list or pop from the samples, and we may need them again.
             batch.samples = [copy_containers(sample) for sample in batch.samples]
@@ -185,9 +183,7 @@ class CarefulBatch:
         found = [bisector.of_the_batch()]
         with context.boundary.around("the search for the sample that breaks the collate"):
             found = bisector.culprits() if kept and self._batch.whole is None else found
-        misfits = {
-            fault.entry: fault for fault in reversed(self._faults) if fault.finding.check in ("schema", "validate")
-        }
+        misfits = {each.entry: each for each in reversed(self._faults) if each.finding.check in ("schema", "validate")}
         for fault in found:
             if fault.entry in misfits:
                 misfits[fault.entry].deliverable = False

@@ -146,11 +146,10 @@ class RestartingIterator(SupervisedIterator):
 
     def _died(self, worker: int) -> Exception:
         self._let_the_others_finish(worker)
-        dead = self._dead()
+        dead = self._dead() or [worker]
         self._stop_workers()
-        return _WorkersLost(
-            [self._loss(each, self._diagnosis(each), self._workers[each].exitcode or 0) for each in dead or [worker]]
-        )
+        losses = [self._loss(each, self._diagnosis(each), self._workers[each].exitcode or 0) for each in dead]
+        return _WorkersLost(losses)
 
     def _loss(self, worker: int, finding: Finding, exit_code: int | None) -> Loss:
         return Loss(finding, exit_code, self._statuses[worker].activity().stage, self._statuses[worker].keys())
@@ -159,10 +158,8 @@ class RestartingIterator(SupervisedIterator):
         """One that is killed in the middle of a sample may leave a lock held, or a cache half written."""
         compat.skip_further_tasks(self._done_event)
         self._set_turns(status.NEVER)
-        self._wait_for(
-            [each for each in range(len(self._workers)) if each != lost],
-            min(_GRACE_SECONDS, self._timeout or _GRACE_SECONDS),
-        )
+        others = [each for each in range(len(self._workers)) if each != lost]
+        self._wait_for(others, min(_GRACE_SECONDS, self._timeout or _GRACE_SECONDS))
 
     def _wait_for(self, workers: list[int], seconds: float) -> None:
         deadline = time.monotonic() + seconds

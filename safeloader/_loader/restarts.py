@@ -77,40 +77,24 @@ class Restarts:
         cleared = dict.fromkeys(("index", "inner", "file", "member", "evidence", "origin"))
         advice = finding.help[:1] if loss.is_from_outside and finding.blame in (None, "nothing") else ()
         advice = tuple(line for line in advice if "scan" not in line)
-        return amend(
-            finding,
-            **cleared,
-            files=(),
-            level="warning",
-            action="delivered",
-            details=details,
-            help=advice,
-            blame="nothing",
-        )
+        finding = amend(finding, **cleared, files=(), blame="nothing")
+        return amend(finding, level="warning", action="delivered", details=details, help=advice)
 
     def giving_up(self, seen: int) -> Finding | None:
         """`seen` counts the samples that have been sent to workers in this epoch."""
         restarts, has_delivered = len(self._in_a_row), self._state.has_delivered
-        is_slow = (
-            not has_delivered and restarts >= _MOST_UNEXPLAINED and time.monotonic() - self._since > _FIRST_SECONDS
-        )
+        is_slow = restarts >= _MOST_UNEXPLAINED and time.monotonic() - self._since > _FIRST_SECONDS
+        too_many = restarts >= _MOST_IN_A_ROW if has_delivered else restarts >= _MOST_AT_FIRST or is_slow
         if self._convictions > self._options.allowed_errors(seen):
             problem = f"too many samples bring their worker down: {self._convictions:,} in this epoch"
             problem += f" (max_errors={self._options.max_errors})"
-        elif (
-            self._unexplained >= _MOST_UNEXPLAINED
-            or is_slow
-            or restarts >= (_MOST_IN_A_ROW if has_delivered else _MOST_AT_FIRST)
-        ):
+        elif too_many or self._unexplained >= _MOST_UNEXPLAINED:
             problem = f"the workers were lost {count(restarts, 'time')} in a row, with no batch in between"
         else:
             return None
-        losses = [
-            *self._unreported.values(),
-            *(each for each in self._in_a_row if each.index is None or not self._unreported),
-        ]
+        others = [each for each in self._in_a_row if each.index is None or not self._unreported]
         groups: dict[Any, list[Finding]] = collections.defaultdict(list)
-        for each in losses:
+        for each in (*self._unreported.values(), *others):
             groups[each.check, each.at, "".join(c for c in each.problem if not c.isdigit())].append(each)
         ranked = sorted(groups.values(), key=len, reverse=True)[:5]
         last = self._in_a_row[-1]

@@ -110,9 +110,8 @@ class SupervisedIterator(CheckedIterator):
     @property
     def has_lost_workers(self) -> bool:
         """True after a death has been raised, or Ctrl-C has ended the workers."""
-        return self._death is not None or (
-            self._watching and any(map(self._was_interrupted, range(len(self._workers))))
-        )
+        workers = range(len(self._workers)) if self._watching else ()
+        return self._death is not None or any(map(self._was_interrupted, workers))
 
     def _next_result(self) -> Any:
         with self._lock:
@@ -190,9 +189,8 @@ class SupervisedIterator(CheckedIterator):
         process, boundary = self._workers[worker], Boundary()
         finding = Finding("worker-died", f"worker {worker} died", worker=worker, action="raised")
         with boundary.around("the diagnosis of a dead worker"):
-            finding = self._watch.death(
-                worker, process.exitcode or 0, self._state.history.keys(self._loader_id)[1] or []
-            )
+            known_good = self._state.history.keys(self._loader_id)[1] or []
+            finding = self._watch.death(worker, process.exitcode or 0, known_good)
         if self._recorder is not None:
             self._recorder.epoch.record(boundary.take())
         return amend(finding, details=(*finding.details, _as_torch_says(process.pid, process.exitcode or 0)))
@@ -273,12 +271,8 @@ class SupervisedIterator(CheckedIterator):
         if getattr(status, "NEVER", None) is None or self._link.pid != os.getpid():  # at exit, a module may be emptied
             return
         self._set_turns(status.NEVER)
-        if (
-            self._watching
-            and not self._shutdown
-            and self._death is None
-            and (self._stalled or compat.cannot_tell_workers(self))
-        ):
+        is_running = self._watching and not self._shutdown and self._death is None
+        if is_running and (self._stalled or compat.cannot_tell_workers(self)):
             self._stop_workers()  # torch would wait five seconds for each one
         try:
             super()._shutdown_workers()  # type: ignore[misc]

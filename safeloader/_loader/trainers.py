@@ -90,6 +90,5 @@ def _place_in_the_run(loader: DataLoader[Any]) -> Start:
     fetchers = [each.get("fetcher_state") or {} for each in snapshot.get("_worker_snapshots", {}).values()]
     in_turn = workers == 1 or not any(each.get("fetcher_ended") for each in fetchers)
     shares = tuple(len(range(worker, saved, workers)) for worker in range(workers)) if in_turn else None
-    return Start(
-        state.get(EPOCH_KEY, epoch or 0), skipped + saved + state.get("_steps_since_snapshot", 0), True, shares
-    )
+    batch = skipped + saved + state.get("_steps_since_snapshot", 0)
+    return Start(state.get(EPOCH_KEY, epoch or 0), batch, resumed=True, stream_batches=shares)
