@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Reversible, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from torch import Tensor, float32, int64, strided  # a name in the torch module is slow to look up
 
 from .._core.faults import Fault, new_fault
 from .._core.fields import (
@@ -69,19 +69,23 @@ def non_finite_faults(collated: Collated) -> list[Fault]:
     return [fault for path, value in bad for fault in _made_by_the_collate(collated, path, value)]
 
 
-def is_surely_finite(value: Any) -> bool:
-    """The quick test of what a custom collate has made."""
-    cls = type(value)
-    if cls is torch.Tensor:
-        if value.dtype is torch.float32 and value.is_cpu and value.layout is torch.strided and not value.is_nested:
-            return math.isfinite(value.sum().item())
-        return value.dtype is torch.int64 or non_finite(value) is None
-    if cls is dict or cls is tuple or cls is list:
-        items = value.values() if cls is dict else value
-        return (len(items) > 8 and _WHOLE.issuperset(map(type, items))) or all(map(is_surely_finite, items))
-    return cls in _WHOLE or not any(
-        isinstance(each, np.memmap) or _is_non_finite(each) for _, each in _values_in(value)
-    )
+def are_surely_finite(values: Reversible[Any]) -> bool:
+    """The quick test of what a custom collate has made. The last is read first, as it is likeliest to be in a cache."""
+    for value in reversed(values):
+        if (cls := type(value)) is Tensor:
+            if (dtype := value.dtype) is float32 and value.is_cpu and value.layout is strided and not value.is_nested:
+                is_finite = math.isfinite(value.sum().tolist())
+            else:
+                is_finite = dtype is int64 or non_finite(value) is None
+        elif cls is dict or cls is tuple or cls is list:
+            items = value.values() if cls is dict else value
+            is_finite = (len(items) > 8 and _WHOLE.issuperset(map(type, items))) or are_surely_finite(items)
+        else:
+            held = () if cls in _WHOLE else _values_in(value)
+            is_finite = not any(isinstance(each, np.memmap) or _is_non_finite(each) for _, each in held)
+        if not is_finite:
+            return False
+    return True
 
 
 def _values_in(batch: Any) -> Iterator[tuple[FieldPath, Any]]:

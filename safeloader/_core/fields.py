@@ -220,6 +220,8 @@ def copy_containers(value: Any, arrays: bool = False, depth: int = 0) -> Any:
     if (cls is list or cls is tuple) and depth < 4:
         is_flat = len(value) > 16 and type(value[0]) in (int, float, str)
         return cls(value) if is_flat else cls([copy_containers(item, arrays, depth + 1) for item in value])
+    if isinstance(value, tuple) and hasattr(cls, "_make") and not hasattr(value, "__dict__") and depth < 4:
+        return cls._make(copy_containers(item, arrays, depth + 1) for item in value)  # a named tuple
     if arrays and (cls is np.ndarray or isinstance(value, torch.Tensor)):
         with may_fail():
             return value.copy("K") if cls is np.ndarray else value.clone()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._checks.finite import is_surely_finite
+from .._checks.finite import are_surely_finite
 from .._core.foreign import may_fail
 from .._workers.batch import MISSING, LoadedBatch
 from .._workers.transport import Unsendable
@@ -33,14 +33,17 @@ def assemble(context: FetchContext, batch: LoadedBatch) -> BatchResult:
 
 
 def _checked(context: FetchContext, batch: LoadedBatch) -> BatchResult:
-    rescuing = context.options.rescue != "raised" and batch.whole is None and batch.samples
-    ends = (
-        {entry: batch.only(entry, not context.default) for entry in dict.fromkeys((len(batch.samples) - 1, 0))}
-        if rescuing
-        else {}
-    )
+    ends = {}
+    if context.is_rescuing and batch.whole is None and batch.samples:
+        ends = {entry: batch.only(entry, not context.default) for entry in dict.fromkeys((len(batch.samples) - 1, 0))}
     batch.faults += context.inspector.of_batch(batch)
-    result = _passing(context, batch) or CarefulBatch(context, batch).run()
+    if context.default and context.stacker.has_a_handler(batch.samples):
+        context.default = False  # that handler may pad, so samples may differ
+    result = None
+    if not batch.faults and batch.whole is None and batch.samples and context.inspector.can_screen:
+        result = _stacked(context, batch) if context.default else _collated(context, batch)
+    if result is None:
+        result = CarefulBatch(context, batch).run()
     if batch.opened is not None:
         batch.opened.settle()
     for entry, single in ends.items():
@@ -49,13 +52,7 @@ def _checked(context: FetchContext, batch: LoadedBatch) -> BatchResult:
     return result
 
 
-def _passing(context: FetchContext, batch: LoadedBatch) -> BatchResult | None:
-    if context.default and context.stacker.has_a_handler(batch.samples):
-        context.default = False  # that handler may pad, so samples may differ
-    if batch.faults or batch.whole is not None or not context.inspector.can_screen:
-        return None
-    if not context.default:
-        return _passing_a_custom_collate(context, batch)
+def _stacked(context: FetchContext, batch: LoadedBatch) -> BatchResult | None:
     if (stacked := context.stacker.stack(batch.samples)) is None:
         return None
     try:
@@ -64,26 +61,25 @@ def _passing(context: FetchContext, batch: LoadedBatch) -> BatchResult | None:
         return None
 
 
-def _passing_a_custom_collate(context: FetchContext, batch: LoadedBatch) -> BatchResult | None:
-    """The collate runs once. If that goes wrong, the careful path is handed what came of it."""
-    samples, size = batch.samples, len(batch.samples)
-    if not size or (restore := context.screen(samples)) is None:
+def _collated(context: FetchContext, batch: LoadedBatch) -> BatchResult | None:
+    """A custom collate runs once. If that goes wrong, the careful path is handed what came of it."""
+    size, screen = len(batch.samples), context.screen
+    if (columns := screen.columns(batch.samples)) is None:
         return None
     try:
-        made = context.collate(samples)
+        made = context.collate(batch.samples)
     except Exception as error:
-        batch.samples = list(restore())
+        batch.samples = screen.samples(columns)
         return CarefulBatch(context, batch, Outcome(error=error)).run()
-    serialized = MISSING
+    result = None
     with may_fail():  # it may contain itself, or be unfit to send
-        if not context.checks_values or is_surely_finite(made):
-            serialized = context.serialize(made)
-    if serialized is MISSING or context.is_guarded:
-        batch.samples = list(restore())
-    if serialized is MISSING:
+        if not context.checks_values or are_surely_finite(made if type(made) is tuple else (made,)):
+            result = BatchResult(context.serialize(made), batch.keys, size, size)
+    if result is None:
+        batch.samples = screen.samples(columns)
         return CarefulBatch(context, batch, Outcome(made)).run()
-    result = BatchResult(serialized, batch.keys, size, size)
     if context.is_guarded:
+        batch.samples = screen.samples(columns)
         context.take_notes(result, batch.samples, made)
     context.diagnoser.saw_good(batch.keys)
     return result

@@ -20,7 +20,7 @@ from .._workers.status import WorkerStatus
 from . import compat
 from .assemble import assemble
 from .context import FetchContext
-from .fetch import options_in_charge
+from .fetch import running
 from .link import Link, or_torchs
 from .recorder import EpochRecorder
 from .replacements import Replacements
@@ -75,7 +75,7 @@ class CheckedCollate:
 
     def __call__(self, samples: Any) -> Any:
         """Only code that bypasses our fetcher gets here."""
-        batched, in_charge = isinstance(samples, (list, tuple)), options_in_charge()
+        batched, in_charge = isinstance(samples, (list, tuple)), running.options
         if self._direct is None or self._direct.pid != os.getpid():
             self._direct = _Direct(self.collate, self.options, self.state_for(None), batched)
         if in_charge == self.options:

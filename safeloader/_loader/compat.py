@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import _C
 from torch.utils.data import IterableDataset, dataloader
 
 _STOCK_TYPES = (torch.Tensor, np.ndarray, (np.bool_, np.number, np.object_), float, int, str, bytes)
@@ -86,7 +87,7 @@ def is_plain_iterator(iterator: Any) -> bool:
     stock: Any = type(iterator)
     unpatched = getattr(stock.__next__, "__qualname__", None) == "_BaseDataLoaderIter.__next__"
     unpatched = unpatched and not hasattr(stock.__next__, "__wrapped__") and stock.__module__ == dataloader.__name__
-    known = hasattr(iterator, "_num_yielded") and hasattr(getattr(torch._C, "_autograd", None), "_profiler_enabled")
+    known = hasattr(iterator, "_num_yielded") and hasattr(getattr(_C, "_autograd", None), "_profiler_enabled")
     return unpatched and known and hasattr(iterator, "_IterableDataset_len_called")
 
 
@@ -140,14 +141,14 @@ def has_lost_its_pinning_thread(iterator: Any) -> bool:
     return thread is not None and not iterator._shutdown and not thread.is_alive()
 
 
-def needs_stock_next(iterator: Any) -> bool:
-    """For the profiler's label, or to warn of a stream that is longer than its `__len__` says."""
+def next_unlabelled(iterator: Any, otherwise: Any) -> Any:
+    """The profiler's label alone takes a tenth of the time of a small batch.
+
+    `otherwise` stands for the stock `__next__`: for a profiler, or to warn of a stream that is longer than it says.
+    """
     promised = iterator._IterableDataset_len_called
-    return torch._C._autograd._profiler_enabled() or (promised is not None and iterator._num_yielded >= promised)
-
-
-def next_unlabelled(iterator: Any) -> Any:
-    """The label alone takes a tenth of the time of a small batch."""
+    if _C._autograd._profiler_enabled() or (promised is not None and iterator._num_yielded >= promised):
+        return otherwise
     data = iterator._next_data()
     iterator._num_yielded += 1
     return data
@@ -191,7 +192,7 @@ def _filter_the_signal_table() -> None:
 def stop_signalling(iterator: Any) -> None:
     """Take the workers out of torch's SIGCHLD table, whose handler raises wherever the program happens to be."""
     if iterator._worker_pids_set:
-        torch._C._remove_worker_pids(id(iterator))
+        _C._remove_worker_pids(id(iterator))
         iterator._worker_pids_set = False
 
 

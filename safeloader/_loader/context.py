@@ -51,6 +51,7 @@ class FetchContext:
         self.stacker = Stacker(self.options, self.pool)
         self.screen = Screen(self.options.schema)
         self.checks_values = "non-finite" not in self.options.ignore
+        self.is_rescuing = self.options.rescue != "raised"
         self.survey: Survey = []
 
     @property

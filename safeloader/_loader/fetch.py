@@ -25,7 +25,7 @@ from .._workers.attempts import Attempts
 from .._workers.batch import MISSING, LoadedBatch
 from .._workers.lookahead import SavedIterator, is_stateful
 from .._workers.readers import BulkReader, MapReader
-from .._workers.status import COLLATING, ENTRY, IDLE, INTERRUPTED, LOADING, WorkerStatus
+from .._workers.status import COLLATING, ENTRY, IDLE, INTERRUPTED, LOADING, STAGE, WorkerStatus
 from .._workers.stream import StreamReader
 from .._workers.transport import Sender
 from .assemble import assemble, passed
@@ -40,12 +40,14 @@ from .result import BatchResult, contents_of
 
 _BETWEEN_STATES = 0.02  # seconds of loading; enough to hide a snapshot of the random state, for a replay to start from
 
-_thread = threading.local()
+
+class _Running(threading.local):
+    """The fetcher that is running in this thread. A `safe_collate` inside its collate has nothing to add."""
+
+    options: Options | None = None
 
 
-def options_in_charge() -> Options | None:
-    """Those of the fetcher that is running in this thread. A `safe_collate` inside its collate has nothing to add."""
-    return getattr(_thread, "options", None)
+running = _Running()
 
 
 def make_fetcher(link: Link, dataset: Any, drop_last: bool) -> Fetcher | None:
@@ -94,7 +96,7 @@ class Fetcher:
 
     def fetch(self, keys: Any) -> Any:
         context, stage = self._context, IDLE
-        outer, _thread.options = options_in_charge(), context.options
+        outer, running.options = running.options, context.options
         try:
             result = self._result(keys)
             result.worker = context.worker
@@ -109,18 +111,18 @@ class Fetcher:
             stage = INTERRUPTED
             raise
         finally:
-            _thread.options = outer
-            context.status.set_stage(stage)
+            running.options, context.status.words[STAGE] = outer, stage
 
     def _assemble(self, batch: LoadedBatch) -> BatchResult:
         context, snapshot = self._context, None
-        batch.samples = prepared(self._link.prepare, batch.samples)
+        if self._link.prepare is not None:
+            batch.samples = self._link.prepare(batch.samples)
         if (probe := self._probe) is not None:
             self._probe = None
             with context.boundary.around("the checks between workers"):
                 snapshot = probe.snapshot(batch.samples)
                 self._probe = None if probe.done else probe
-        context.status.set_stage(COLLATING)
+        context.status.words[STAGE] = COLLATING
         with self._lock:
             result = assemble(context, batch)
         result.snapshot = snapshot
@@ -133,8 +135,8 @@ class MapFetcher(Fetcher):
     def __init__(self, link: Link, dataset: Any) -> None:
         super().__init__(link, dataset)
         context = self._context
-        self._rescuing = link.options.rescue != "raised"
-        self._rewinds = link.options.replays(raising=not self._rescuing)
+        self._goes_on = context.is_rescuing and "load" not in link.options.ignore
+        self._rewinds = link.options.replays(raising=not context.is_rescuing)
         self._state: RandomState | None = None
         self._since: list[Any] = []
         self._spent = math.inf
@@ -172,7 +174,7 @@ class MapFetcher(Fetcher):
         if singly and isinstance(self._reader, BulkReader):
             batch = self._reader.read_singly(keys)
         else:
-            batch = self._reader.read(keys, self._rescuing and "load" not in self._link.options.ignore, given)
+            batch = self._reader.read(keys, self._goes_on, given)
         if singly and batch.whole is None:
             self._collate_singly(batch)
         batch.state, batch.since = self._state, self._since
@@ -204,7 +206,7 @@ class MapFetcher(Fetcher):
                 serialized = context.serialize(gather(keys))
             if serialized is None or context.boundary.has_news:
                 return None
-            if self._rescuing:
+            if context.is_rescuing:
                 context.replacements.last_good = LoadedBatch([self.dataset[keys[0]]], keys[:1])
             return passed(context, LoadedBatch(keys, keys), serialized, gather.plan)
 
@@ -220,7 +222,7 @@ class StreamFetcher(Fetcher):
         # A stream that has no state resumes by being read again from its start.
         shares, link.stream_batches = link.stream_batches if stateful else (), ()
         self._skipped = shares and shares[self._context.worker or 0]
-        if stateful and link.options.rescue != "raised":
+        if stateful and self._context.is_rescuing:
             self.dataset_iter = SavedIterator(self._reader.iterator, self._reader.ahead)
             self.dataset = self.dataset_iter if self._reader.iterator is dataset else dataset
 

@@ -56,8 +56,8 @@ class CheckedIterator:
     def _next_result(self) -> Any:
         """`MISSING` at the end of the epoch."""
         try:
-            if self._plain and not compat.needs_stock_next(self):
-                return compat.next_unlabelled(self)
+            if self._plain and (result := compat.next_unlabelled(self, MISSING)) is not MISSING:
+                return result
             return super().__next__()  # type: ignore[misc]
         except StopIteration:
             return MISSING
@@ -81,10 +81,7 @@ class CheckedIterator:
                         recorder.remember(result, self._link.batched, self._shuffles)
                         return batch
             except Exception:
-                del (
-                    self,
-                    recorder,
-                )  # or an error that is kept, as a notebook keeps its last, would keep the workers alive
+                del self, recorder  # or a notebook, which keeps its last error, would keep the workers alive
                 raise
         if recorder is None:
             self._next_result()  # a death is raised again

@@ -1,25 +1,36 @@
 """The passing path under a custom collate: look at one field of all samples at a time, and then let the collate run.
 
-The collate may sort its list, or pop from the samples. So enough is kept to make them again, should it fail.
+The collate may sort its list, or pop from the samples. So the columns are enough to make them again, should it fail.
 """
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
+from operator import countOf, itemgetter
 from typing import Any
 
-from .._core.fields import FieldPath, children, copy_containers, family, is_numbers, named_fields, value_at
+from .._core.fields import FieldPath, children, copy_containers, family, is_numbers
 from .._core.foreign import may_fail
 from .._schema.columns import Column, ColumnTest
 from .._schema.match import Match
-from .._schema.specs import Spec
+from .._schema.specs import Array, Keyed, Positional, Spec
 from .plan import Unplanned
 
-Restore = Callable[[], Sequence[Any]]  # gives a column as it was; None stands for one that cannot have changed
-Node = Callable[[Column, dict[FieldPath, Column]], Restore | None]
+_DEEPEST, _MOST_FIELDS = 4, 64
+_PLAIN = (dict, tuple, list)
 
-_DEEPEST = 4
+
+class _Field:
+    """A container or a leaf of the sample that the plan is made from."""
+
+    __slots__ = ("cls", "copy", "inside", "is_described", "place")
+
+    def __init__(self, place: int, value: Any, is_described: bool, inside: dict[Any, int]) -> None:
+        """`inside` has the place of each key's column."""
+        self.place, self.cls, self.is_described, self.inside = place, type(value), is_described, inside
+        self.copy: Callable[[Any], Any] | None = None  # for what the collate could change, and no columns can rebuild
+        if not (inside and self.cls in _PLAIN) and copy_containers(value) is not value:
+            self.copy = list.copy if self.cls is list and is_numbers(value) else copy_containers
 
 
 class Screen:
@@ -27,95 +38,63 @@ class Screen:
 
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
-        self._plan: tuple[Node, ColumnTest | None] | None = None
+        self._fields: list[_Field] = []  # outermost first, in the order of the columns
+        self._test: ColumnTest | None = None
 
-    def __call__(self, samples: list[Any]) -> Restore | None:
-        """None unless the samples surely fit the schema."""
-        for is_fresh in (False, True):
-            with may_fail():  # samples that are not alike may raise anything, and the careful path finds out why
-                if is_fresh:
-                    self._plan = self._make_plan(samples[0])
-                if self._plan is not None:
-                    (node, test), columns, own = self._plan, {}, list(samples)  # type: ignore[var-annotated]
-                    restore = node(own, columns) or own.copy
-                    if test is None or test(columns):
-                        return restore
-        return None
+    def columns(self, samples: list[Any]) -> list[Column] | None:
+        """Each field of all the samples, as it is now. None unless they surely fit the schema."""
+        with may_fail():  # samples that are not alike may raise anything, and the careful path finds out why
+            if self._fields and (columns := self._split(samples)):
+                return columns
+        with may_fail():
+            self._make_plan(samples[0])
+            return self._split(samples)
+        return [list(map(copy_containers, samples))] if self._spec is None else None
 
-    def _make_plan(self, sample: Any) -> tuple[Node, ColumnTest | None]:
-        if self._spec is None:
-            return _node(sample, (), (), is_strict=False), None
-        match = Match(self._spec, sample, values=False)
+    def samples(self, columns: list[Column], place: int = 0) -> list[Any]:
+        """As they were before the collate ran."""
+        if len(columns) == 1 or not (field := self._fields[place]).inside or field.cls not in _PLAIN:
+            return list(columns[place])
+        rows = zip(*(self.samples(columns, each) for each in field.inside.values()))
+        return [dict(zip(field.inside, row)) for row in rows] if field.cls is dict else list(map(field.cls, rows))
+
+    def _split(self, samples: list[Any]) -> list[Column] | None:
+        size = len(samples)
+        columns: list[Column] = [tuple(samples)]
+        for field in self._fields:
+            column, cls, copy = columns[field.place], field.cls, field.copy
+            if countOf(map(type, column), cls) != size:
+                if field.is_described or field.inside:
+                    raise Unplanned
+                copy = copy_containers
+            if copy is not None:
+                columns[field.place] = list(map(copy, column))
+            if not field.inside:
+                continue
+            rows: Any = column if cls in _PLAIN else list(map(children, column))
+            if cls is tuple and len(rows[0]) == len(field.inside):
+                columns += zip(*rows, strict=True)
+            elif countOf(map(len, rows), len(field.inside)) == size:
+                columns += [list(map(itemgetter(key), rows)) for key in field.inside]
+            else:
+                raise Unplanned
+        return columns if self._test is None or self._test(columns) else None
+
+    def _make_plan(self, sample: Any) -> None:
+        self._fields, fields, match = [], [], Match(self._spec, sample, values=False)
         if match.faults:
             raise Unplanned
-        node = _node(sample, (), match.arrays, is_strict=True)
-        return node, ColumnTest(match.arrays, {path: value_at(sample, path) for path in match.arrays})
-
-
-def _node(value: Any, path: FieldPath, declared: Collection[FieldPath], is_strict: bool) -> Node:
-    """`is_strict` asks that all samples have the types and keys of this one, which is what a schema has passed."""
-    cls, kind, is_declared = type(value), family(value), path in declared
-    if is_strict and (kind == "lazy" or len(path) > _DEEPEST):
-        raise Unplanned
-    inside = None if is_declared or is_numbers(value) else children(value)
-    inner: Node
-    if inside is not None and len(inside) <= 64 and len(path) <= _DEEPEST and (is_strict or cls in (dict, tuple)):
-        inner = _container(value, {key: _node(each, (*path, key), declared, is_strict) for key, each in inside.items()})
-    elif inside is not None and is_strict:
-        raise Unplanned
-    else:
-        inner = _leaf(value, path if is_declared else None)
-
-    def typed(column: Column, columns: dict[FieldPath, Column]) -> Restore | None:
-        if list(map(type, column)).count(cls) == len(column):
-            return inner(column, columns)
-        if is_strict:
-            raise Unplanned
-        return _copied(column)
-
-    return typed
-
-
-def _copied(column: Column) -> Restore:
-    return list(map(copy_containers, column)).copy
-
-
-def _leaf(value: Any, path: FieldPath | None) -> Node:
-    is_flat, is_fixed = type(value) is list and is_numbers(value), copy_containers(value) is value
-
-    def leaf(column: Column, columns: dict[FieldPath, Column]) -> Restore | None:
-        if path is not None:
-            columns[path] = column
-        return None if is_fixed else list(map(list.copy, column)).copy if is_flat else _copied(column)
-
-    return leaf
-
-
-def _container(value: Any, nodes: dict[Any, Node]) -> Node:
-    cls, size, is_fixed = type(value), len(nodes), copy_containers(value) is value
-    fields = [(key, operator.itemgetter(key), node) for key, node in nodes.items()]
-    is_plain = cls in (dict, tuple, list)
-
-    def container(column: Column, columns: dict[FieldPath, Column]) -> Restore | None:
-        rows: Any = column if is_plain else [named_fields(row) or children(row) for row in column]
-        if list(map(len, rows)).count(size) != len(rows):
-            raise Unplanned
-        changing = {}
-        for key, get, node in fields:
-            if (restore := node(list(map(get, rows)), columns)) is not None:
-                changing[key] = restore
-        if not is_plain:
-            return None if is_fixed else _copied(column)
-        if cls is tuple and not changing:
-            return None
-        kept: Any = list(map(dict.copy if cls is dict else list, column))
-
-        def restored() -> list[Any]:
-            for key, restore in changing.items():
-                for row, item in zip(kept, restore()):
-                    row[key] = item
-            return list(map(cls, kept))
-
-        return restored
-
-    return container
+        values: list[tuple[FieldPath, Any]] = [((), sample)]
+        for place, (path, value) in enumerate(values):  # it grows
+            if isinstance(self._spec, Array):  # which field a lone shape describes depends on all the others
+                is_described, is_split = True, path not in match.arrays
+            else:
+                is_described = (spec := match.described.get(path)) is not None
+                is_split = isinstance(spec, (Keyed, Positional)) or (not path and type(value) in (dict, tuple))
+            inside = (children(value) if is_split else None) or {}
+            if (is_split and family(value) == "lazy") or len(path) > _DEEPEST or len(inside) > _MOST_FIELDS:
+                raise Unplanned
+            fields.append(_Field(place, value, is_described, {key: at for at, key in enumerate(inside, len(values))}))
+            values += [((*path, key), item) for key, item in inside.items()]
+        declared = {at: (match.arrays[path], value) for at, (path, value) in enumerate(values) if path in match.arrays}
+        self._fields, self._test = fields, ColumnTest(declared) if declared else None

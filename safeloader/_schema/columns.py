@@ -5,111 +5,124 @@ from __future__ import annotations
 import collections
 import itertools
 import marshal
-import operator
 from collections.abc import Callable, Sequence
+from operator import attrgetter, countOf
 from typing import Any
 
 import numpy as np
 import torch
+from torch import aminmax, cat  # a name in the torch module is slow to look up
 
-from .._core.fields import FieldPath
 from .match import array_type
-from .specs import REST, Array, Dimension
-from .values import offenders, surely_fits
+from .specs import Array, Dimension
+from .values import offenders
 
 Column = Sequence[Any]
 Axes = Sequence[Sequence[int]]  # for each axis, its size in each sample
-Reader = Callable[[Column], Axes | None]  # None if a dtype or a value may not fit
+Reader = Callable[[Column], Axes | None]  # None if a rank, a dtype or a value may not fit
 
 _JOINED = 16 * 1024  # bytes in a sample; a larger one is read where it is
-_shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
+_shape, _dtype = attrgetter("shape"), attrgetter("dtype")
 _RECORD = np.dtype([("code", "u1"), ("value", "<i4")])
 
 
 class ColumnTest:
-    """It is made from the fields of one sample that fits, and is given columns of the same types."""
+    """It is made from the fields of one sample that fits, by the places of their columns, which have the same types."""
 
-    def __init__(self, declared: dict[FieldPath, Array], fields: dict[FieldPath, Any]) -> None:
-        self._bounded: list[tuple[int, Dimension]] = []
-        named: dict[str, list[int]] = collections.defaultdict(list)
-        types: dict[FieldPath, Any] = {path: array_type(fields[path]) for path in declared}
-        dimensions = [
-            (path, each)
-            for path, spec in declared.items()
-            for each in _spelled_out(spec.dimensions, len(types[path].shape))
-        ]
-        for axis, (_, dimension) in enumerate(dimensions):
-            self._bounded += [(axis, dimension)] * (dimension.lo > 0 or dimension.hi < np.inf)
-            named[dimension.name or ""].append(axis)
-        self._equal = [pair for name, places in named.items() if name for pair in itertools.pairwise(places)]
-        sized = {dimensions[axis][0] for axis in (*(axis for axis, _ in self._bounded), *itertools.chain(*self._equal))}
-        self._readers = [
-            (path, _reader(fields[path], types[path].dtype, spec, path in sized), len(types[path].shape))
-            for path, spec in declared.items()
-        ]
+    def __init__(self, declared: dict[int, tuple[Array, Any]]) -> None:
+        types: dict[int, Any] = {place: array_type(value) for place, (_, value) in declared.items()}
+        dimensions = {place: spec.spelled_out(len(types[place].shape)) for place, (spec, _) in declared.items()}
+        uses = collections.Counter(each.name for own in dimensions.values() for each in own if each.name)
+        self._readers: list[tuple[int, Reader]] = []
+        sized: list[Dimension] = []  # for each axis that the readers give
+        for place, (spec, value) in declared.items():
+            is_sized = any(_is_bounded(each) or uses[each.name or ""] > 1 for each in dimensions[place])
+            if spec.limits_values and not is_sized and _is_a_sequence_of_ids(value, spec):
+                self._readers.append((place, _sequences(value.dtype, spec)))
+            elif type(value) is not int or spec.limits_values:
+                self._readers.append((place, _reader(value, types[place].dtype, len(dimensions[place]), spec)))
+                sized += dimensions[place]
+        self._bounded = [(axis, each.lo, each.hi) for axis, each in enumerate(sized) if _is_bounded(each)]
+        named = ([axis for axis, each in enumerate(sized) if each.name == name] for name in uses)
+        self._equal = [pair for axes in named for pair in itertools.pairwise(axes)]
 
-    def __call__(self, columns: dict[FieldPath, Column]) -> bool:
+    def __call__(self, columns: list[Column]) -> bool:
         axes: list[Sequence[int]] = []
-        for path, read, rank in self._readers:
-            if (own := read(columns[path])) is None or len(own) != rank:
+        for place, read in self._readers:
+            if (own := read(columns[place])) is None:
                 return False
             axes += own
-        for axis, dimension in self._bounded:
+        for axis, least, most in self._bounded:
             sizes = axes[axis]
-            if sizes.count(dimension.lo) != len(sizes) and (min(sizes) < dimension.lo or max(sizes) > dimension.hi):
+            if sizes.count(least) != len(sizes) and (min(sizes) < least or max(sizes) > most):
                 return False
         return not self._equal or all(axes[one] == axes[other] for one, other in self._equal)
 
 
-def _spelled_out(dimensions: tuple[Dimension, ...], rank: int) -> tuple[Dimension, ...]:
-    if REST not in dimensions:
-        return dimensions
-    place = dimensions.index(REST)
-    return (*dimensions[:place], *[Dimension()] * (rank - len(dimensions) + 1), *dimensions[place + 1 :])
+def _is_bounded(dimension: Dimension) -> bool:
+    return dimension.lo > 0 or dimension.hi < np.inf
 
 
-def _reader(first: Any, dtype: str | None, spec: Array, is_sized: bool) -> Reader:
-    """`is_sized` means that the schema says something of its sizes."""
+def _is_dense(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
+
+
+def _is_a_sequence_of_ids(value: Any, spec: Array) -> bool:
+    is_short = _is_dense(value) and value.ndim == 1 and value.nbytes <= _JOINED
+    return is_short and bool(spec.ranges) and value.dtype in (torch.int64, torch.int32)
+
+
+def _sequences(dtype: torch.dtype, spec: Array) -> Reader:
+    """Joining them also proves that each has one axis, so their shapes are not read."""
+    low, high = spec.ranges[0]
+
+    def sequences(column: Any) -> Axes | None:
+        if countOf(map(_dtype, column), dtype) != len(column) or (joined := cat(column)).ndim != 1:
+            return None
+        least: Any
+        most: Any
+        least, most = aminmax(joined)
+        return () if (low <= least.tolist() and most.tolist() <= high) or offenders(joined, spec) is None else None
+
+    return sequences
+
+
+def _reader(first: Any, dtype: str | None, rank: int, spec: Array) -> Reader:
     cls, is_limited = type(first), spec.limits_values
     low, high = spec.ranges[0] if spec.ranges else (-np.inf, np.inf)
 
-    def arrays(column: Column) -> Axes | None:
-        if list(map(_dtype, column)).count(first_dtype) != len(column):
-            return None
-        if is_a_sequence and len(column[0]) < _JOINED // 8:  # joining them also proves that each has one axis
-            joined: Any = torch.cat(column)  # type: ignore[arg-type]
-            return (
-                [()] if joined.dim() == 1 and (surely_fits(joined, spec) or offenders(joined, spec) is None) else None
-            )
+    def arrays(column: Any) -> Axes | None:
         axes = list(zip(*map(_shape, column), strict=True))
+        if len(axes) != rank or countOf(map(_dtype, column), first_dtype) != len(column):
+            return None
         if not is_limited:
             return axes
         if column[0].nbytes > _JOINED:
             return axes if all(offenders(each, spec) is None for each in column) else None
         if cls is np.ndarray:
-            joined = np.concatenate(column, axis=None)
+            joined: Any = np.concatenate(column, axis=None)
         elif all(sizes.count(sizes[0]) == len(sizes) for sizes in axes[1:]):
-            joined = torch.cat(column) if axes else torch.stack(column)  # type: ignore[arg-type]
+            joined = cat(column) if axes else torch.stack(column)
         else:
-            joined = torch.cat([each.reshape(-1) for each in column])
+            joined = cat([each.reshape(-1) for each in column])
         return axes if offenders(joined, spec) is None else None
 
     def integers(column: Column) -> Axes | None:
-        fits = not is_limited or low <= min(column) <= max(column) <= high or offenders(list(column), spec) is None
-        return () if fits else None
+        return () if (low <= min(column) and max(column) <= high) or offenders(list(column), spec) is None else None
 
-    def lists_of_integers(column: Column) -> Axes | None:
+    def lists_of_integers(column: Any) -> Axes | None:
         # One pass in C: marshal writes a list's head, and an int of 32 bits but no bool, each as a code and 4 bytes.
-        sizes, data = tuple(map(len, column)), marshal.dumps(list(column), 2)
+        sizes, data = tuple(map(len, column)), marshal.dumps(column, 2)
         if 0 in sizes or len(data) != _RECORD.itemsize * (1 + len(sizes) + (total := sum(sizes))):
             return one_by_one(column)
-        records = np.frombuffer(data, _RECORD)
-        if np.count_nonzero(is_integer := records["code"] == ord("i")) != total:
+        if data[:: _RECORD.itemsize].count(b"i") != total:
             return one_by_one(column)
         if not is_limited:
             return [sizes]
-        values = records["value"][is_integer]
-        return [sizes] if low <= values.min() <= values.max() <= high or offenders(values, spec) is None else None
+        records = np.frombuffer(data, _RECORD)
+        values = records["value"][records["code"] == ord("i")]
+        fits = low <= values[values.argmin()] and values[values.argmax()] <= high
+        return [sizes] if fits or offenders(values, spec) is None else None
 
     def one_by_one(column: Column) -> Axes | None:
         types: list[Any] = list(map(array_type, column))
@@ -117,11 +130,10 @@ def _reader(first: Any, dtype: str | None, spec: Array, is_sized: bool) -> Reade
             return None
         if is_limited and any(offenders(each, spec) is not None for each in column):
             return None
-        return list(zip(*map(_shape, types), strict=True))
+        return axes if len(axes := list(zip(*map(_shape, types), strict=True))) == rank else None
 
-    if cls is np.ndarray or (cls is torch.Tensor and first.layout is torch.strided and not first.is_nested):
+    if cls is np.ndarray or _is_dense(first):
         first_dtype = first.dtype
-        is_a_sequence = cls is torch.Tensor and first.ndim == 1 and is_limited and not is_sized
         return arrays
     if cls is list and dtype == "int64" and type(first[0]) is int:
         return lists_of_integers

@@ -20,7 +20,7 @@ from .._core.fields import (
 )
 from .._core.findings import Finding
 from .._core.text import brief, count, shape_text
-from .specs import REST, Array, Dimension, Instance, Keyed, Positional, Spec, family_of
+from .specs import Array, Dimension, Instance, Keyed, Positional, Spec, family_of
 from .values import describe, offenders
 
 
@@ -64,6 +64,7 @@ class Match:
     def __init__(self, spec: Spec, sample: Any, *, values: bool = True) -> None:
         self.faults: list[Fault] = []
         self.arrays: dict[FieldPath, Array] = {}
+        self.described: dict[FieldPath, Spec] = {}  # containers too, unless the spec is a lone shape
         self._sizes: dict[str, tuple[int, FieldPath]] = {}
         self._values = values
         try:
@@ -101,6 +102,7 @@ class Match:
         return self._array(spec, value, path)
 
     def _field(self, spec: Spec, value: Any, path: FieldPath) -> None:
+        self.described[path] = spec
         if isinstance(spec, Array):
             self._array(spec, value, path)
         elif isinstance(spec, Instance):
@@ -136,7 +138,7 @@ class Match:
             self._wrong_type(path, value, str(spec)).wanted_shape = spec.shape
             return
         self.arrays[path] = spec
-        if (why := self._misfit(spec.dimensions, field_type.shape, path)) is not None:
+        if (why := self._misfit(spec.spelled_out(len(field_type.shape)), field_type.shape, path)) is not None:
             expected = shape_text([str(dimension) for dimension in spec.dimensions])
             fault = self._fail(path, "shape", "has shape", shape_text(field_type.shape), expected, field_type)
             fault.wanted_shape = spec.shape
@@ -154,11 +156,6 @@ class Match:
 
     def _misfit(self, dimensions: tuple[Dimension, ...], shape: tuple[int, ...], path: FieldPath) -> str | None:
         """None if the shape fits; else what to add to the message."""
-        if REST in dimensions:
-            place, spare = dimensions.index(REST), len(shape) - len(dimensions) + 1
-            if spare < 0:
-                return ""
-            dimensions = (*dimensions[:place], *[Dimension()] * spare, *dimensions[place + 1 :])
         if len(dimensions) != len(shape) or not all(d.lo <= size <= d.hi for d, size in zip(dimensions, shape)):
             return ""
         for dimension, size in zip(dimensions, shape):

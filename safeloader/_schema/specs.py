@@ -47,6 +47,13 @@ class Array:
     def shape(self) -> tuple[int | str, ...]:
         return tuple(each.lo if each.lo == each.hi else str(each) for each in self.dimensions)
 
+    def spelled_out(self, rank: int) -> tuple[Dimension, ...]:
+        """Its dimensions, with `...` as the axes that an array of this rank has to spare."""
+        if REST not in (own := self.dimensions):
+            return own
+        place = own.index(REST)
+        return (*own[:place], *[Dimension()] * (rank - len(own) + 1), *own[place + 1 :])
+
     @property
     def limits_values(self) -> bool:
         return self.finite or bool(self.ranges)

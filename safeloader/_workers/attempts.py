@@ -31,10 +31,7 @@ class Attempts:
     ) -> None:
         self._status, self._retries, self._convicted = status, retries, convicted or {}
         self._retried: list[Finding] = []
-
-    def __bool__(self) -> bool:
-        """False if every load is a plain one."""
-        return bool(self._retries or self._convicted)
+        self.are_plain = not (retries or convicted)  # each sample is loaded just once
 
     def load(self, function: Callable[[Any], Any], argument: Any, keys: Sequence[Any]) -> Any:
         """`function(argument)`, which loads the samples of `keys`."""

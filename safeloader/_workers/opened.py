@@ -18,11 +18,16 @@ _REMEMBERED = 4096
 _MOST_OF_A_BATCH = 1 << 16
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 
-_thread = threading.local()
+
+class _Thread(threading.local):
+    batch: BatchFiles | None = None
+
+
+_thread = _Thread()
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "open" and (batch := getattr(_thread, "batch", None)) is not None:
+    if event == "open" and (batch := _thread.batch) is not None:
         batch.note(*arguments)
 
 
@@ -61,21 +66,17 @@ class OpenedFiles:
 
 
 class BatchFiles:
-    """The files of one batch. While it is entered, a file belongs to the sample that `samples` gets next."""
+    """The files of one batch. Until it is stopped, a file belongs to the sample that `samples` gets next."""
 
     __slots__ = ("_earlier", "_outer", "_paths", "_samples", "_settled")
 
     def __init__(self, earlier: OpenedFiles, samples: Sized) -> None:
         self._earlier, self._samples = earlier, samples
         self._paths: dict[int, dict[str, bool]] = {}  # by entry; True for a path that was written
-        self._outer: BatchFiles | None = None
         self._settled = False
+        self._outer, _thread.batch = _thread.batch, self
 
-    def __enter__(self) -> BatchFiles:
-        self._outer, _thread.batch = getattr(_thread, "batch", None), self
-        return self
-
-    def __exit__(self, *details: object) -> None:
+    def stop(self) -> None:
         _thread.batch, self._outer, self._samples = self._outer, None, ()
 
     def note(self, path: Any, mode: Any, flags: int) -> None:

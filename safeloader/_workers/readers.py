@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
 import time
@@ -51,33 +50,38 @@ class MapReader:
 
     def read(self, keys: list[Any], go_on: bool, given: Any = None) -> LoadedBatch:
         """Unless it is to `go_on`, it loads nothing after the first failure."""
-        dataset, status, batch = self._dataset, self._status, LoadedBatch([], keys)
-        samples, keep, left, words = batch.samples, batch.samples.append, iter(keys), status.words
+        dataset, status, attempts, left = self._dataset, self._status, self._attempts, iter(keys)
+        samples: list[Any] = []
         starts: list[float] = []
-        status.begin(keys, LOADING)
-        batch.opened = BatchFiles(self._opened, samples) if self._opened else None
-        with batch.opened or contextlib.nullcontext():
+        batch, words = LoadedBatch(samples, keys, []), status.words
+        if status.watched:
+            status.begin(keys, LOADING)
+        batch.opened = opened = None if self._opened is None else BatchFiles(self._opened, samples)
+        try:
             while len(samples) < len(keys):
                 try:
-                    if self._attempts or self._timed:
-                        load, plainly = functools.partial(operator.getitem, dataset), not self._attempts
+                    if self._timed or not attempts.are_plain:
+                        load = functools.partial(operator.getitem, dataset)
                         for words[ENTRY], key in enumerate(left, len(samples)):
                             starts.append(time.perf_counter())
-                            keep(dataset[key] if plainly else self._attempts.load(load, key, [key]))
+                            samples.append(dataset[key] if attempts.are_plain else attempts.load(load, key, [key]))
                     elif status.watched:
                         for words[ENTRY], key in enumerate(left, len(samples)):
-                            keep(dataset[key])
+                            samples.append(dataset[key])
                     else:
                         for key in left:
-                            keep(dataset[key])
+                            samples.append(dataset[key])
                 except self._caught as error:
                     if is_a_workers_death(error):
                         raise
-                    batch.faults.append(fault := self._attempts.fault(error, len(samples)))
+                    batch.faults.append(fault := attempts.fault(error, len(samples)))
                     samples += [MISSING] * (1 if go_on and not fault.fatal else len(keys) - len(samples))
-        if self._timed:
+        finally:
+            if opened is not None:
+                opened.stop()
+        if starts:
             batch.seconds = list(map(operator.sub, [*starts[1:], time.perf_counter()], starts))
-        batch.retried = self._attempts.take_retried()
+            batch.retried = attempts.take_retried()
         return batch
 
 
@@ -123,7 +127,7 @@ class BulkReader:
 
     def _load(self, keys: Any) -> Any:
         load = self._dataset.__getitems__
-        return self._attempts.load(load, keys, keys) if self._attempts else load(keys)
+        return load(keys) if self._attempts.are_plain else self._attempts.load(load, keys, keys)
 
     def _is_finished(self, loaded: Any, size: int) -> bool:
         if not self._finished and not self._default:

@@ -56,14 +56,14 @@ def test_debug_raises_it(monkeypatch):
         list(SafeDataLoader(Numbers(), 4))
 
 
-@pytest.mark.parametrize("name", ["_loader.assemble._passing", "_core.history._named_tensors"])
+@pytest.mark.parametrize("name", ["_loader.assemble._stacked", "_core.history._named_tensors"])
 def test_a_fault_anywhere_on_a_batchs_path_leaves_stocks_batch(name, monkeypatch, workers):
     monkeypatch.setattr(f"safeloader.{name}", lambda *arguments: 1 / 0)
     stock_batches_and_one_notice(SafeDataLoader(Numbers(), 4, num_workers=workers))
 
 
 def test_the_users_own_error_still_arrives_then(monkeypatch, workers):
-    monkeypatch.setattr("safeloader._loader.assemble._passing", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("safeloader._loader.assemble._checked", lambda *arguments: 1 / 0)
     with warned(), pytest.raises(FileNotFoundError):
         list(SafeDataLoader(Numbers(unreadable=[5]), 4, num_workers=workers))
 

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from examples import assert_same, error_of, warned
 from safeloader import SafeDataLoader, SampleError, Schema
 from safeloader._loader.rescue import CarefulBatch
+from safeloader._loader.screen import Screen
 
 Pair = collections.namedtuple("Pair", "ids label")
 
@@ -88,6 +89,35 @@ def test_good_batches_take_the_quick_path_and_are_stocks(schema, monkeypatch):
     monkeypatch.delattr(CarefulBatch, "run")
     expected = list(torch.utils.data.DataLoader(rows(), 4, collate_fn=destructive))
     assert_same(list(SafeDataLoader(rows(), 4, collate_fn=destructive, schema=schema)), expected)
+
+
+@pytest.mark.parametrize("schema", [None, {"ids": "int[T]"}])
+def test_fields_that_the_schema_leaves_out_may_differ_on_the_quick_path(schema, monkeypatch):
+    monkeypatch.delattr(CarefulBatch, "run")
+    extras = [None, "text", [], [{"box": [1, 2]}], [{"box": [1, 2]}, {"mask": 3}], {"a": 1}, {"b": 2}, (1, 2)]
+    samples = [{"ids": [1] * (1 + number), "extra": extra} for number, extra in enumerate(extras)]
+    assert list(SafeDataLoader(samples, 4, collate_fn=list, schema=schema)) == [samples[:4], samples[4:]]
+
+
+def empty(value):
+    if isinstance(value, (dict, list, tuple)):
+        for each in value.values() if isinstance(value, dict) else value:
+            empty(each)
+    if isinstance(value, (dict, list)):
+        value.clear()
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("is_described", [False, True])
+def test_the_screen_gives_the_samples_back_as_they_were(holder, is_described):
+    hold, describe = HOLDERS[holder]
+    samples = [hold([number] * (1 + number % 3), {"tags": [{"n": number}] * number}) for number in range(4)]
+    expected = copy.deepcopy(samples)
+    screen = Screen(Schema(describe("int[T]", dict))._spec if is_described else None)
+    columns = screen.columns(samples)
+    empty(samples)
+    assert (restored := screen.samples(columns)) == expected
+    assert list(map(type, restored)) == list(map(type, expected))
 
 
 @pytest.mark.parametrize("schema", [None, {"ids": "int[T]"}])
