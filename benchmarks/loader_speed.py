@@ -112,7 +112,7 @@ def main():
                 [functools.partial(job, loop, kind, number) for kind in ("stock", "safe")]
                 for loop in (slow_loop, epoch_seconds)
             ]
-            peaks = [list(map(peak_megabytes, pair)) for pair in jobs]
+            peaks = [[statistics.median(map(peak_megabytes, [each] * 3)) for each in pair] for pair in jobs]
             row(workload.name, *(f"{stock:.0f} / {safe:.0f}, {safe / stock:.2f}×" for stock, safe in peaks))
     print("Pairs are DataLoader / SafeDataLoader.")
 

@@ -7,12 +7,20 @@ import multiprocessing
 import psutil
 
 
+def _bytes_of(field, path):
+    with open(path) as file:
+        return sum(1024 * int(line.split()[1]) for line in file if line.startswith(f"{field}:"))
+
+
 def _in_use(process):
-    """Proportional set sizes add up without counting a shared page twice. Mapped libraries are left out. Linux only."""
-    total = 0
+    """Anonymous pages, in proportion so that none counts twice, and the machine's shared memory. Linux only.
+
+    A batch that waits in torch's queue is in shared memory that no process has mapped, so no process would show it.
+    """
+    total = _bytes_of("Shmem", "/proc/meminfo")
     for each in (process, *process.children(recursive=True)):
-        with contextlib.suppress(OSError), open(f"/proc/{each.pid}/smaps_rollup") as file:
-            total += sum(1024 * int(line.split()[1]) for line in file if line.startswith(("Pss_Anon", "Pss_Shmem")))
+        with contextlib.suppress(OSError):
+            total += _bytes_of("Pss_Anon", f"/proc/{each.pid}/smaps_rollup")
     return total
 
 
