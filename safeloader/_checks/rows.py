@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ import numpy as np
 from .._core.code import usage_of
 from .._core.fields import ARRAYS, FieldPath, is_numbers, leaves, walk
 from .._schema.values import as_numpy
+
+Column = dict[int, Any]  # one field of the samples, by entry
 
 _FIRST = 16
 _REORDERING = re.compile("sort|shuffle|perm(?!ute)|flip|revers|roll|choice|mix|bucket|^pack_", re.IGNORECASE)
@@ -28,47 +30,62 @@ def entries_of_rows(
 
 
 def by_content(samples: Mapping[int, Any], batch: Any, size: int) -> list[int | None] | None:
-    return _by_a_label(samples, batch, size) or _by_first_values(samples, batch, size)
-
-
-def _by_a_label(samples: Mapping[int, Any], batch: Any, size: int) -> list[int | None] | None:
-    """A number or a string that differs in every sample, and that the collate passes on, shows the order."""
-    labels: dict[FieldPath, dict[Any, int]] = collections.defaultdict(dict)
+    columns: dict[FieldPath, Column] = collections.defaultdict(dict)
     for entry, sample in samples.items():
         for path, value in leaves(sample):
-            if isinstance(value, (int, float, str)) or (isinstance(value, (*ARRAYS, np.generic)) and not value.ndim):
-                labels[path][value if isinstance(value, (int, float, str)) else value.item()] = entry
-    for _, value, _ in walk(batch):
+            columns[path][entry] = value
+    return _by_a_label(columns.values(), batch, size) or _by_first_values(columns.values(), batch, size)
+
+
+def _by_a_label(columns: Iterable[Column], batch: Any, size: int) -> list[int | None] | None:
+    """A number or a string that differs in every sample, and that the collate passes on, shows the order."""
+    labels = [each for each in map(_labels, columns) if len(each) == size]
+    for _, value, _ in walk(batch) if labels else ():
         is_column = value.ndim == 1 if isinstance(value, ARRAYS) else isinstance(value, (list, tuple))
         column = (value.tolist() if isinstance(value, ARRAYS) else list(value)) if is_column else []
         if len(column) == size and all(isinstance(item, (int, float, str)) for item in column):
-            for entries in labels.values():
+            for entries in labels:
                 # A column that counts 0, 1, 2 may be the collate's own.
-                if len(entries) == size and entries.keys() == set(column) and column != list(range(size)):
+                if entries.keys() == set(column) and column != list(range(size)):
                     return [entries[item] for item in column]
     return None
 
 
-def _by_first_values(samples: Mapping[int, Any], batch: Any, size: int) -> list[int | None] | None:
+def _labels(column: Column) -> dict[Any, int]:
+    """Empty unless every sample has a number or a string here."""
+    labels = {}
+    for entry, value in column.items():
+        if isinstance(value, (int, float, str)):
+            labels[value] = entry
+        elif isinstance(value, (*ARRAYS, np.generic)) and not value.ndim:
+            labels[value.item()] = entry
+        else:
+            return {}
+    return labels
+
+
+def _by_first_values(columns: Iterable[Column], batch: Any, size: int) -> list[int | None] | None:
     """So does an array that the collate pads at its end. Samples that begin alike stay unknown."""
-    columns: dict[FieldPath, dict[int, Any]] = collections.defaultdict(dict)
-    for entry, sample in samples.items():
-        for path, value in leaves(sample):
-            if (isinstance(value, ARRAYS) or is_numbers(value)) and (array := as_numpy(value)) is not None:
-                columns[path][entry] = array.reshape(-1)[:_FIRST]
     made = [value for _, value in leaves(batch) if isinstance(value, ARRAYS) and value.ndim > 1]
-    for column, value, axis in itertools.product(columns.values(), made, (0, 1)):
+    for column, value, axis in itertools.product(filter(None, map(_first_values, columns)), made, (0, 1)):
         if value.shape[axis] == size and (array := as_numpy(value)) is not None and array.size:
-            rows = [row.flat[:_FIRST] for row in np.moveaxis(array, axis, 0)]
+            rows = [tuple(row.flat[:_FIRST].tolist()) for row in np.moveaxis(array, axis, 0)]
             owners: dict[tuple[Any, ...], list[int]] = collections.defaultdict(list)
             for entry, first in column.items():
                 owners[tuple(first.astype(array.dtype).tolist())].append(entry)
             widths = sorted({len(first) for first in owners}, reverse=True)  # one may be the beginning of another
-            found = [next(filter(None, (owners.get(tuple(row[:n].tolist())) for n in widths)), None) for row in rows]
+            found = [next(filter(None, (owners.get(row[:n]) for n in widths)), None) for row in rows]
             known = [entries[0] for entries in found if entries and len(entries) == 1]
             if all(found) and len(set(known)) == len(known) > size // 2:
                 return [entries[0] if entries and len(entries) == 1 else None for entries in found]
     return None
+
+
+def _first_values(column: Column) -> dict[int, Any]:
+    arrays = {
+        entry: as_numpy(value) for entry, value in column.items() if isinstance(value, ARRAYS) or is_numbers(value)
+    }
+    return {entry: array.flat[:_FIRST] for entry, array in arrays.items() if array is not None}
 
 
 def may_reorder(collate: Any) -> bool:

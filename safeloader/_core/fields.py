@@ -22,6 +22,7 @@ ARRAYS = (torch.Tensor, np.ndarray)
 ARRAY_KINDS = ("tensor", "ndarray", "number", "numbers")
 LONGEST_RECORD = 4  # more numbers than this are an array, and not fields such as those of a box
 
+_COMMON_LEAVES = frozenset({torch.Tensor, np.ndarray, int, float, str})
 _EAGER_PACKAGES = ("builtins", "collections", "transformers", "tensordict", "torch_geometric")
 
 FieldPath = tuple[Any, ...]
@@ -148,6 +149,8 @@ def is_numbers(value: Any) -> bool:
 
 def children(value: Any) -> dict[Any, Any] | None:
     """What a container holds; None for a leaf."""
+    if type(value) in _COMMON_LEAVES:
+        return None
     if family(value) == "sequence":
         return None if is_numbers(value) else dict(enumerate(value))
     return named_fields(value)

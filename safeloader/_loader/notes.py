@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import collections
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .._checks.rows import by_content, may_reorder
 from .._core.fields import ARRAYS, children
+from .._core.foreign import may_fail
 from .._core.history import FetchNotes
 from .._core.options import LEFT_OUT
 from .._workers.batch import LoadedBatch
 from .result import BatchResult
 
 _MOST_FILES, _MOST_FIELDS = 3, 8
+_shape = operator.attrgetter("shape")
 
 
 class CollateWatch:
@@ -22,16 +27,26 @@ class CollateWatch:
         self._may_reorder = may_reorder(collate)
 
     def notes(self, samples: list[Any], made: Any) -> FetchNotes:
-        rows = [_shapes(sample) for sample in samples]
+        rows = samples if set(map(type, samples)) == {tuple} else map(_fields, samples)
+        shapes = list(map(_shapes, itertools.islice(zip(*rows), _MOST_FIELDS)))
         order = by_content(dict(enumerate(samples)), made, len(samples)) if self._may_reorder else range(len(samples))
-        return FetchNotes(order=order or [None] * len(samples), shapes=list(zip(*rows)))
+        return FetchNotes(order=order or [None] * len(samples), shapes=shapes)
 
 
-def _shapes(sample: Any) -> list[tuple[int, ...]]:
-    fields = [sample] if isinstance(sample, ARRAYS) else list((children(sample) or {0: sample}).values())
+def _fields(sample: Any) -> Iterable[Any]:
+    if type(sample) is dict:
+        return sample.values()
+    return [sample] if isinstance(sample, ARRAYS) else (children(sample) or {0: sample}).values()
+
+
+def _shapes(column: Sequence[Any]) -> list[tuple[int, ...]]:
+    with may_fail():  # not all are arrays, or one is a nested tensor
+        if isinstance(column[0], ARRAYS):
+            return list(map(tuple, map(_shape, column)))
+    if not any(issubclass(each, (list, *ARRAYS)) for each in set(map(type, column))):
+        return [()] * len(column)
     return [
-        tuple(field.shape) if _has_shape(field) else (len(field),) if type(field) is list else ()
-        for field in fields[:_MOST_FIELDS]
+        (len(field),) if type(field) is list else tuple(field.shape) if _has_shape(field) else () for field in column
     ]
 
 
