@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
+from .._core.copies import copy_containers
 from .._core.datasets import innermost, length
 from .._core.faults import Fault
-from .._core.fields import ARRAYS, FieldPath, TooDeep, copy_containers, field_name, is_numbers, leaves, type_of
+from .._core.fields import ARRAYS, FieldPath, TooDeep, field_name, is_numbers, leaves, type_of
 from .._core.findings import Finding
 from .._schema.values import as_numpy
 from .._workers.batch import MISSING, LoadedBatch

@@ -5,17 +5,20 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from .._core.census import Census, comparable, expected
+from .._core.copies import copy_containers, copy_faithfully
 from .._core.exceptions import PAGE_FILE, SHARED_MEMORY, machine_advice
 from .._core.faults import Fault
-from .._core.fields import Layout, TooDeep, copy_containers, field_name, layout_of, leaves, read_out
+from .._core.fields import Layout, TooDeep, field_name, layout_of, leaves, read_out
 from .._core.findings import Finding
 from .._core.frames import line_of
-from .._core.text import error_text
+from .._core.randomness import random_state_kept
+from .._core.text import count, error_text
 from .._workers.transport import Unsendable, pickling_error
 from .mismatch import Disagreement, difference, odd_samples, variable_field
 from .samples import uncollatable
@@ -62,6 +65,7 @@ class CollateBisector:
     name: str | None  # of a custom collate_fn
     disagreements: Callable[[Mapping[int, Layout]], Iterable[Disagreement]]
     rescuing: bool  # samples can be left out, so it is worth choosing some even where none is to blame
+    full_size: int = 0  # of the other batches, if this one is short
     _retries: list[Exception] = dataclasses.field(default_factory=list)
 
     def culprits(self) -> list[Fault]:
@@ -74,8 +78,11 @@ class CollateBisector:
         elif self.name is None:
             found = self._uncollatable(layouts) or self._odd(layouts) or self._alone()
         else:
-            found = self._alone() or self._odd(layouts, surely=True) or self._outsiders() or self._in_the_way()
-            found = found or self._odd(layouts)
+            with random_state_kept():
+                if self._is_too_short():
+                    return [self._of_a_short_batch()]
+                found = self._alone() or self._odd(layouts, surely=True) or self._outsiders() or self._in_the_way()
+                found = found or self._odd(layouts)
         for fault in found:
             fault.deliverable, fault.error = False, fault.error or self._cause
             fault.amend(level="error")
@@ -104,6 +111,16 @@ class CollateBisector:
             )
         return fault
 
+    def _is_too_short(self) -> bool:
+        filled = list(itertools.islice(itertools.cycle(self.samples), self.full_size))
+        return bool(filled) and self._failure(filled) is None
+
+    def _of_a_short_batch(self) -> Fault:
+        fault = self._fault(None, self._cause)
+        fault.add_detail(f"this batch has {count(len(self.samples), 'sample')}, and it works on {self.full_size}")
+        fault.advise("pass drop_last=True, or make the collate_fn take a short last batch")
+        return fault
+
     def _fault(self, entry: int | None, error: BaseException) -> Fault:
         text = error_text(error)
         if not isinstance(self.error, Unsendable):
@@ -122,8 +139,9 @@ class CollateBisector:
         return fault
 
     def _failure(self, entries: Sequence[int]) -> Exception | None:
+        copy = copy_faithfully if self.name else copy_containers
         try:
-            batch = self.collate([copy_containers(self.samples[entry]) for entry in entries])
+            batch = self.collate([copy(self.samples[entry]) for entry in entries])
         except Exception as error:
             self._retries.append(error)
             return error

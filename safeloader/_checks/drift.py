@@ -1,4 +1,4 @@
-"""`drift`: at batch size 1 nothing is stacked, so an odd shape shows only against earlier samples."""
+"""`drift`: a sample that is alone in its batch shows an odd shape only against earlier samples."""
 
 from __future__ import annotations
 
@@ -42,9 +42,9 @@ class Steadiness:
         self._samples = 0
         self._varied = False
 
-    def confirms(self, shapes: Shapes | None) -> bool:
-        """Count one sample, whose `shapes` are None if they are those of its worker's last. True if it drifts."""
-        self._samples += 1
+    def confirms(self, shapes: Shapes | None, size: int) -> bool:
+        """Count one batch, whose `shapes` are None if they are those of its worker's last. True if it drifts."""
+        self._samples += size
         if shapes is None or self._varied:
             return False
         if self._shapes is None:
@@ -61,10 +61,9 @@ class DriftWatch:
         self._steady: Layout | None = None
 
     def see(self, size: int, layout: Layout, declared: Collection[FieldPath]) -> tuple[Shapes | None, list[Fault]]:
-        self._watching &= size == 1
         if not self._watching:
             return None, []
-        self._steady_for += 1
+        self._steady_for += size
         if self._steady is None:
             self._steady = layout
             return shapes_of(layout, declared), []
@@ -72,4 +71,4 @@ class DriftWatch:
             return None, []
         self._watching = False
         # Data that varies from the start is not worth a diagnosis, as the main process would not confirm it.
-        return shapes_of(layout, declared), [fault] if self._steady_for > STEADY // self._workers else []
+        return shapes_of(layout, declared), [fault] if size == 1 and self._steady_for > STEADY // self._workers else []

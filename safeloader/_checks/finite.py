@@ -12,6 +12,7 @@ from torch import Tensor, float32, int64, strided  # a name in the torch module 
 
 from .._core.faults import Fault, new_fault
 from .._core.fields import (
+    ARRAYS,
     Attribute,
     FieldPath,
     FieldType,
@@ -33,8 +34,11 @@ _ADVICE = (
     'with enforce="non-finite" this is an error: strict mode stops at it, and on_error="replace" replaces the sample',
     'if this is meant (a missing label, an additive mask), pass ignore="non-finite"',
 )
+_ALONE = "it is alone in its batch: if the collate uses a batch's deviation or range, pass drop_last=True"
+_MOST_HELD = 1024
 _WHOLE = frozenset({int, bool, str, bytes, type(None)})
-_MASK_NAME = re.compile("mask|bias|pad", re.IGNORECASE)
+_REAL = frozenset({int, float})
+_MASK_NAME = re.compile("mask|bias|pad(?!ded)", re.IGNORECASE)
 
 Flags = np.ndarray[Any, np.dtype[np.bool_]]
 Rows = dict[int, tuple[np.ndarray[Any, Any], Flags]]  # the values of each row, and which are bad
@@ -47,6 +51,7 @@ class Collated(NamedTuple):
     batch: Any = MISSING  # MISSING where they have not been stacked
     collate: Any = None  # None for the default one
     entries: Sequence[int | None] = ()  # for each sample that a custom collate was given; None for a substitute
+    is_short: bool = False  # other batches have more samples
 
 
 def non_finite_faults(collated: Collated) -> list[Fault]:
@@ -74,15 +79,19 @@ def are_surely_finite(values: Reversible[Any]) -> bool:
     for value in reversed(values):
         if (cls := type(value)) is Tensor:
             if (dtype := value.dtype) is float32 and value.is_cpu and value.layout is strided and not value.is_nested:
-                is_finite = math.isfinite(value.sum().tolist())
+                is_finite = math.isfinite(value.sum().tolist()) or non_finite(value) is None
             else:
                 is_finite = dtype is int64 or non_finite(value) is None
         elif cls is dict or cls is tuple or cls is list:
             items = value.values() if cls is dict else value
-            is_finite = (len(items) > 8 and _WHOLE.issuperset(map(type, items))) or are_surely_finite(items)
+            types = set(map(type, items)) if len(items) > 8 else {cls}
+            is_finite = types <= _WHOLE or (math.isfinite(sum(items)) if types <= _REAL else are_surely_finite(items))
+        elif cls is float:
+            is_finite = math.isfinite(value)
         else:
-            held = () if cls in _WHOLE else _values_in(value)
-            is_finite = not any(isinstance(each, np.memmap) or _is_non_finite(each) for _, each in held)
+            is_finite = cls in _WHOLE or not any(
+                isinstance(each, np.memmap) or _is_non_finite(each) for _, each in _values_in(value)
+            )
         if not is_finite:
             return False
     return True
@@ -92,10 +101,15 @@ def _values_in(batch: Any) -> Iterator[tuple[FieldPath, Any]]:
     """The leaves of a batch, and the attributes of a batch class of the user's own."""
     for path, value in leaves(batch):
         held = getattr(value, "__dict__", None) if family(value) == "other" else None
-        if type(held) is dict:
-            yield from (((*path, Attribute(name)), item) for name, item in held.items())
-        else:
+        if type(held) is not dict:
             yield path, value
+            continue
+        for name, item in held.items():
+            # Any other container may be as large as a vocabulary, or the dataset.
+            inside = item.values() if type(item) is dict else item if isinstance(item, (list, tuple)) else ()
+            is_data = len(inside) <= _MOST_HELD and isinstance(next(iter(inside), None), ARRAYS)
+            for below, each in leaves(item) if is_data else [((), item)]:
+                yield (*path, Attribute(name), *below), each
 
 
 def _is_non_finite(value: Any) -> bool:
@@ -121,8 +135,9 @@ def _made_by_the_collate(collated: Collated, path: FieldPath, value: Any) -> lis
         rows = {row: (array, bad)}
     layouts = {entry: layout_of(sample) for entry, sample in collated.samples.items()}
     alike = all(layout == next(iter(layouts.values())) for layout in layouts.values())
-    spoiled, lacking = _without_padding(rows, alike), _lacking(layouts)
-    padded = not rows and any(not _without_padding(_rows(array, bad, each), False) for each in range(bad.ndim)[:2])
+    shapes = {each.shape for each in next(iter(layouts.values()), {}).values() if each.shape} if alike else set()
+    spoiled, lacking = _without_padding(rows, shapes), _lacking(layouts)
+    padded = not rows and any(not _without_padding(_rows(array, bad, each), set()) for each in range(bad.ndim)[:2])
     unlabelled = bad.all() and all(FieldType("None") in layout.values() for layout in layouts.values())
     if padded or unlabelled or (not spoiled if rows else lacking):
         return []
@@ -138,15 +153,22 @@ def _made_by_the_collate(collated: Collated, path: FieldPath, value: Any) -> lis
         ]
     for fault in faults:
         fault.amend(field=field_name(path, "batch"), help=("look in the collate for a 0/0 or a log(0)", *_ADVICE))
+        if collated.is_short and size == 1:
+            fault.amend(blame="nothing", help=(_ALONE, *fault.finding.help))
     return faults
 
 
 def _is_a_mask(path: FieldPath, array: np.ndarray[Any, Any]) -> bool:
     finite = array[np.isfinite(array)]
-    pairwise = (
-        array.ndim > 1 and array.shape[-1] == array.shape[-2] and np.isfinite(array.diagonal(0, -2, -1)).any(-1).all()
-    )
-    return bool(pairwise) or not (finite != finite[:1]).any() or any(_MASK_NAME.search(str(key)) for key in path)
+    return _is_pairwise(array) or not (finite != finite[:1]).any() or any(_MASK_NAME.search(str(key)) for key in path)
+
+
+def _is_pairwise(array: np.ndarray[Any, Any]) -> bool:
+    """A square image is told from an attention bias, which hides something in most matrices, or hides whole keys."""
+    if array.ndim < 2 or array.shape[-1] != array.shape[-2] or not np.isfinite(array.diagonal(0, -2, -1)).any(-1).all():
+        return False
+    hidden = np.isinf(array)
+    return bool(hidden.any((-2, -1)).mean() >= 0.5 or hidden.all(-2).any() or hidden.all(-1).any())
 
 
 def _rows(array: np.ndarray[Any, Any], bad: Flags, axis: int) -> Rows:
@@ -172,14 +194,16 @@ def _row_in_a_list(collated: Collated, path: FieldPath, shape: tuple[int, ...]) 
     return None
 
 
-def _without_padding(rows: Rows, alike: bool) -> dict[int, np.ndarray[Any, Any]]:
-    """The bad values of each row that has any besides padding. `alike` means that the samples have one layout."""
+def _without_padding(rows: Rows, shapes: set[tuple[int, ...]]) -> dict[int, np.ndarray[Any, Any]]:
+    """The bad values of each row that has any besides padding. `shapes` are those that all the samples have."""
     partly = {row: flags for row, (_, flags) in rows.items() if flags.any() and not flags.all()}
     # Gaps of several forms in half of the rows are a design, such as segments that were padded and then joined.
     designed = 2 * len(partly) >= len(rows) and len({flags.tobytes() for flags in partly.values()}) > 1
     spoiled = {}
     for row, (values, flags) in rows.items():
-        stray = alike and len(partly) == 1 and flags.sum() == 1
+        is_longer = any(len(shape) == flags.ndim and math.prod(shape) < flags.size for shape in shapes)
+        is_an_image = flags.ndim > 2 and flags.shape in shapes  # whose first or last channel looks like padding
+        stray = bool(shapes) and len(partly) == 1 and (is_an_image or (flags.sum() == 1 and not is_longer))
         if flags.any() and (row not in partly or stray or not (designed or _is_padding(values, flags))):
             spoiled[row] = values[flags]
     return spoiled
@@ -188,7 +212,7 @@ def _without_padding(rows: Rows, alike: bool) -> dict[int, np.ndarray[Any, Any]]
 def _is_padding(values: np.ndarray[Any, Any], bad: Flags) -> bool:
     """True if the good values fill a box. Constant ones that follow the bad are themselves the padding."""
     good = values[~bad]
-    if bad.flat[0] and (good == good[0]).all():
+    if bad.flat[0] and (good == good[0]).all() and (good.size > 1 or not good[0]):
         return False
     return not bad[tuple(slice(axis.min(), axis.max() + 1) for axis in np.nonzero(~bad))].any()
 

@@ -33,6 +33,7 @@ class Inspector:
                 function: Any = check.function
                 self._checks[check.scope][check] = function(dataset) if check.scope == "batch" else function
         self.can_screen = all(check.screened for check in checks if check.scope in ("sample", "collated"))
+        self.needs_samples = not all(check.screened for check in checks if check.scope != "layout")
         self._layout: Layout | None = None
 
     def _run(self, scope: Scope, *arguments: Any) -> list[Fault]:

@@ -5,19 +5,21 @@ from __future__ import annotations
 import collections
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._core.code import usage_of
-from .._core.fields import ARRAYS, FieldPath, is_numbers, leaves, walk
+from .._core.fields import ARRAYS, FieldPath, is_numbers, leaves, named_fields, walk
 from .._schema.values import as_numpy
 
 Column = dict[int, Any]  # one field of the samples, by entry
 
 _FIRST = 16
-_REORDERING = re.compile("sort|shuffle|perm(?!ute)|flip|revers|roll|choice|mix|bucket|^pack_", re.IGNORECASE)
+_REORDERING = re.compile(
+    "sort|shuffle|perm(?!ute)|flip|revers|roll|choice|mix|bucket|topk|insert|appendleft|^pack_", re.IGNORECASE
+)
 
 
 def entries_of_rows(
@@ -26,42 +28,61 @@ def entries_of_rows(
     """The entry behind each row, or None if that cannot be known. `given` is the order that the collate was given."""
     if len(given) == 1:
         return given
-    return by_content(samples, batch, len(given)) or (None if may_reorder(collate) else given)
+    if found := by_content(samples, batch, len(given)):
+        return found
+    pops_the_list = "pop" in usage_of(collate).names and not any(map(named_fields, samples.values()))
+    return None if pops_the_list or may_reorder(collate) or _has_moved_labels(samples, given, batch) else given
+
+
+def _has_moved_labels(samples: Mapping[int, Any], given: Sequence[int | None], batch: Any) -> bool:
+    """True if the batch has the samples' labels, though only in another order."""
+    made = list(_label_columns(batch, len(given)))
+    for column in _columns(samples):
+        labels = [_label(column.get(entry)) for entry in given if entry is not None]
+        if labels not in made and collections.Counter(labels) in map(collections.Counter, made):
+            return True
+    return False
 
 
 def by_content(samples: Mapping[int, Any], batch: Any, size: int) -> list[int | None] | None:
+    columns = _columns(samples)
+    return _by_a_label(columns, batch, size) or _by_first_values(columns, batch, size)
+
+
+def _columns(samples: Mapping[int, Any]) -> list[Column]:
     columns: dict[FieldPath, Column] = collections.defaultdict(dict)
     for entry, sample in samples.items():
         for path, value in leaves(sample):
             columns[path][entry] = value
-    return _by_a_label(columns.values(), batch, size) or _by_first_values(columns.values(), batch, size)
+    return list(columns.values())
+
+
+def _label(value: Any) -> Any:
+    """None unless it is a number or a string."""
+    if isinstance(value, (int, float, str)):
+        return value
+    return value.item() if isinstance(value, (*ARRAYS, np.generic)) and not value.ndim else None
+
+
+def _label_columns(batch: Any, size: int) -> Iterator[list[Any]]:
+    for _, value, _ in walk(batch):
+        is_column = value.ndim == 1 if isinstance(value, ARRAYS) else isinstance(value, (list, tuple))
+        if is_column and len(value) == size:
+            column = value.tolist() if isinstance(value, ARRAYS) else list(value)
+            if all(isinstance(item, (int, float, str)) for item in column):
+                yield column
 
 
 def _by_a_label(columns: Iterable[Column], batch: Any, size: int) -> list[int | None] | None:
     """A number or a string that differs in every sample, and that the collate passes on, shows the order."""
-    labels = [each for each in map(_labels, columns) if len(each) == size]
-    for _, value, _ in walk(batch) if labels else ():
-        is_column = value.ndim == 1 if isinstance(value, ARRAYS) else isinstance(value, (list, tuple))
-        column = (value.tolist() if isinstance(value, ARRAYS) else list(value)) if is_column else []
-        if len(column) == size and all(isinstance(item, (int, float, str)) for item in column):
-            for entries in labels:
-                # A column that counts 0, 1, 2 may be the collate's own.
-                if entries.keys() == set(column) and column != list(range(size)):
-                    return [entries[item] for item in column]
+    labels = [{_label(value): entry for entry, value in column.items()} for column in columns]
+    labels = [entries for entries in labels if len(entries) == size]
+    for column in _label_columns(batch, size) if labels else ():
+        for entries in labels:
+            # A column that counts 0, 1, 2 may be the collate's own.
+            if entries.keys() == set(column) and column != list(range(size)):
+                return [entries[item] for item in column]
     return None
-
-
-def _labels(column: Column) -> dict[Any, int]:
-    """Empty unless every sample has a number or a string here."""
-    labels = {}
-    for entry, value in column.items():
-        if isinstance(value, (int, float, str)):
-            labels[value] = entry
-        elif isinstance(value, (*ARRAYS, np.generic)) and not value.ndim:
-            labels[value.item()] = entry
-        else:
-            return {}
-    return labels
 
 
 def _by_first_values(columns: Iterable[Column], batch: Any, size: int) -> list[int | None] | None:

@@ -45,7 +45,7 @@ TABLE = (
     Check("worker-stalled", "error", "workers"),
     Check("non-finite", "warning", "collated", non_finite_faults, screened=True),
     Check("retried", "warning", "loading"),
-    Check("same-object", "warning", "batch", SameObject, once=True),
+    Check("same-object", "warning", "batch", SameObject, once=True, screened=True),
     Check("drift", "warning", "loading", once=True),
     Check("transposed-list", "warning", "layout", transposed_lists, once=True),
     Check("duplicate-stream", "warning", "workers", once=True),

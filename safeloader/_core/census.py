@@ -28,7 +28,7 @@ def comparable(field_type: FieldType) -> FieldType:
     """The type without what makes no difference between samples, such as Python ints among floats."""
     if field_type.kind in ("number", "numbers") and field_type.dtype in _PYTHON_NUMBERS:
         # As a tuple, a record would be a sequence.
-        is_record = field_type.kind == "numbers" and (field_type.shape or (0,))[0] <= LONGEST_RECORD
+        is_record = field_type.kind == "numbers" and (field_type.shape or (0,))[0] in range(LONGEST_RECORD + 1)
         return FieldType("sequence" if is_record else field_type.kind, field_type.shape)
     return field_type._replace(flipped=False) if field_type.flipped else field_type
 

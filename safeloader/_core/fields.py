@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import array
-import collections
-import copy
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .foreign import may_fail
 from .text import brief, count, shape_text
 
 MAX_DEPTH = 32
@@ -52,7 +49,8 @@ class FieldType(NamedTuple):
         if self.kind == "image" and self.shape:
             return f"a PIL image (mode {self.dtype}, {self.shape[1]} wide, {self.shape[0]} high)"
         if self.kind in ("numbers", "sequence") and self.shape:
-            return f"a sequence of {count(self.shape[0], 'number' if self.kind == 'numbers' else 'item')}"
+            size, noun = self.shape[0], "number" if self.kind == "numbers" else "item"
+            return f"a sequence of {count(size, noun) if isinstance(size, int) else noun + 's'}"  # or of any length
         if self.keys is not None:
             return f"a mapping with keys {brief(sorted(self.keys, key=str))}"
         if self.kind == "number":
@@ -213,25 +211,3 @@ def type_of(value: Any, inside: dict[Any, Any] | None = None) -> FieldType:
 
 def layout_of(sample: Any) -> Layout:
     return {path: type_of(value, inside) for path, value, inside in walk(sample)}
-
-
-def copy_containers(value: Any, arrays: bool = False, depth: int = 0) -> Any:
-    """New dicts and lists, for a `collate_fn` that pops from its samples. The `arrays` in them may be copied too."""
-    cls = type(value)
-    if cls is dict and depth < 4:
-        return {key: copy_containers(item, arrays, depth + 1) for key, item in value.items()}
-    if (cls is list or cls is tuple) and depth < 4:
-        is_flat = len(value) > 16 and type(value[0]) in (int, float, str)
-        return cls(value) if is_flat else cls([copy_containers(item, arrays, depth + 1) for item in value])
-    if isinstance(value, tuple) and hasattr(cls, "_make") and not hasattr(value, "__dict__") and depth < 4:
-        return cls._make(copy_containers(item, arrays, depth + 1) for item in value)  # a named tuple
-    if arrays and (cls is np.ndarray or isinstance(value, torch.Tensor)):
-        with may_fail():
-            return value.copy("K") if cls is np.ndarray else value.clone()
-    elif isinstance(value, (dict, collections.UserDict)) and depth < 4 and family(value) == "mapping":
-        with may_fail():  # a subclass may be read-only, or need arguments
-            clone = copy.copy(value)
-            if arrays:
-                clone.update({key: copy_containers(item, arrays, depth + 1) for key, item in value.items()})
-            return clone
-    return value

@@ -13,8 +13,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, strided  # a name in the torch module is slow to look up, and these are, at every step
+from torch import _C, Tensor, strided  # a name in the torch module is slow to look up, and these are, at every step
 
 from .fields import Attribute, FieldPath, value_at
 from .sketch import extremes_of_rows, sketch_of
@@ -22,7 +21,6 @@ from .sketch import extremes_of_rows, sketch_of
 _MOST_TENSORS, _DEEPEST = 24, 4
 NOTHING: Callable[[], Any] = type(None)  # stands for a weak reference that is dead
 _ATOMS = frozenset({str, int, float, bool, type(None)})
-_has_storage = torch._C._has_storage
 _facts = operator.attrgetter("facts")
 _MOST_BATCHES = 66  # a trainer that accumulates the gradients of 64 fetches them all first
 
@@ -260,7 +258,7 @@ def _place_in_a_list(batch: Any, path: FieldPath, size: int) -> int | None:
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    return tensor.layout is strided and not tensor.is_nested and _has_storage(tensor)
+    return tensor.layout is strided and not tensor.is_nested and _C._has_storage(tensor)
 
 
 def _named_tensors(value: Any, path: FieldPath = ()) -> list[tuple[FieldPath, Tensor]]:

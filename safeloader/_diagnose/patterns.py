@@ -121,4 +121,5 @@ def bad_tail(dataset: Any, key: int, path: FieldPath | None) -> Tail | None:
     axis = axes.pop()
     widths = [full[axis], *(each[axis] for each in short)]
     shrinking = all(later < earlier or later == 0 for earlier, later in itertools.pairwise(widths))
-    return Tail(right, size, full[axis]) if shrinking else None
+    has_fewer_channels = size - right == 1 and len(full) == 3 and full[axis] <= 4
+    return Tail(right, size, full[axis]) if shrinking and not has_fewer_channels else None

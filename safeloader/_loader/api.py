@@ -56,6 +56,8 @@ class CheckedLoader(DataLoader[_T_co]):
     @property
     def indices(self) -> list[Any] | None:
         """The dataset indices in the batch last yielded, substitutes included. None where they are not known."""
+        if self._safe_options.mode == "off":
+            return None
         outer = self._ahead_of() if self._ahead_of else None
         return self._safe_state.history.keys(id(self))[0 if outer is not None and not outer.end_of_dataloader else 1]
 

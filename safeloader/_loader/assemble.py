@@ -66,20 +66,23 @@ def _collated(context: FetchContext, batch: LoadedBatch) -> BatchResult | None:
     size, screen = len(batch.samples), context.screen
     if (columns := screen.columns(batch.samples)) is None:
         return None
+    originals = context.originals(batch.samples)
     try:
         made = context.collate(batch.samples)
     except Exception as error:
-        batch.samples = screen.samples(columns)
+        batch.samples = originals or screen.samples(columns)
         return CarefulBatch(context, batch, Outcome(error=error)).run()
+    if originals:
+        context.compare(originals, screen.samples(columns))
     result = None
     with may_fail():  # it may contain itself, or be unfit to send
         if not context.checks_values or are_surely_finite(made if type(made) is tuple else (made,)):
             result = BatchResult(context.serialize(made), batch.keys, size, size)
     if result is None:
-        batch.samples = screen.samples(columns)
+        batch.samples = originals or screen.samples(columns)
         return CarefulBatch(context, batch, Outcome(made)).run()
     if context.is_guarded:
-        batch.samples = screen.samples(columns)
+        batch.samples = originals or screen.samples(columns)
         context.take_notes(result, batch.samples, made)
     context.diagnoser.saw_good(batch.keys)
     return result

@@ -14,6 +14,7 @@ from .._checks.inspector import Inspector
 from .._checks.mismatch import ShapeCensus
 from .._core import history
 from .._core.boundary import Boundary
+from .._core.copies import copy_faithfully, differ
 from .._core.faults import Fault
 from .._core.fields import FieldPath, Layout
 from .._diagnose.culprit import Diagnoser
@@ -27,6 +28,8 @@ from .replacements import Replacements
 from .result import BatchResult
 from .screen import Screen
 from .stacker import Stacker
+
+_COMPARED = 4  # samples
 
 
 @dataclasses.dataclass
@@ -53,6 +56,7 @@ class FetchContext:
         self.checks_values = "non-finite" not in self.options.ignore
         self.is_rescuing = self.options.rescue != "raised"
         self.survey: Survey = []
+        self.spoils: bool | None = None  # the collate changes more than a copy of the containers keeps; None: unknown
 
     @property
     def is_guarded(self) -> bool:
@@ -74,6 +78,15 @@ class FetchContext:
 
     def collate(self, samples: list[Any]) -> Any:
         return self.link.collate(samples if self.link.batched else samples[0])
+
+    def originals(self, samples: list[Any]) -> list[Any] | None:
+        """Whole copies, until a batch has shown that the custom collate needs none."""
+        return None if self.spoils is False else list(map(copy_faithfully, samples))
+
+    def compare(self, originals: list[Any], kept: list[Any]) -> None:
+        """After the collate has run. `kept` are copies of just the containers, from before that."""
+        if self.spoils is None:
+            self.spoils = any(map(differ, originals[-_COMPARED:], kept[-_COMPARED:]))
 
     def serialize(self, batch: Any) -> Any:
         return batch if self.sender is None else self.sender.serialize(batch)

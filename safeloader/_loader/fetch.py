@@ -13,9 +13,9 @@ from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
 from .._checks.workers import WorkerProbe
 from .._core.boundary import Boundary
+from .._core.copies import copy_containers
 from .._core.datasets import hashable_key, loads_in_bulk, plain_key
 from .._core.errors import warn
-from .._core.fields import copy_containers
 from .._core.findings import amend
 from .._core.foreign import may_fail
 from .._core.options import Options
@@ -141,7 +141,12 @@ class MapFetcher(Fetcher):
         self._since: list[Any] = []
         self._spent = math.inf
         self._gather: Gather | None = None
-        if context.default and context.pool and context.inspector.can_screen and (parts := Gather.parts(dataset)):
+        if (
+            context.default
+            and context.pool
+            and not context.inspector.needs_samples
+            and (parts := Gather.parts(dataset))
+        ):
             with contextlib.suppress(Unplanned):
                 if not context.stacker.has_a_handler([sample := parts[1][0]]):
                     self._gather = Gather(*parts, context.stacker.make_plan(sample), context.pool)

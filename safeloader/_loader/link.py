@@ -30,6 +30,7 @@ class Link:
     batched: bool
     sampler: SamplerCopy | None = None
     prepare: Callable[[Any], Any] | None = None  # what a trainer does to the samples before our collate gets them
+    batch_size: int = 0  # 0 where it is not known
     skips_empty: bool = False
     stream_batches: tuple[int, ...] | None = ()
     token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)

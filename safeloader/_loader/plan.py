@@ -18,9 +18,9 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from .._core.fields import FieldPath, family, is_numbers, layout_of, named_fields
+from .._core.fields import FieldPath, family, is_numbers, layout_of, named_fields, number_dtype, type_of
 from .._schema.match import Match, limits_on
-from .._schema.specs import Array, Spec
+from .._schema.specs import Array, Positional, Spec
 from .._schema.values import FINITE, offenders, surely_fits
 from .._workers.buffers import LARGE, Pool
 
@@ -66,7 +66,7 @@ class Plan:
         match = Match(spec, sample, values=False)
         if match.faults:
             raise Unplanned
-        self.declared = match.arrays
+        self.declared, self._described = match.arrays, match.described
         self._finite, self._pool, self.on_cpu = finite, pool, default_is_cpu()
         self.stack = self._node(sample, ())
 
@@ -78,7 +78,7 @@ class Plan:
             stack = self._arrays(value, path)
         elif cls is int and self.on_cpu:
             stack = self._integers(path)
-        elif kind == "number" or is_numbers(value):
+        elif kind == "number" or (is_numbers(value) and not isinstance(self._described.get(path), Positional)):
             stack = self._numbers(value, path)
         elif cls in (str, bytes):
             stack = default_collate  # type: ignore[assignment]
@@ -129,7 +129,8 @@ class Plan:
         declared = limits_on(path, self.declared)
         rules = [] if declared is None else [declared]
         bounded = rules and (rules[0].finite or (rules[0].ranges and np.isfinite(rules[0].ranges).all()))
-        floats = (self.layout[path].dtype or "").startswith(("float", "bfloat", "complex"))
+        dtype = self.layout[path].dtype if path in self.layout else "float64"  # else it is a number in a list
+        floats = (dtype or "").startswith(("float", "bfloat", "complex"))
         if self._finite and floats and not bounded:
             rules.append(FINITE)
         return rules
@@ -160,14 +161,19 @@ class Plan:
 
     def _numbers(self, value: Any, path: FieldPath) -> Stack:
         check, listed = self.value_check(path), is_numbers(value)
-        dtype = getattr(torch, self.layout[path].dtype or "", None)
-        size = len(value) if listed else None
+        names = list(map(number_dtype, value if listed else [value]))
+        dtypes = [getattr(torch, name, None) for name in names]
+        # A schema gives a list one dtype. One number of each list is enough to rule out that it has a narrower one.
+        whole = type_of(value).dtype
+        telling = names.index(whole) if listed and path in self.declared and whole in names else None
 
         def stack(column: Column) -> Any:
             if listed:
-                _require(list(map(len, column)), size)
+                _require(list(map(len, column)), len(value))
+            if telling is not None:
+                _require([type(row[telling]) for row in column], type(value[telling]))
             batch = default_collate(column)  # type: ignore[arg-type]
-            for tensor in batch if listed else [batch]:
+            for tensor, dtype in zip(batch if listed else [batch], dtypes):
                 if check(tensor).dtype is not dtype:
                     raise Unplanned
             return batch

@@ -62,7 +62,7 @@ class EpochRecorder:
         if result.snapshot is not None and result.worker is not None:
             with self.boundary.around("the checks between workers"):
                 self.warn(self._comparison.add(result.worker, result.snapshot))
-        if result.seen == 1 and result.stacked and not self._steadiness.confirms(result.shapes) and findings:
+        if result.stacked and not self._steadiness.confirms(result.shapes, result.seen) and findings:
             findings = [finding for finding in findings if finding.check != "drift"]
         if findings:
             if self._comparison.shares_handle:

@@ -12,10 +12,11 @@ from .._checks import aliasing
 from .._checks.collating import CollateBisector, layouts_of
 from .._checks.finite import Collated
 from .._checks.mismatch import Disagreement, Opinion, odd_samples, variable_field
+from .._core.copies import copy_containers
 from .._core.datasets import plain_key
 from .._core.errors import Cause, warn
 from .._core.faults import Fault
-from .._core.fields import FieldPath, FieldType, Layout, copy_containers
+from .._core.fields import FieldPath, FieldType, Layout
 from .._core.findings import Finding
 from .._core.foreign import may_fail
 from .._core.options import LEFT_OUT
@@ -28,8 +29,6 @@ from .._workers.transport import Unsendable, pickling_error
 from .context import FetchContext
 from .explain import explain
 from .result import BatchResult
-
-_TIE_BREAKERS = 2  # samples from each of up to four batches
 
 
 class Outcome(NamedTuple):
@@ -46,6 +45,7 @@ class CarefulBatch:
         self._context, self._batch, self._outcome = context, batch, outcome
         self._options, self._faults = context.options, batch.faults
         self._tried_further = self._surveyed = False
+        self._full_size = context.link.batch_size if len(batch.samples) < context.link.batch_size else 0
 
     def run(self) -> BatchResult:
         context, batch = self._context, self._batch
@@ -100,9 +100,11 @@ class CarefulBatch:
         # The passing path has already tried, unless there were faults or a check that it cannot screen for.
         untried = self._faults or not context.inspector.can_screen
         stacked = context.stacker.stack(samples) if result.stacked and untried else None
+        originals = None
         if not context.default and batch.whole is None:
             # The collate may sort the list or pop from the samples, and we may need them again.
-            batch.samples = [copy_containers(sample) for sample in batch.samples]
+            originals, containers = context.originals(batch.samples), list(map(copy_containers, batch.samples))
+            batch.samples = originals or containers
             kept = {entry: batch.samples[entry] for entry in kept}
         is_watched = context.is_guarded and not context.default
         given = [copy_containers(sample) for sample in samples] if is_watched else None
@@ -118,6 +120,8 @@ class CarefulBatch:
                 made = context.link.collate(batch.whole(keys or [])) if batch.whole else context.collate(samples)
         except Exception as error:
             return self._blame(kept, error)
+        if originals and outcome is None and len(kept) == len(originals):
+            context.compare(originals, containers)
         result.keys, result.size = keys, max(len(samples), 1)
         if given is not None:
             context.take_notes(result, given, made)
@@ -127,7 +131,9 @@ class CarefulBatch:
         elif result.stacked and kept:
             self._compare(result, kept)
         custom = context.link.collate if context.link.is_custom else None
-        self._faults += context.inspector.of_collated(Collated(kept, made, custom, entries), self._faults)
+        self._faults += context.inspector.of_collated(
+            Collated(kept, made, custom, entries, self._full_size > 0), self._faults
+        )
         try:
             if not self._options.enforce or self._kept().keys() == kept.keys():  # or a warning has left a sample out
                 result.batch = context.serialize(made)
@@ -168,7 +174,7 @@ class CarefulBatch:
                 context.survey = context.diagnoser.survey(self._batch)
             # The batch cannot be made, and only other samples can tell which of these is the odd one.
             if failed and tied and not context.survey and (replays or self._options.rescue != "raised"):
-                for other in itertools.islice(context.replacements.further(self._batch, _TIE_BREAKERS), 4):
+                for other in itertools.islice(context.replacements.further(self._batch, max(2, len(types))), 4):
                     loaded = {n: sample for n, sample in enumerate(other.samples) if sample is not MISSING}
                     layouts = layouts_of(loaded, context.default) if other.keys else {}
                     context.survey += [((other.keys or [])[n], layout) for n, layout in layouts.items()]
@@ -179,7 +185,7 @@ class CarefulBatch:
         context.status.set_stage(DIAGNOSING)
         name = None if context.default else function_name(context.link.collate)
         rescuing = self._options.rescue != "raised"
-        bisector = CollateBisector(kept, error, context.collate, name, self._disagreements, rescuing)
+        bisector = CollateBisector(kept, error, context.collate, name, self._disagreements, rescuing, self._full_size)
         found = [bisector.of_the_batch()]
         with context.boundary.around("the search for the sample that breaks the collate"):
             found = bisector.culprits() if kept and self._batch.whole is None else found

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from operator import countOf, itemgetter
 from typing import Any
 
-from .._core.fields import FieldPath, children, copy_containers, family, is_numbers
+from .._core.copies import copy_containers
+from .._core.fields import FieldPath, children, family, is_numbers
 from .._core.foreign import may_fail
 from .._schema.columns import Column, ColumnTest
 from .._schema.match import Match
@@ -18,6 +19,11 @@ from .plan import Unplanned
 
 _DEEPEST, _MOST_FIELDS = 4, 64
 _PLAIN = (dict, tuple, list)
+
+
+def _fields_of(value: Any) -> dict[Any, Any]:
+    """A schema may describe each number of a list."""
+    return dict(enumerate(value)) if family(value) == "sequence" else children(value) or {}
 
 
 class _Field:
@@ -71,7 +77,7 @@ class Screen:
                 columns[field.place] = list(map(copy, column))
             if not field.inside:
                 continue
-            rows: Any = column if cls in _PLAIN else list(map(children, column))
+            rows: Any = column if cls in _PLAIN else list(map(_fields_of, column))
             if cls is tuple and len(rows[0]) == len(field.inside):
                 columns += zip(*rows, strict=True)
             elif countOf(map(len, rows), len(field.inside)) == size:
@@ -85,16 +91,21 @@ class Screen:
         if match.faults:
             raise Unplanned
         values: list[tuple[FieldPath, Any]] = [((), sample)]
+        aside: set[FieldPath] = set()  # the other fields of a tuple whose first one a lone shape describes
         for place, (path, value) in enumerate(values):  # it grows
-            if isinstance(self._spec, Array):  # which field a lone shape describes depends on all the others
-                is_described, is_split = True, path not in match.arrays
+            if isinstance(self._spec, Array):  # which key a lone shape describes depends on all the others
+                is_split = (is_described := path not in aside) and path not in match.arrays
             else:
                 is_described = (spec := match.described.get(path)) is not None
                 is_split = isinstance(spec, (Keyed, Positional)) or (not path and type(value) in (dict, tuple))
-            inside = (children(value) if is_split else None) or {}
+            inside = _fields_of(value) if is_split else {}
+            if isinstance(value, tuple) and any(each[: len(path)] == path for each in match.arrays):
+                aside.update((*path, key) for key in list(inside)[1:])
             if (is_split and family(value) == "lazy") or len(path) > _DEEPEST or len(inside) > _MOST_FIELDS:
                 raise Unplanned
             fields.append(_Field(place, value, is_described, {key: at for at, key in enumerate(inside, len(values))}))
             values += [((*path, key), item) for key, item in inside.items()]
         declared = {at: (match.arrays[path], value) for at, (path, value) in enumerate(values) if path in match.arrays}
+        if len(declared) != len(match.arrays):
+            raise Unplanned
         self._fields, self._test = fields, ColumnTest(declared) if declared else None

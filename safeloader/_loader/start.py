@@ -55,6 +55,8 @@ def start_epoch(
     """`collate` is the user's own, or None for torch's."""
     batched = loader.batch_sampler is not None
     link = _PortableLink(or_torchs(collate, batched), options, batched, prepare=prepare)
+    if type(size := getattr(loader.batch_sampler, "batch_size", None)) is int:
+        link.batch_size = size
     if reason := compat.why_not_extensible(iterator, loader):
         iterator._collate_fn = link.__call__
         state.journal.warn_once(not_checked(f"this loader is not checked: {reason}"), options)

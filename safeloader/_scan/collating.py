@@ -12,8 +12,8 @@ from torch.utils.data import default_collate
 from .._checks.collating import CollateBisector, attribute
 from .._checks.finite import Collated
 from .._checks.mismatch import ShapeCensus
+from .._core.copies import copy_faithfully
 from .._core.faults import Fault
-from .._core.fields import copy_containers
 from .._core.foreign import may_fail
 from .._core.text import function_name
 from .._workers.batch import MISSING, LoadedBatch
@@ -42,19 +42,21 @@ class Collator:
             if batch.whole is not None:
                 made = self._job.collate(batch.whole(batch.keys or []))
             else:
-                made = self._collate([copy_containers(sample) for sample in samples.values()])
+                made = self._collate([copy_faithfully(sample) for sample in samples.values()])
             if self._job.loader_workers and any(f and f.opaque for f in forms) and (error := pickling_error(made)):
                 raise Unsendable from error
         except Exception as error:
             return None, self._blame(samples if batch.whole is None else {}, error, real and len(samples) == len(forms))
         self._has_worked = True
-        return Collated(samples, made, self._job.collate if self._name else None, list(samples)), []
+        is_short = len(samples) < self._job.batch_size
+        return Collated(samples, made, self._job.collate if self._name else None, list(samples), is_short), []
 
     def _blame(self, samples: dict[int, Any], error: Exception, real: bool) -> list[Fault]:
         def disagreements(layouts: Any) -> Any:
             return ShapeCensus().disagreements(layouts, (), lambda *disagreement: None)
 
-        bisector = CollateBisector(samples, error, self._collate, self._name, disagreements, rescuing=False)
+        full_size = self._job.batch_size if real and len(samples) < self._job.batch_size else 0
+        bisector = CollateBisector(samples, error, self._collate, self._name, disagreements, False, full_size)
         if not samples:
             return [bisector.of_the_batch()]
         found = bisector.culprits()
@@ -70,7 +72,7 @@ class Collator:
     def _works_in_full(self, samples: dict[int, Any]) -> bool:
         full = itertools.islice(itertools.cycle(samples.values()), self._job.batch_size)
         with may_fail():
-            self._collate([copy_containers(sample) for sample in full])
+            self._collate([copy_faithfully(sample) for sample in full])
             return True
         return False
 

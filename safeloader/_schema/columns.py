@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import aminmax, cat  # a name in the torch module is slow to look up
 
+from .._core.fields import NUMBERS
 from .match import array_type
 from .specs import Array, Dimension
 from .values import offenders
@@ -23,6 +24,7 @@ Reader = Callable[[Column], Axes | None]  # None if a rank, a dtype or a value m
 
 _JOINED = 16 * 1024  # bytes in a sample; a larger one is read where it is
 _shape, _dtype = attrgetter("shape"), attrgetter("dtype")
+_INTS = (None, "int", "int64")
 _RECORD = np.dtype([("code", "u1"), ("value", "<i4")])
 
 
@@ -110,14 +112,17 @@ def _reader(first: Any, dtype: str | None, rank: int, spec: Array) -> Reader:
     def integers(column: Column) -> Axes | None:
         return () if (low <= min(column) and max(column) <= high) or offenders(list(column), spec) is None else None
 
+    def numbers(column: Column) -> Axes | None:
+        return () if not is_limited or offenders(np.array(column), spec) is None else None
+
     def lists_of_integers(column: Any) -> Axes | None:
         # One pass in C: marshal writes a list's head, and an int of 32 bits but no bool, each as a code and 4 bytes.
         sizes, data = tuple(map(len, column)), marshal.dumps(column, 2)
-        if 0 in sizes or len(data) != _RECORD.itemsize * (1 + len(sizes) + (total := sum(sizes))):
+        if len(data) != _RECORD.itemsize * (1 + len(sizes) + (total := sum(sizes))):
             return one_by_one(column)
         if data[:: _RECORD.itemsize].count(b"i") != total:
             return one_by_one(column)
-        if not is_limited:
+        if not is_limited or not total:
             return [sizes]
         records = np.frombuffer(data, _RECORD)
         values = records["value"][records["code"] == ord("i")]
@@ -135,6 +140,6 @@ def _reader(first: Any, dtype: str | None, rank: int, spec: Array) -> Reader:
     if cls is np.ndarray or _is_dense(first):
         first_dtype = first.dtype
         return arrays
-    if cls is list and dtype == "int64" and type(first[0]) is int:
+    if cls is list and rank == 1 and (type(first[0]) is int and dtype == "int64" if first else spec.dtype in _INTS):
         return lists_of_integers
-    return integers if cls is int else one_by_one
+    return integers if cls is int else numbers if isinstance(first, NUMBERS) else one_by_one

@@ -91,7 +91,7 @@ class Match:
         if isinstance(value, (tuple, list)) and value:
             whole = isinstance(value, list) or (isinstance(value[0], NUMBERS) and bool(spec.dimensions))
             if not (whole and array_type(value)):
-                return self._one_shape(spec, value[0], (*path, 0))
+                return self._one_shape(spec, value[0], (*path, next(iter(named_fields(value) or [0]))))
         elif (fields := _fields_of(value)) is not None:
             keys = [key for key, field in fields.items() if (field_type := array_type(field)) and field_type.shape]
             if len(keys) == 1:

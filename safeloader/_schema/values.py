@@ -34,6 +34,12 @@ def as_numpy(value: Any) -> np.ndarray[Any, Any] | None:
     return array if array.dtype.kind in "biufc" else None
 
 
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """Every attribute of a subclass goes through its `__torch_function__`."""
+    is_plain = type(tensor) is torch.Tensor or tensor.layout is not torch.strided
+    return tensor if is_plain else tensor.as_subclass(torch.Tensor)
+
+
 def extremes(tensor: torch.Tensor) -> tuple[float, float]:
     lo, hi = torch.aminmax(tensor)
     return lo.item(), hi.item()
@@ -63,7 +69,7 @@ def _bound(bound: float, value: Any, array: np.ndarray[Any, Any]) -> float:
 
 def offenders(value: Any, spec: Array) -> np.ndarray[Any, Any] | None:
     """The values of a field that `spec` refuses; None if there are none."""
-    if type(value) is torch.Tensor and value.layout is torch.strided:
+    if isinstance(value, torch.Tensor) and (value := _plain(value)).layout is torch.strided:
         readable = not (value.is_meta or value.is_nested or value.is_quantized)
         if not readable or surely_fits(value.detach(), spec):
             return None
@@ -82,6 +88,7 @@ def offenders(value: Any, spec: Array) -> np.ndarray[Any, Any] | None:
 def non_finite(value: Any) -> np.ndarray[Any, Any] | None:
     """`offenders` for the check that needs no schema, which looks only at floats on the CPU."""
     if isinstance(value, torch.Tensor):
+        value = _plain(value)
         floats = value.is_cpu and value.layout is torch.strided and (value.is_floating_point() or value.is_complex())
     elif isinstance(value, np.ndarray):
         floats = value.dtype.kind in "fc"

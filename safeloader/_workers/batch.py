@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Sequence
 from types import CodeType
 from typing import Any
 
+from .._core.copies import copy_containers
 from .._core.datasets import plain_key
 from .._core.faults import Fault
-from .._core.fields import copy_containers
 from .._core.findings import Finding
 from .._core.randomness import RandomState
 from .._core.text import brief
