@@ -111,3 +111,24 @@ def test_drift_needs_a_steady_history_and_an_unnamed_axis(workers):
 def test_a_long_list_of_numbers_is_transposed(workers):
     findings = warnings_of(Made(24, lambda i: {"box": [i] * 4, "tokens": [i] * 5}), num_workers=workers)
     assert [(finding.check, finding.field) for finding in findings] == [("transposed-list", "sample['tokens']")]
+
+
+def test_an_odd_sample_that_is_alone_in_the_last_batch_drifts(workers):
+    findings = warnings_of(Numbers(81, odd=[80]), num_workers=workers)
+    assert [(each.check, each.index) for each in findings] == [("drift", 80)]
+
+
+def test_gray_images_that_fill_most_of_the_first_batch_are_the_odd_ones():
+    images = Made(64, lambda i: torch.rand(1 if i < 12 else 3, 4, 4))
+    assert error_of(images, batch_size=16).index < 12
+
+
+def test_a_gray_image_at_the_end_is_no_sign_of_a_wrong_length():
+    error = error_of(Made(24, lambda i: torch.rand(1 if i == 23 else 3, 4, 4)))
+    assert (error.index, "__len__" in str(error)) == (23, False)
+
+
+def test_none_among_lists_of_any_length():
+    rows = Made(24, lambda i: {"ids": None if i == 5 else [1] * (20 + i)})
+    error = error_of(rows, collate_fn=lambda rows: max(len(row["ids"]) for row in rows))
+    assert error.index == 5

@@ -131,3 +131,68 @@ def padded(texts, batch_first=True):
 )
 def test_nan_padding_of_texts_is_no_fault(collate):
     assert warnings_of(["x" * (1 + i % 4) for i in range(16)], collate_fn=collate) == []
+
+
+def per_channel(images):
+    batch = torch.stack(images)
+    return batch / batch.std((2, 3), keepdim=True) * batch.std((2, 3), keepdim=True)
+
+
+@pytest.mark.parametrize("channel", [0, 1, 2])
+def test_a_dead_channel_is_not_taken_for_padding(channel):
+    images = Made(
+        16, lambda i: torch.rand(3, 6, 6) * torch.tensor([i != 5 or c != channel for c in range(3)])[:, None, None]
+    )
+    assert [finding.index for finding in warnings_of(images, collate_fn=per_channel)] == [5]
+
+
+@pytest.mark.parametrize("key", ["image", "padded_image"])
+def test_the_log_of_a_square_image_is_not_taken_for_a_mask(key):
+    images = Made(
+        16, lambda i: (torch.rand(6, 6) + 1).index_put((torch.tensor(2), torch.tensor(3)), torch.tensor(i != 5.0) * 1.0)
+    )
+    (finding,) = warnings_of(images, collate_fn=lambda samples: {key: torch.stack(samples).log()})
+    assert finding.index == 5
+
+
+@pytest.mark.parametrize("hold", [lambda x: [x], lambda x: {"x": x}])
+def test_a_nan_in_a_container_of_a_batch_class(hold):
+    class Held:
+        def __init__(self, samples):
+            self.inputs = hold(stacked(samples))
+
+    assert [finding.index for finding in warnings_of(WINDOWS, collate_fn=Held)] == [5]
+
+
+@pytest.mark.parametrize("sides", [(0, 1), (1, 0)])
+def test_padding_by_one_to_a_fixed_length_is_no_fault(sides):
+    def collate(samples):
+        return torch.stack([torch.nn.functional.pad(x, sides, value=math.nan) for x in samples])
+
+    assert warnings_of(Made(9, lambda i: torch.rand(7) + 1), collate_fn=collate) == []
+
+
+def test_a_batch_of_one_has_no_deviation_and_its_sample_is_not_to_blame():
+    def collate(samples):
+        return normalised(torch.stack(samples).T).T
+
+    rows = Made(9, lambda i: torch.rand(3))
+    (finding,) = warnings_of(rows, collate_fn=collate)
+    (scanned,) = scan(DataLoader(rows, 4, collate_fn=collate), progress=False).findings
+    assert (finding.blame, scanned.blame) == ("nothing", "nothing")
+    assert "drop_last=True" in finding.help[0]
+
+
+def last_first(samples):
+    return stacked([samples.pop() for _ in range(len(samples))])
+
+
+def odd_first(samples):
+    chosen = [each for each in samples if each[1] % 2] + [each for each in samples if not each[1] % 2]
+    return stacked(chosen), torch.tensor([y for _, y in chosen])
+
+
+@pytest.mark.parametrize("collate", [last_first, odd_first])
+def test_rows_that_move_without_a_sort_name_no_other_sample(collate):
+    windows = Made(16, lambda i: (WINDOWS[i][0], i % 2))
+    assert [finding.index for finding in warnings_of(windows, collate_fn=collate)] == [None]

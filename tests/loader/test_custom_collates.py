@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
-from examples import assert_same, error_of, warned
+from examples import Made, Numbers, assert_same, error_of, warned
 from safeloader import SafeDataLoader, SampleError, Schema
 from safeloader._loader.rescue import CarefulBatch
 from safeloader._loader.screen import Screen
@@ -137,3 +138,95 @@ def test_a_sample_of_another_type_is_not_passed_over():
     with pytest.raises(SampleError) as caught:
         list(SafeDataLoader([("a", 1)] * 6 + [(7, 1)], 4, collate_fn=list, schema=(str, "int[]")))
     assert caught.value.index == 6
+
+
+@dataclasses.dataclass
+class Clip:
+    wave: torch.Tensor
+
+
+def shifted_in_place(waves):
+    for wave in waves:
+        if wave.min() < 0:
+            raise ValueError("a negative value")
+        wave -= 10
+    return torch.stack(waves)
+
+
+def renamed(clips):
+    for clip in clips:
+        clip.wave = clip.wave[:, 0]
+    return torch.stack([clip.wave for clip in clips])
+
+
+@pytest.mark.parametrize("odd", [2, 10])
+@pytest.mark.parametrize("holder", [lambda wave: {"wave": wave}, Clip])
+def test_a_collate_that_has_changed_the_arrays_before_it_fails(odd, holder):
+    def collate(samples):
+        return shifted_in_place([each["wave"] if isinstance(each, dict) else each.wave for each in samples])
+
+    assert (
+        error_of(Made(16, lambda i: holder(torch.ones(3) * (-1 if i == odd else 1))), collate_fn=collate).index == odd
+    )
+
+
+@pytest.mark.parametrize("odd", [2, 10])
+def test_a_collate_that_has_set_attributes_before_it_fails(odd):
+    assert (
+        error_of(Made(16, lambda i: Clip(torch.ones(3) if i == odd else torch.ones(3, 2))), collate_fn=renamed).index
+        == odd
+    )
+
+
+def test_the_search_for_the_sample_leaves_the_random_state_alone():
+    def collate(samples):
+        torch.rand(1)
+        return torch.stack(samples)
+
+    states = []
+    for make in (torch.utils.data.DataLoader, SafeDataLoader):
+        torch.manual_seed(0)
+        with pytest.raises(RuntimeError):
+            list(make(Numbers(odd=[5]), 4, collate_fn=collate))
+        states.append(torch.get_rng_state())
+    assert torch.equal(*states)
+
+
+@pytest.mark.parametrize("size", [9, 10])
+def test_a_collate_that_needs_a_full_batch_blames_no_sample(size, workers):
+    error = error_of(Numbers(size), collate_fn=lambda samples: torch.stack(samples).view(4, 3), num_workers=workers)
+    assert (error.index, "drop_last=True" in str(error)) == (None, True)
+
+
+@pytest.mark.parametrize("collate", [None, list])
+def test_a_lone_shape_holds_for_the_first_field_of_a_named_tuple(collate):
+    samples = [Pair(torch.full((3,), 99 if number == 9 else number), number) for number in range(12)]
+    assert error_of(samples, collate_fn=collate, schema="int[3] in 0..49").index == 9
+
+
+@pytest.mark.parametrize("collate", [None, list])
+@pytest.mark.parametrize("row", [list, tuple])
+def test_a_schema_for_each_number_of_a_row(collate, row):
+    samples = [row([number, 7 if number == 9 else 1]) for number in range(12)]
+    assert error_of(samples, collate_fn=collate, schema=("int[] in 0..11", "int[] in 0..2")).index == 9
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("make", "schema", "collate"),
+    [
+        (lambda i: {"box": [i, 0.5, 2]}, None, None),
+        (lambda i: {"ids": [1] * (i % 3), "score": i / 2}, {"ids": "int[T] in 0..1", "score": "float[] in 0..9"}, list),
+        (lambda i: torch.rand(3).as_subclass(Marked), "float32[3] in 0..1", list),
+        (lambda i: torch.full((4,), torch.finfo(torch.float32).min), None, torch.stack),
+        (lambda i: i / 2, None, lambda samples: samples * 4),
+    ],
+)
+def test_ordinary_data_of_other_kinds_stays_on_the_quick_path(make, schema, collate, monkeypatch):
+    monkeypatch.delattr(CarefulBatch, "run")
+    samples = list(map(make, range(12)))
+    expected = list(torch.utils.data.DataLoader(samples, 4, collate_fn=collate))
+    assert_same(list(SafeDataLoader(samples, 4, collate_fn=collate, schema=schema)), expected)

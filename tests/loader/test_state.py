@@ -118,3 +118,9 @@ def test_a_subclass_keeps_its_own_use_of_a_newer_options_name():
     loader = Mine(Numbers(), 4)
     loader.replay = ["a buffer"]
     assert (loader.validate(), loader.replay, len(list(loader))) == ("mine", ["a buffer"], 6)
+
+
+def test_indices_are_none_in_off_mode():
+    loader = SafeDataLoader(Numbers(), 4, mode="off")
+    next(iter(loader))
+    assert loader.indices is None
