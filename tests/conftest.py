@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import signal
 import sys
 from unittest import mock
 
@@ -12,6 +13,7 @@ from safeloader._core import history
 def pytest_configure():
     # Most tests define their dataset in place, which only a fork can take along. Others name their start method.
     multiprocessing.set_start_method("fork", force=True)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with Ctrl-C ignored
 
 
 @pytest.fixture(autouse=True)

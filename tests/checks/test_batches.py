@@ -119,8 +119,8 @@ def test_an_odd_sample_that_is_alone_in_the_last_batch_drifts(workers):
 
 
 def test_gray_images_that_fill_most_of_the_first_batch_are_the_odd_ones():
-    images = Made(64, lambda i: torch.rand(1 if i < 12 else 3, 4, 4))
-    assert error_of(images, batch_size=16).index < 12
+    images = Made(512, lambda i: torch.rand(1 if i < 5 else 3, 4, 4))
+    assert [finding.index for finding in warnings_of(images, batch_size=8, mode="warn")] == [0, 1, 2, 3, 4]
 
 
 def test_a_gray_image_at_the_end_is_no_sign_of_a_wrong_length():
