@@ -50,7 +50,8 @@ def train(program, rank):
     model = net if program == "not wrapped" else nn.parallel.DistributedDataParallel(net)
     # To stop at the warning shows that it comes before the hang.
     handle = guard(net, enforce=["uneven-ranks"] if "buffers" in program else [])
-    with warned(), contextlib.suppress(RuntimeError, SafeLoaderError):
+    left_alone = (RuntimeError, SafeLoaderError) if "uneven" in program else ()
+    with warned(), contextlib.suppress(*left_alone):
         with Join([model]) if program == "join" else contextlib.nullcontext():
             for x, y in LOADERS[program](rank):
                 nn.functional.cross_entropy(model(x), y).backward()
