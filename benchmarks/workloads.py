@@ -240,10 +240,13 @@ WORKLOADS = [
 
 
 def read(batch):
-    """Touch every value, as a training step would."""
+    """Touch every value of every tensor, as a training step would."""
     if isinstance(batch, Tensor):
         batch.sum()
-    else:
-        batch = batch.to_dict() if hasattr(batch, "to_dict") else batch
-        for field in batch.values() if isinstance(batch, dict) else batch:
+    elif isinstance(batch, (tuple, list)):
+        for field in batch:
             read(field)
+    else:
+        for field in (batch if isinstance(batch, dict) else batch.to_dict()).values():
+            if isinstance(field, Tensor):
+                field.sum()
