@@ -1,4 +1,4 @@
-"""Data whose batches the quick checks cannot pass, so that each sample is looked at. It costs nothing to load."""
+"""Data that the checks must go through sample by sample, or number by number. It costs nothing to load."""
 
 import math
 
