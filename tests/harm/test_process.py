@@ -272,6 +272,10 @@ def test_an_abandoned_epoch_runs_no_python_code_that_could_swallow_ctrl_c():
     assert [name for name in calls if "safeloader" in name] == []
 
 
+@pytest.mark.skipif(
+    not os.access(os.path.join(torch.__path__[0], "bin", "torch_shm_manager"), os.X_OK),
+    reason="this build of torch cannot start its file_system strategy",
+)
 def test_a_batch_of_many_large_tensors_needs_few_descriptors():
     code = """if True:
         import resource, torch, safeloader
