@@ -16,6 +16,7 @@ from .._core.exceptions import PAGE_FILE, SHARED_MEMORY, machine_advice
 from .._core.faults import Fault
 from .._core.fields import Layout, TooDeep, field_name, layout_of, leaves, read_out
 from .._core.findings import Finding
+from .._core.foreign import may_fail
 from .._core.frames import line_of
 from .._core.randomness import random_state_kept
 from .._core.text import count, error_text
@@ -55,6 +56,14 @@ def _contrast(faults: Sequence[Fault], layouts: Mapping[int, Layout]) -> None:
                 break
 
 
+def works_in_full(collate: Callable[[list[Any]], Any], samples: Mapping[int, Any], size: int) -> bool:
+    """True if the collate takes these samples once they are repeated to fill a batch of `size`."""
+    with may_fail():
+        collate([copy_faithfully(sample) for sample in itertools.islice(itertools.cycle(samples.values()), size)])
+        return True
+    return False
+
+
 @dataclasses.dataclass
 class CollateBisector:
     """`samples` maps entries to the samples that were collated together."""
@@ -79,7 +88,7 @@ class CollateBisector:
             found = self._uncollatable(layouts) or self._odd(layouts) or self._alone()
         else:
             with random_state_kept():
-                if self._is_too_short():
+                if self.full_size and works_in_full(self.collate, self.samples, self.full_size):
                     return [self._of_a_short_batch()]
                 found = self._alone() or self._odd(layouts, surely=True) or self._outsiders() or self._in_the_way()
                 found = found or self._odd(layouts)
@@ -110,10 +119,6 @@ class CollateBisector:
                 "no single sample is the reason: look at the collate_fn, or at what all the samples have in common"
             )
         return fault
-
-    def _is_too_short(self) -> bool:
-        filled = list(itertools.islice(itertools.cycle(self.samples), self.full_size))
-        return bool(filled) and self._failure(filled) is None
 
     def _of_a_short_batch(self) -> Fault:
         fault = self._fault(None, self._cause)

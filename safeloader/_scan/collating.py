@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from torch.utils.data import default_collate
 
-from .._checks.collating import CollateBisector, attribute
+from .._checks.collating import CollateBisector, attribute, works_in_full
 from .._checks.finite import Collated
 from .._checks.mismatch import ShapeCensus
 from .._core.copies import copy_faithfully
 from .._core.faults import Fault
-from .._core.foreign import may_fail
 from .._core.text import function_name
 from .._workers.batch import MISSING, LoadedBatch
 from .._workers.readers import BulkReader, MapReader
@@ -70,11 +68,7 @@ class Collator:
         return [] if len(found) == len(samples) and self._works_in_full(samples) else found
 
     def _works_in_full(self, samples: dict[int, Any]) -> bool:
-        full = itertools.islice(itertools.cycle(samples.values()), self._job.batch_size)
-        with may_fail():
-            self._collate([copy_faithfully(sample) for sample in full])
-            return True
-        return False
+        return works_in_full(self._collate, samples, self._job.batch_size)
 
     def refuses(self, fault: Fault, key: Any, good_keys: Sequence[Any], reader: MapReader | BulkReader) -> bool:
         """Does a batch of good samples fail once it includes this one? If so, `fault` becomes the reason."""
