@@ -14,6 +14,9 @@ def pytest_configure():
     # Most tests define their dataset in place, which only a fork can take along. Others name their start method.
     multiprocessing.set_start_method("fork", force=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with Ctrl-C ignored
+    # Autograd counts devices at its first pass. After torch.compile it would count a fake GPU and start its thread,
+    # and then no forked rank could run a backward pass.
+    torch.ones((), requires_grad=True).backward()
 
 
 @pytest.fixture(autouse=True)
