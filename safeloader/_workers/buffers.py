@@ -106,9 +106,9 @@ class Pool:
         if not shared.is_available() or (isinstance(place[0], int) and place[0] > shared.most_new_buffers()):
             return None
         try:
-            descriptor = shared.create(size)
+            descriptor = shared.create(2 * size)  # padded batches vary in size, and pages cost nothing until written
             try:
-                storage = shared.populated(shared.mapped(descriptor))
+                storage = shared.populated(descriptor, size)
                 self.unannounced.append((place, shared.handle_of(descriptor)))
             finally:
                 os.close(descriptor)
