@@ -149,6 +149,9 @@ class LoaderHistory:
         fetched = self._threads.fetched
         fetched[loader] = fetched[None] = fetched.get(loader, (None, None))[1], keys
 
+    def forget_keys(self) -> None:
+        self._threads = _Fetched()
+
     def add(self, batch: Any, size: int | None, stacked: bool, shuffled: bool, samples: Samples | None) -> None:
         global generation, yielded
         fields = []

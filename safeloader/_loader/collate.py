@@ -26,7 +26,7 @@ from .recorder import EpochRecorder
 from .replacements import Replacements
 from .start import start_epoch
 from .state import LoaderState
-from .trainers import Start, samplers_of, split_collate
+from .trainers import Start, rebuild_key, split_collate
 
 _MOST_LOADERS = 64
 _BYPASSED = (
@@ -59,14 +59,12 @@ class CheckedCollate:
     _said: mmap.mmap
 
     def state_for(self, loader: DataLoader[Any] | None) -> LoaderState:
-        """A trainer makes its loader anew after a resume, and `datasets` copies a dataset to remove its columns."""
-        key: Any = None
-        if loader is not None:
-            if self.owner is not None and self.owner.is_loaders_own(loader):
+        if self.owner is not None and loader is not None:
+            if self.owner.is_loaders_own(loader):
                 return self.owner
-            dataset = getattr(loader.dataset, "__dict__", {}).get("_fingerprint") or id(loader.dataset)
-            sampler = samplers_of(loader)[-1]
-            key = dataset, type(loader.dataset), type(sampler), id(getattr(sampler, "__dict__", {}).get("indices"))
+            if self.owner.dataset_id == id(loader.dataset):
+                self.owner.history.forget_keys()  # a trainer runs this one in the owner's place
+        key = None if loader is None else rebuild_key(loader)
         state = self._states.pop(key) if key in self._states else LoaderState(Journal(self.findings))
         self._states[key] = state
         if len(self._states) > _MOST_LOADERS:

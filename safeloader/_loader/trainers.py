@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
@@ -48,6 +48,16 @@ def samplers_of(loader: DataLoader[Any]) -> list[Any]:
             break
         chain.append(inner)
     return chain
+
+
+def rebuild_key(loader: DataLoader[Any]) -> Hashable:
+    """Equal for a loader and the one that a trainer makes anew, after a resume or for each evaluation."""
+    # `datasets` copies a dataset to remove its columns.
+    dataset = getattr(loader.dataset, "__dict__", {}).get("_fingerprint") or id(loader.dataset)
+    samplers = samplers_of(loader)
+    held = [getattr(each, "__dict__", {}) for each in reversed(samplers)]
+    size = next((size for each in held if type(size := each.get("batch_size")) is int), None)
+    return dataset, type(loader.dataset), type(samplers[-1]), id(held[0].get("indices")), size
 
 
 def shuffles(loader: DataLoader[Any]) -> bool:

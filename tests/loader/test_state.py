@@ -29,6 +29,14 @@ def test_one_collate_keeps_its_loaders_apart(tmp_path, monkeypatch, workers):
         train_and_validate(safe_collate(on_error="replace", max_errors=5), range(1, 80, 8), workers)
 
 
+def test_one_collate_counts_the_epochs_of_each_loader_on_a_dataset():
+    collate, dataset = safe_collate(), Numbers(nan=[5])
+    loaders = [DataLoader(dataset, size, collate_fn=collate) for size in (4, 2)]
+    with warned():
+        list(map(list, loaders * 2))
+    assert [(each.epoch, each.batch) for each in collate.findings] == [(0, 1), (0, 2), (1, 1), (1, 2)]
+
+
 def test_two_safe_loaders_with_one_collate_have_findings_of_their_own():
     collate = safe_collate()
     loaders = [SafeDataLoader(Numbers(nan=[index]), 4, collate_fn=collate) for index in (1, 2)]

@@ -24,6 +24,15 @@ def test_prepare_keeps_the_checks(workers):
     assert [finding.index for finding in loader.findings] == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("prepared", [False, True])
+def test_indices_are_not_stale_while_accelerate_resumes(prepared):
+    loader = SafeDataLoader(Numbers(12), 4)
+    loader = wrap(accelerate.Accelerator(cpu=True).prepare(loader)) if prepared else loader
+    assert [loader.indices for _ in loader][-1] == [8, 9, 10, 11]
+    assert [loader.indices for _ in accelerate.skip_first_batches(loader, 1)] == [None, None]
+    assert [loader.indices[0] for _ in loader] == [0, 4, 8]
+
+
 def test_wrap_after_prepare_adds_indices_and_dead_workers(workers):
     accelerator = accelerate.Accelerator(cpu=True)
     loader = wrap(accelerator.prepare(DataLoader(Numbers(12, odd=[5]), 4, num_workers=workers)), on_error="drop")
