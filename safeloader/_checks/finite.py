@@ -25,6 +25,7 @@ from .._core.fields import (
     type_of,
     value_at,
 )
+from .._core.foreign import may_fail
 from .._core.text import function_name
 from .._schema.values import as_numpy, describe, non_finite
 from .._workers.batch import MISSING
@@ -62,16 +63,24 @@ def non_finite_faults(collated: Collated) -> list[Fault]:
         bad = [(path, value) for path, value in fields if not isinstance(value, np.memmap) and _is_non_finite(value)]
         if not bad:
             return []  # the collate may have mended them, or have left them unread
+    faults = _of_the_samples(collated.samples, stacked)
+    if faults or collated.collate is None:
+        return faults
+    return [fault for path, value in bad for fault in _made_by_the_collate(collated, path, value)]
+
+
+def _of_the_samples(samples: Mapping[int, Any], stacked: bool) -> list[Fault]:
+    with may_fail():  # one may contain itself
+        if not stacked and are_surely_finite(list(samples.values())):
+            return []
     faults = []
-    for entry, sample in collated.samples.items():
+    for entry, sample in samples.items():
         for path, value in leaves(read_out(sample) if stacked else sample):
             if (values := non_finite(value)) is not None:
                 fault = _fault(f"has {describe(values)}", values, entry, path)
                 fault.aspect, fault.got, fault.violates = "values", type_of(value), _is_non_finite
                 faults.append(fault)
-    if faults or collated.collate is None:
-        return faults
-    return [fault for path, value in bad for fault in _made_by_the_collate(collated, path, value)]
+    return faults
 
 
 def are_surely_finite(values: Reversible[Any]) -> bool:
@@ -133,6 +142,8 @@ def _made_by_the_collate(collated: Collated, path: FieldPath, value: Any) -> lis
     rows = _rows(array, bad, axis) if axis is not None else {}
     if axis is None and (row := _row_in_a_list(collated, path, array.shape)) is not None:
         rows = {row: (array, bad)}
+    if sum(flags.any() for _, flags in rows.values()) > 1 and not _without_padding(rows, set()):
+        return []  # it takes the samples' shapes only to judge a row that stands alone
     layouts = {entry: layout_of(sample) for entry, sample in collated.samples.items()}
     alike = all(layout == next(iter(layouts.values())) for layout in layouts.values())
     shapes = {each.shape for each in next(iter(layouts.values()), {}).values() if each.shape} if alike else set()
@@ -196,17 +207,23 @@ def _row_in_a_list(collated: Collated, path: FieldPath, shape: tuple[int, ...]) 
 
 def _without_padding(rows: Rows, shapes: set[tuple[int, ...]]) -> dict[int, np.ndarray[Any, Any]]:
     """The bad values of each row that has any besides padding. `shapes` are those that all the samples have."""
-    partly = {row: flags for row, (_, flags) in rows.items() if flags.any() and not flags.all()}
+    counts = {row: number for row, (_, flags) in rows.items() if (number := np.count_nonzero(flags))}
+    partly = {row: rows[row][1] for row, number in counts.items() if number < rows[row][1].size}
     # Gaps of several forms in half of the rows are a design, such as segments that were padded and then joined.
     designed = 2 * len(partly) >= len(rows) and len({flags.tobytes() for flags in partly.values()}) > 1
     spoiled = {}
-    for row, (values, flags) in rows.items():
-        is_longer = any(len(shape) == flags.ndim and math.prod(shape) < flags.size for shape in shapes)
-        is_an_image = flags.ndim > 2 and flags.shape in shapes  # whose first or last channel looks like padding
-        stray = bool(shapes) and len(partly) == 1 and (is_an_image or (flags.sum() == 1 and not is_longer))
-        if flags.any() and (row not in partly or stray or not (designed or _is_padding(values, flags))):
+    for row, number in counts.items():
+        values, flags = rows[row]
+        is_stray = len(partly) == 1 and _cannot_be_padding(flags.shape, number, shapes)
+        if row not in partly or is_stray or not (designed or _is_padding(values, flags)):
             spoiled[row] = values[flags]
     return spoiled
+
+
+def _cannot_be_padding(shape: tuple[int, ...], number: int, shapes: set[tuple[int, ...]]) -> bool:
+    """For the one row with bad values among samples that are alike: a lone value, or a channel of an image."""
+    is_longer = any(len(each) == len(shape) and math.prod(each) < math.prod(shape) for each in shapes)
+    return bool(shapes) and ((len(shape) > 2 and shape in shapes) or (number == 1 and not is_longer))
 
 
 def _is_padding(values: np.ndarray[Any, Any], bad: Flags) -> bool:

@@ -72,17 +72,15 @@ def _collated(context: FetchContext, batch: LoadedBatch) -> BatchResult | None:
     except Exception as error:
         batch.samples = originals or screen.samples(columns)
         return CarefulBatch(context, batch, Outcome(error=error)).run()
-    if originals:
-        context.compare(originals, screen.samples(columns))
     result = None
     with may_fail():  # it may contain itself, or be unfit to send
         if not context.checks_values or are_surely_finite(made if type(made) is tuple else (made,)):
             result = BatchResult(context.serialize(made), batch.keys, size, size)
+    if originals or result is None or context.is_guarded:
+        batch.samples = context.as_they_were(originals, screen.samples(columns))
     if result is None:
-        batch.samples = originals or screen.samples(columns)
         return CarefulBatch(context, batch, Outcome(made)).run()
     if context.is_guarded:
-        batch.samples = originals or screen.samples(columns)
         context.take_notes(result, batch.samples, made)
     context.diagnoser.saw_good(batch.keys)
     return result

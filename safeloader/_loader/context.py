@@ -83,10 +83,11 @@ class FetchContext:
         """Whole copies, until a batch has shown that the custom collate needs none."""
         return None if self.spoils is False else list(map(copy_faithfully, samples))
 
-    def compare(self, originals: list[Any], kept: list[Any]) -> None:
-        """After the collate has run. `kept` are copies of just the containers, from before that."""
-        if self.spoils is None:
+    def as_they_were(self, originals: list[Any] | None, kept: list[Any]) -> list[Any]:
+        """The samples, after the collate has run on them all. `kept` are copies of just their containers."""
+        if originals and self.spoils is None:
             self.spoils = any(map(differ, originals[-_COMPARED:], kept[-_COMPARED:]))
+        return originals or kept
 
     def serialize(self, batch: Any) -> Any:
         return batch if self.sender is None else self.sender.serialize(batch)

@@ -100,15 +100,14 @@ class CarefulBatch:
         # The passing path has already tried, unless there were faults or a check that it cannot screen for.
         untried = self._faults or not context.inspector.can_screen
         stacked = context.stacker.stack(samples) if result.stacked and untried else None
-        originals = None
-        if not context.default and batch.whole is None:
+        outcome, self._outcome, originals = self._outcome, None, None
+        if outcome is None and not context.default and batch.whole is None:
             # The collate may sort the list or pop from the samples, and we may need them again.
             originals, containers = context.originals(batch.samples), list(map(copy_containers, batch.samples))
             batch.samples = originals or containers
             kept = {entry: batch.samples[entry] for entry in kept}
         is_watched = context.is_guarded and not context.default
         given = [copy_containers(sample) for sample in samples] if is_watched else None
-        outcome, self._outcome = self._outcome, None
         if outcome is not None and outcome.error is not None:
             return self._blame(kept, outcome.error)
         try:
@@ -120,8 +119,8 @@ class CarefulBatch:
                 made = context.link.collate(batch.whole(keys or [])) if batch.whole else context.collate(samples)
         except Exception as error:
             return self._blame(kept, error)
-        if originals and outcome is None and len(kept) == len(originals):
-            context.compare(originals, containers)
+        if originals and len(kept) == len(originals):
+            batch.samples = context.as_they_were(originals, containers)
         result.keys, result.size = keys, max(len(samples), 1)
         if given is not None:
             context.take_notes(result, given, made)

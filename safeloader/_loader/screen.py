@@ -5,7 +5,7 @@ The collate may sort its list, or pop from the samples. So the columns are enoug
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from operator import countOf, itemgetter
 from typing import Any
 
@@ -29,11 +29,12 @@ def _fields_of(value: Any) -> dict[Any, Any]:
 class _Field:
     """A container or a leaf of the sample that the plan is made from."""
 
-    __slots__ = ("cls", "copy", "inside", "is_described", "place")
+    __slots__ = ("cls", "copy", "inside", "is_described", "place", "read")
 
     def __init__(self, place: int, value: Any, is_described: bool, inside: dict[Any, int]) -> None:
         """`inside` has the place of each key's column."""
         self.place, self.cls, self.is_described, self.inside = place, type(value), is_described, inside
+        self.read = self.cls.to_dict if family(value) == "mapping" and not isinstance(value, Mapping) else _fields_of
         self.copy: Callable[[Any], Any] | None = None  # for what the collate could change, and no columns can rebuild
         if not (inside and self.cls in _PLAIN) and copy_containers(value) is not value:
             self.copy = list.copy if self.cls is list and is_numbers(value) else copy_containers
@@ -77,7 +78,7 @@ class Screen:
                 columns[field.place] = list(map(copy, column))
             if not field.inside:
                 continue
-            rows: Any = column if cls in _PLAIN else list(map(_fields_of, column))
+            rows: Any = column if cls in _PLAIN else list(map(field.read, column))
             if cls is tuple and len(rows[0]) == len(field.inside):
                 columns += zip(*rows, strict=True)
             elif countOf(map(len, rows), len(field.inside)) == size:
