@@ -207,7 +207,7 @@ def _row_in_a_list(collated: Collated, path: FieldPath, shape: tuple[int, ...]) 
 
 def _without_padding(rows: Rows, shapes: set[tuple[int, ...]]) -> dict[int, np.ndarray[Any, Any]]:
     """The bad values of each row that has any besides padding. `shapes` are those that all the samples have."""
-    counts = {row: number for row, (_, flags) in rows.items() if (number := np.count_nonzero(flags))}
+    counts = {row: number for row, (_, flags) in rows.items() if (number := int(np.count_nonzero(flags)))}
     partly = {row: rows[row][1] for row, number in counts.items() if number < rows[row][1].size}
     # Gaps of several forms in half of the rows are a design, such as segments that were padded and then joined.
     designed = 2 * len(partly) >= len(rows) and len({flags.tobytes() for flags in partly.values()}) > 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
@@ -50,7 +50,7 @@ def samplers_of(loader: DataLoader[Any]) -> list[Any]:
     return chain
 
 
-def rebuild_key(loader: DataLoader[Any]) -> Hashable:
+def rebuild_key(loader: DataLoader[Any]) -> tuple[Any, ...]:
     """Equal for a loader and the one that a trainer makes anew, after a resume or for each evaluation."""
     # `datasets` copies a dataset to remove its columns.
     dataset = getattr(loader.dataset, "__dict__", {}).get("_fingerprint") or id(loader.dataset)
