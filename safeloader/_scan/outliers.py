@@ -133,7 +133,8 @@ class Outliers:
     timed: int = 0
 
     def see_times(self, seconds: Sequence[float], positions: Sequence[int]) -> None:
-        self.merge(Outliers({}, heapq.nlargest(_NAMED, zip(seconds, positions)), sum(seconds), len(seconds)))
+        slow = list(zip(seconds, positions)) if max(seconds, default=0) > _LEAST_SECONDS else []
+        self.merge(Outliers({}, slow, sum(seconds), len(seconds)))
 
     def merge(self, other: Outliers) -> None:
         for path, values in other.fields.items():
@@ -144,7 +145,8 @@ class Outliers:
     def remarks(self, name: Name) -> list[str]:
         found = [line for path, values in self.fields.items() for line in values.remarks(field_name(path), name)]
         if self.timed >= _LEAST_SAMPLES:
-            usual = max(self.seconds - sum(seconds for seconds, _ in self.slowest), 0) / (self.timed - _NAMED)
+            others = self.timed - len(self.slowest)
+            usual = max(self.seconds - sum(seconds for seconds, _ in self.slowest), 0) / others
             if slow := [pair for pair in self.slowest if pair[0] > max(_LEAST_SECONDS, _SLOW * usual)]:
                 shown = ", ".join(f"{name(position)} ({seconds:.2f} s)" for seconds, position in slow)
                 found.append(f"The slowest to load: {shown}; the others take {usual * 1000:.3g} ms on average")

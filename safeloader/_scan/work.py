@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import operator
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -79,7 +80,10 @@ class Reading(Work):
             return None
         piece, all_keys = self._queue.popleft(), self._target.keys
         size = self._next_size(worker)
-        size = self._target.job.batch_size if self._target.job.own_batches else size
+        if self._target.job.own_batches:
+            size = self._target.job.batch_size
+        while self._is_worth_joining(piece, size):
+            piece = _Piece([*piece.positions, *self._queue.popleft().positions])
         if len(piece.positions) > size:
             self._queue.appendleft(piece._replace(positions=piece.positions[size:]))
         positions = piece.positions[:size]
@@ -89,6 +93,12 @@ class Reading(Work):
         else:
             keys = [all_keys[position] for position in positions]
         return operator.methodcaller("read", positions, keys, piece.singly, piece.replays)
+
+    def _is_worth_joining(self, piece: _Piece, size: int) -> bool:
+        """The pilot cuts a dataset into a hundred pieces, and each task has a fixed cost."""
+        both = (piece, *itertools.islice(self._queue, 1))
+        is_short = len(both) == 2 and sum(len(each.positions) for each in both) <= size // 4
+        return is_short and not self._target.job.keeps_batches and all(e.replays and not e.singly for e in both)
 
     def lost(self, worker: int, activity: Activity, describe: Describe) -> None:
         piece = self._taken[worker]

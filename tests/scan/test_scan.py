@@ -26,6 +26,12 @@ def found(report):
     return [(finding.check, finding.index) for finding in report.findings]
 
 
+def test_pieces_that_are_joined_into_one_task_keep_their_indices(workers):
+    bad = range(7, 3000, 271)
+    report = scan(Numbers(3000, unreadable=bad, crash=[1500] if workers else []), num_workers=workers, replay=False)
+    assert (report.scanned, report.bad_indices) == (3000, sorted([*bad, *[1500] * bool(workers)]))
+
+
 def test_one_pass_finds_every_kind_and_names_every_file(tmp_path, workers):
     paths = npy_files(tmp_path, 400)
     for index in range(5, 400, 20):
