@@ -18,6 +18,7 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/loader_speed.py $(ARGS)
+	$(BIN)/python benchmarks/bare_checks.py
 	$(BIN)/python benchmarks/slow_cases.py
 	$(BIN)/python benchmarks/training_loop.py
 	$(BIN)/python benchmarks/peers.py
