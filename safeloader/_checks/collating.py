@@ -56,14 +56,6 @@ def _contrast(faults: Sequence[Fault], layouts: Mapping[int, Layout]) -> None:
                 break
 
 
-def works_in_full(collate: Callable[[list[Any]], Any], samples: Mapping[int, Any], size: int) -> bool:
-    """True if the collate takes these samples once they are repeated to fill a batch of `size`."""
-    with may_fail():
-        collate([copy_faithfully(sample) for sample in itertools.islice(itertools.cycle(samples.values()), size)])
-        return True
-    return False
-
-
 @dataclasses.dataclass
 class CollateBisector:
     """`samples` maps entries to the samples that were collated together."""
@@ -88,7 +80,7 @@ class CollateBisector:
             found = self._uncollatable(layouts) or self._odd(layouts) or self._alone()
         else:
             with random_state_kept():
-                if self.full_size and works_in_full(self.collate, self.samples, self.full_size):
+                if self.is_too_short:
                     return [self._of_a_short_batch()]
                 found = self._alone() or self._odd(layouts, surely=True) or self._outsiders() or self._in_the_way()
                 found = found or self._odd(layouts)
@@ -103,13 +95,24 @@ class CollateBisector:
                 retry.__traceback__ = None
         return found or [self.of_the_batch()]
 
+    @functools.cached_property
+    def is_too_short(self) -> bool:
+        """True if the collate takes these samples once they are repeated to fill a batch."""
+        if self.full_size:
+            with may_fail():
+                repeated = itertools.islice(itertools.cycle(self.samples.values()), self.full_size)
+                self.collate(list(map(copy_faithfully, repeated)))
+                return True
+        return False
+
     @property
     def _cause(self) -> BaseException:
         return self.error.__cause__ or self.error if isinstance(self.error, Unsendable) else self.error
 
     def of_the_batch(self) -> Fault:
         fault = self._fault(None, self._cause)
-        if (advice := machine_advice(self._cause)) in (SHARED_MEMORY, PAGE_FILE):
+        advice = machine_advice(self._cause)
+        if advice in (SHARED_MEMORY, PAGE_FILE) or (advice and isinstance(self.error, Unsendable)):
             problem = f"a worker cannot hand its batch over: {error_text(self._cause)}"
             fault.amend(check="transfer", problem=problem, at=None)
         if advice:

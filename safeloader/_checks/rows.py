@@ -28,28 +28,27 @@ def entries_of_rows(
     """The entry behind each row, or None if that cannot be known. `given` is the order that the collate was given."""
     if len(given) == 1:
         return given
-    if found := by_content(samples, batch, len(given)):
+    if found := by_content(columns := columns_of(samples), batch, len(given)):
         return found
     pops_the_list = "pop" in usage_of(collate).names and not any(map(named_fields, samples.values()))
-    return None if pops_the_list or may_reorder(collate) or _has_moved_labels(samples, given, batch) else given
+    return None if pops_the_list or may_reorder(collate) or _has_moved_labels(columns, given, batch) else given
 
 
-def _has_moved_labels(samples: Mapping[int, Any], given: Sequence[int | None], batch: Any) -> bool:
+def _has_moved_labels(columns: list[Column], given: Sequence[int | None], batch: Any) -> bool:
     """True if the batch has the samples' labels, though only in another order."""
     made = list(_label_columns(batch, len(given)))
-    for column in _columns(samples):
+    for column in columns:
         labels = [_label(column.get(entry)) for entry in given if entry is not None]
         if labels not in made and collections.Counter(labels) in map(collections.Counter, made):
             return True
     return False
 
 
-def by_content(samples: Mapping[int, Any], batch: Any, size: int) -> list[int | None] | None:
-    columns = _columns(samples)
+def by_content(columns: list[Column], batch: Any, size: int) -> list[int | None] | None:
     return _by_a_label(columns, batch, size) or _by_first_values(columns, batch, size)
 
 
-def _columns(samples: Mapping[int, Any]) -> list[Column]:
+def columns_of(samples: Mapping[int, Any]) -> list[Column]:
     columns: dict[FieldPath, Column] = collections.defaultdict(dict)
     for entry, sample in samples.items():
         for path, value in leaves(sample):

@@ -31,7 +31,7 @@ _WORDS = {
     SHARED_MEMORY: ("unable to allocate shared memory", "unable to write to file </torch_", "resize file </torch_"),
     PAGE_FILE: ("error code: <1455>", "paging file is too small", "WinError 1455"),
     CUDA_IN_A_FORK: ("Cannot re-initialize CUDA", "CUDA error: initialization error"),
-    _MACHINE: ("DefaultCPUAllocator", "out of memory", "Too many open files", "Cannot allocate memory"),
+    _MACHINE: ("DefaultCPUAllocator", "out of memory", "Too many open files", "Cannot allocate memory", "_shm_manager"),
     _CUDA: ("CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "HIP error", "No CUDA GPUs", "no NVIDIA driver"),
 }
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .._checks.rows import by_content, may_reorder
+from .._checks.rows import by_content, columns_of, may_reorder
 from .._core.fields import ARRAYS, children
 from .._core.foreign import may_fail
 from .._core.history import FetchNotes
@@ -29,8 +29,9 @@ class CollateWatch:
     def notes(self, samples: list[Any], made: Any) -> FetchNotes:
         rows = samples if set(map(type, samples)) == {tuple} else map(_fields, samples)
         shapes = list(map(_shapes, itertools.islice(zip(*rows), _MOST_FIELDS)))
-        order = by_content(dict(enumerate(samples)), made, len(samples)) if self._may_reorder else range(len(samples))
-        return FetchNotes(order=order or [None] * len(samples), shapes=shapes)
+        size = len(samples)
+        order = by_content(columns_of(dict(enumerate(samples))), made, size) if self._may_reorder else range(size)
+        return FetchNotes(order=order or [None] * size, shapes=shapes)
 
 
 def _fields(sample: Any) -> Iterable[Any]:

@@ -10,7 +10,7 @@ from operator import countOf, itemgetter
 from typing import Any
 
 from .._core.copies import copy_containers
-from .._core.fields import FieldPath, children, family, is_numbers
+from .._core.fields import ARRAYS, FieldPath, children, family, is_numbers
 from .._core.foreign import may_fail
 from .._schema.columns import Column, ColumnTest
 from .._schema.match import Match
@@ -109,4 +109,7 @@ class Screen:
         declared = {at: (match.arrays[path], value) for at, (path, value) in enumerate(values) if path in match.arrays}
         if len(declared) != len(match.arrays):
             raise Unplanned
+        for at, (path, value) in enumerate(values) if isinstance(self._spec, Array) else ():
+            if at not in declared and path not in aside and isinstance(value, ARRAYS) and not value.ndim:
+                declared[at] = Array(()), value  # were it to gain an axis, the lone shape might describe it
         self._fields, self._test = fields, ColumnTest(declared) if declared else None

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from .._checks.collating import CollateBisector, attribute, works_in_full
+from .._checks.collating import CollateBisector, attribute
 from .._checks.finite import Collated
 from .._checks.mismatch import ShapeCensus
 from .._core.copies import copy_faithfully
@@ -53,22 +53,15 @@ class Collator:
         def disagreements(layouts: Any) -> Any:
             return ShapeCensus().disagreements(layouts, (), lambda *disagreement: None)
 
-        full_size = self._job.batch_size if real and len(samples) < self._job.batch_size else 0
+        full_size = self._job.batch_size if len(samples) < self._job.batch_size else 0
         bisector = CollateBisector(samples, error, self._collate, self._name, disagreements, False, full_size)
         if not samples:
             return [bisector.of_the_batch()]
         found = bisector.culprits()
-        # Samples that collate in a full batch are not to blame for a short one.
-        if found[0].entry is None and self._has_worked and self._name and not self._works_in_full(samples):
+        if found[0].entry is None and self._has_worked and self._name and not bisector.is_too_short:
             found = bisector.each_alone() or found
-        if real:
-            return found
-        # A short batch is the scan's own doing, and the collate may need a full one.
-        found = [fault for fault in found if fault.entry is not None]
-        return [] if len(found) == len(samples) and self._works_in_full(samples) else found
-
-    def _works_in_full(self, samples: dict[int, Any]) -> bool:
-        return works_in_full(self._collate, samples, self._job.batch_size)
+        # Unless it is real, a short batch is the scan's own doing, and the collate may need a full one.
+        return found if real else [fault for fault in found if fault.entry is not None]
 
     def refuses(self, fault: Fault, key: Any, good_keys: Sequence[Any], reader: MapReader | BulkReader) -> bool:
         """Does a batch of good samples fail once it includes this one? If so, `fault` becomes the reason."""

@@ -211,6 +211,12 @@ def test_a_schema_for_each_number_of_a_row(collate, row):
     assert error_of(samples, collate_fn=collate, schema=("int[] in 0..11", "int[] in 0..2")).index == 9
 
 
+def test_a_lone_shape_is_in_doubt_once_a_second_key_holds_an_array():
+    samples = [{"x": torch.zeros(3), "y": torch.zeros((2,) if number == 9 else ())} for number in range(12)]
+    error = error_of(samples, collate_fn=list, schema="[3]")
+    assert (error.index, "which key" in str(error)) == (9, True)
+
+
 class Marked(torch.Tensor):
     pass
 

@@ -110,6 +110,22 @@ def test_buffers_are_reused_bounded_and_freed_with_an_abandoned_iterator(workers
     assert live_buffers() == before
 
 
+def test_a_longer_batch_fits_the_buffer_of_a_shorter_one():
+    dataset = Made(30, lambda i: torch.full((100_000 + 3000 * i,), float(i)))
+    seen = [(batch.data_ptr(), batch.unique().tolist()) for batch in SafeDataLoader(dataset, None, num_workers=1)]
+    assert [values for _, values in seen] == [[number] for number in range(30)]
+    assert len({address for address, _ in seen}) <= 4
+
+
+def test_a_manager_of_shared_memory_that_cannot_start_is_no_samples_fault(monkeypatch):
+    def refuse():
+        raise RuntimeError('torch_shm_manager at "torch/bin/torch_shm_manager": execl failed: Permission denied')
+
+    monkeypatch.setattr(torch.multiprocessing, "get_sharing_strategy", refuse)
+    error = error_of(Made(8, lambda i: torch.nn.Parameter(torch.zeros(2))), collate_fn=list, num_workers=1, mode="warn")
+    assert (error.index, "cannot hand its batch over" in str(error), "installation" in str(error)) == (None, True, True)
+
+
 @pytest.mark.parametrize("size", [8, 20_000])
 def test_two_thousand_kept_batches_need_few_descriptors(size):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
