@@ -34,6 +34,7 @@ class Inspector:
                 self._checks[check.scope][check] = function(dataset) if check.scope == "batch" else function
         self.can_screen = all(check.screened for check in checks if check.scope in ("sample", "collated"))
         self.needs_samples = not all(check.screened for check in checks if check.scope != "layout")
+        self.watches_batches = True
         self._layout: Layout | None = None
 
     def _run(self, scope: Scope, *arguments: Any) -> list[Fault]:
@@ -54,7 +55,9 @@ class Inspector:
         return faults
 
     def of_batch(self, batch: LoadedBatch) -> list[Fault]:
-        return self._run("batch", batch)
+        faults = self._run("batch", batch)
+        self.watches_batches = not all(getattr(each, "done", False) for each in self._checks["batch"].values())
+        return faults
 
     def of_samples(self, samples: Mapping[int, Any]) -> list[Fault]:
         """`samples` maps entries of a batch to their samples."""

@@ -36,7 +36,8 @@ def _checked(context: FetchContext, batch: LoadedBatch) -> BatchResult:
     ends = {}
     if context.is_rescuing and batch.whole is None and batch.samples:
         ends = {entry: batch.only(entry, not context.default) for entry in dict.fromkeys((len(batch.samples) - 1, 0))}
-    batch.faults += context.inspector.of_batch(batch)
+    if context.inspector.watches_batches:
+        batch.faults += context.inspector.of_batch(batch)
     if context.default and context.stacker.has_a_handler(batch.samples):
         context.default = False  # that handler may pad, so samples may differ
     result = None
@@ -76,11 +77,12 @@ def _collated(context: FetchContext, batch: LoadedBatch) -> BatchResult | None:
     with may_fail():  # it may contain itself, or be unfit to send
         if not context.checks_values or are_surely_finite(made if type(made) is tuple else (made,)):
             result = BatchResult(context.serialize(made), batch.keys, size, size)
-    if originals or result is None or context.is_guarded:
+    is_guarded = context.is_guarded
+    if originals or result is None or is_guarded:
         batch.samples = context.as_they_were(originals, screen.samples(columns))
     if result is None:
         return CarefulBatch(context, batch, Outcome(made)).run()
-    if context.is_guarded:
+    if is_guarded:
         context.take_notes(result, batch.samples, made)
     context.diagnoser.saw_good(batch.keys)
     return result

@@ -39,6 +39,7 @@ from .rescue import prepared
 from .result import BatchResult, contents_of
 
 _BETWEEN_STATES = 0.02  # seconds of loading; enough to hide a snapshot of the random state, for a replay to start from
+_QUICK = 0.001  # seconds; batches that load in less have no real work to hide it, so their time counts for a tenth
 
 
 class _Running(threading.local):
@@ -188,7 +189,7 @@ class MapFetcher(Fetcher):
             result.findings = [*(amend(each, worker=self._context.worker) for each in batch.retried), *result.findings]
         if self._rewinds:
             self._since += keys
-            self._spent += time.perf_counter() - began
+            self._spent += seconds if (seconds := time.perf_counter() - began) > _QUICK else seconds / 10
         if not batched and result.keys and type(plain_key(result.keys[0])) is list:
             result.keys = result.keys[0]  # a batch sampler given as the sampler
         return result
