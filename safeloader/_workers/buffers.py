@@ -7,6 +7,7 @@ DLPack export of it is gone. Its first byte holds its state, which the main proc
 from __future__ import annotations
 
 import functools
+import math
 import os
 import weakref
 from collections.abc import Hashable
@@ -19,6 +20,7 @@ from . import shared
 LARGE = 256 * 1024
 CPU = torch.device("cpu")
 _HEADER = 64  # keeps the data aligned as torch's allocator would
+_MOST_ROOM = 4 << 20  # for a longer padded batch; until it is written it takes addresses, and no memory
 FREE, LEASED, RETIRED = 0, 1, 2
 
 Place = tuple[Hashable, int]
@@ -81,11 +83,12 @@ class Pool:
 
     def take(self, size: int, shelf: Hashable = None) -> Buffer | None:
         """A free buffer, or None if none can be made. When all are leased, the oldest is left to its holder."""
+        most = 2 * size if shelf is None else math.inf  # a batch that the user keeps holds on to all of its buffer
         if shelf is None:
             shelf = self._field = self._field + 1
         buffers = self._shelves.setdefault(shelf, {})
         idle = [place for place, buffer in buffers.items() if buffer.state != LEASED]
-        fitting = [place for place in idle if buffers[place].state == FREE and buffers[place].size >= size]
+        fitting = [place for place in idle if buffers[place].state == FREE and size <= buffers[place].size <= most]
         if fitting:
             place = fitting[-1]  # the latest is likeliest to be in the cache
             buffer = buffers.pop(place)
@@ -106,7 +109,7 @@ class Pool:
         if not shared.is_available() or (isinstance(place[0], int) and place[0] > shared.most_new_buffers()):
             return None
         try:
-            descriptor = shared.create(2 * size)  # padded batches vary in size, and pages cost nothing until written
+            descriptor = shared.create(size + min(size // 4, _MOST_ROOM))
             try:
                 storage = shared.populated(descriptor, size)
                 self.unannounced.append((place, shared.handle_of(descriptor)))

@@ -111,10 +111,18 @@ def test_buffers_are_reused_bounded_and_freed_with_an_abandoned_iterator(workers
 
 
 def test_a_longer_batch_fits_the_buffer_of_a_shorter_one():
-    dataset = Made(30, lambda i: torch.full((100_000 + 3000 * i,), float(i)))
+    dataset = Made(30, lambda i: torch.full((100_000 + 800 * i,), float(i)))
     seen = [(batch.data_ptr(), batch.unique().tolist()) for batch in SafeDataLoader(dataset, None, num_workers=1)]
     assert [values for _, values in seen] == [[number] for number in range(30)]
     assert len({address for address, _ in seen}) <= 4
+
+
+def test_a_short_batch_that_is_kept_does_not_hold_a_long_ones_buffer(workers):
+    dataset = Made(40, lambda i: torch.zeros(1_000_000 if i < 10 else 70_000))
+    gc.collect()
+    before = live_buffers()
+    kept = [batch for batch in SafeDataLoader(dataset, 1, num_workers=workers, ignore="drift") if batch.numel() < 10**6]
+    assert (len(kept), live_buffers()) == (30, before)
 
 
 def test_a_manager_of_shared_memory_that_cannot_start_is_no_samples_fault(monkeypatch):
