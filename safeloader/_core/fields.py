@@ -126,6 +126,11 @@ def family(value: Any) -> str:
     return _family(cls)
 
 
+def is_a_graph(value: Any) -> bool:
+    """Its fields are read with `to_dict`: asking a `HeteroData` for a key would add a type of node."""
+    return family(value) == "mapping" and not isinstance(value, Mapping)
+
+
 def named_fields(value: Any) -> dict[Any, Any] | None:
     """The fields of a mapping, named tuple or dataclass."""
     kind = family(value)
@@ -182,7 +187,8 @@ def read_out(value: Any, depth: int = 0) -> Any:
 
 def value_at(sample: Any, path: FieldPath) -> Any:
     for key in path:
-        sample = getattr(sample, key) if isinstance(key, Attribute) else sample[key]
+        holder = sample.to_dict() if is_a_graph(sample) else sample
+        sample = getattr(holder, key) if isinstance(key, Attribute) else holder[key]
     return sample
 
 

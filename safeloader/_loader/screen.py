@@ -5,12 +5,12 @@ The collate may sort its list, or pop from the samples. So the columns are enoug
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from operator import countOf, itemgetter
 from typing import Any
 
 from .._core.copies import copy_containers
-from .._core.fields import ARRAYS, FieldPath, children, family, is_numbers
+from .._core.fields import ARRAYS, FieldPath, children, family, is_a_graph, is_numbers
 from .._core.foreign import may_fail
 from .._schema.columns import Column, ColumnTest
 from .._schema.match import Match
@@ -34,7 +34,7 @@ class _Field:
     def __init__(self, place: int, value: Any, is_described: bool, inside: dict[Any, int]) -> None:
         """`inside` has the place of each key's column."""
         self.place, self.cls, self.is_described, self.inside = place, type(value), is_described, inside
-        self.read = self.cls.to_dict if family(value) == "mapping" and not isinstance(value, Mapping) else _fields_of
+        self.read = self.cls.to_dict if is_a_graph(value) else _fields_of
         self.copy: Callable[[Any], Any] | None = None  # for what the collate could change, and no columns can rebuild
         if not (inside and self.cls in _PLAIN) and copy_containers(value) is not value:
             self.copy = list.copy if self.cls is list and is_numbers(value) else copy_containers

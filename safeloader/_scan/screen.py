@@ -12,7 +12,7 @@ import numpy as np
 from .._checks.samples import uncollatable
 from .._core.census import MOST_FIELDS
 from .._core.faults import Fault
-from .._core.fields import Attribute, FieldPath, TooDeep, value_at
+from .._core.fields import FieldPath, TooDeep, value_at
 from .._core.findings import Finding
 from .._schema.match import limits_on
 from .._workers.batch import MISSING
@@ -26,10 +26,9 @@ _MOST_FORMS = 4096
 
 
 def _column(samples: Sequence[Any], path: FieldPath) -> list[Any]:
-    if any(isinstance(key, Attribute) for key in path):
-        return [value_at(sample, path) for sample in samples]
     for key in path:
-        samples = list(map(operator.itemgetter(key), samples))
+        is_plain = set(map(type, samples)) <= {dict, list, tuple}
+        samples = list(map(operator.itemgetter(key), samples)) if is_plain else [value_at(s, (key,)) for s in samples]
     return list(samples)
 
 

@@ -9,7 +9,7 @@ import webdataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from examples import Numbers, Stream, error_of, numbers_in, warned
-from safeloader import SampleError, safe_collate, wrap
+from safeloader import SampleError, safe_collate, scan, wrap
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -53,6 +53,14 @@ def test_pyg(schema, workers):
     with pytest.raises(SampleError) as caught:
         list(wrap(torch_geometric.loader.DataLoader(graphs(odd=6), 4, num_workers=workers), schema=schema))
     assert caught.value.index == 6
+
+
+def test_a_scan_reads_graphs_of_several_node_types_and_leaves_them_alone():
+    made = [torch_geometric.data.HeteroData(y=torch.zeros(1), paper={"x": torch.rand(3, 4)}) for _ in range(12)]
+    made[7]["paper"].x[0, 0] = float("nan")
+    report = scan(torch_geometric.loader.DataLoader(made, 4), num_workers=0, progress=False)
+    assert [(finding.check, finding.index) for finding in report.findings] == [("non-finite", 7)]
+    assert [graph.node_types for graph in made] == [["paper"]] * 12
 
 
 def shards(folder, bad):
