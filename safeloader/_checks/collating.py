@@ -172,7 +172,8 @@ class CollateBisector:
         odd = [(disagreement, fault) for disagreement in disagreements for fault in odd_samples(disagreement)]
         odd_entries = {fault.entry for _, fault in odd}
         usual = [entry for entry in self.samples if entry not in odd_entries]
-        if not odd or (self.name is not None and (not usual or self._failure(usual))):
+        refilled = list(itertools.islice(itertools.cycle(usual), len(self.samples)))  # it may need a batch of this size
+        if not odd or (self.name is not None and (not usual or (self._failure(usual) and self._failure(refilled)))):
             return []
         if usual:
             # Some oddities stack, and those samples are delivered as they would be.
@@ -196,7 +197,8 @@ class CollateBisector:
         if len(failures) == len(self.samples) > 1:
             # It may just need a full batch.
             tried = list(failures)[:: math.ceil(len(failures) / _MOST_FULL_BATCHES)]
-            full = {entry: error for entry in tried if (error := self._failure([entry] * len(self.samples)))}
+            size = self.full_size or len(self.samples)
+            full = {entry: error for entry in tried if (error := self._failure([entry] * size))}
             failures = failures | full if len(full) == len(tried) else full
             if len(failures) == len(self.samples) and not (self.rescuing or isinstance(self.error, Unsendable)):
                 return []

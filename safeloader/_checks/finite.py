@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import re
-from collections.abc import Iterator, Mapping, Reversible, Sequence
+from collections.abc import Collection, Iterator, Mapping, Reversible, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -149,6 +150,7 @@ def _made_by_the_collate(collated: Collated, path: FieldPath, value: Any) -> lis
     shapes = {each.shape for each in next(iter(layouts.values()), {}).values() if each.shape} if alike else set()
     spoiled, lacking = _without_padding(rows, shapes), _lacking(layouts)
     padded = not rows and any(not _without_padding(_rows(array, bad, each), set()) for each in range(bad.ndim)[:2])
+    padded = padded or (not rows and not alike and bad.size - np.count_nonzero(bad) in _sizes_of_fields(layouts))
     unlabelled = bad.all() and all(FieldType("None") in layout.values() for layout in layouts.values())
     if padded or unlabelled or (not spoiled if rows else lacking):
         return []
@@ -232,6 +234,14 @@ def _is_padding(values: np.ndarray[Any, Any], bad: Flags) -> bool:
     if bad.flat[0] and (good == good[0]).all() and (good.size > 1 or not good[0]):
         return False
     return not bad[tuple(slice(axis.min(), axis.max() + 1) for axis in np.nonzero(~bad))].any()
+
+
+def _sizes_of_fields(layouts: Mapping[int, Layout]) -> Collection[int]:
+    """How many values all the samples have in each field. If as many are good, the others were added as padding."""
+    sizes: collections.Counter[FieldPath] = collections.Counter()
+    for layout in layouts.values():
+        sizes.update({path: math.prod(each.shape) for path, each in layout.items() if each.shape and each.dtype})
+    return sizes.values()
 
 
 def _lacking(layouts: Mapping[int, Layout]) -> set[int]:

@@ -68,6 +68,7 @@ def additive_mask(samples):
         lambda samples: pad_sequence(samples, False, math.nan),
         lambda samples: pad_sequence(samples, True, -math.inf),
         lambda samples: torch.stack([torch.cat([x, torch.full((9 - len(x), 3), math.nan)]) for x in samples]),
+        lambda samples: pad_sequence(samples, True, math.nan).flatten(0, 1),
         additive_mask,
         lambda samples: torch.nn.Transformer.generate_square_subsequent_mask(len(samples)),
         lambda samples: {"attention_bias": torch.rand(4, 6, 6).masked_fill(torch.rand(4, 6, 6) < 0.5, -math.inf)},

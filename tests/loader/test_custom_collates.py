@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
 from examples import Made, Numbers, assert_same, error_of, warned
-from safeloader import SafeDataLoader, SampleError, Schema
+from safeloader import SafeDataLoader, SampleError, Schema, scan
 from safeloader._loader.rescue import CarefulBatch
 from safeloader._loader.screen import Screen
 
@@ -196,6 +196,20 @@ def test_the_search_for_the_sample_leaves_the_random_state_alone():
 def test_a_collate_that_needs_a_full_batch_blames_no_sample(size, workers):
     error = error_of(Numbers(size), collate_fn=lambda samples: torch.stack(samples).view(4, 3), num_workers=workers)
     assert (error.index, "drop_last=True" in str(error)) == (None, True)
+
+
+def test_a_collate_that_needs_a_full_batch_still_shows_an_odd_shape():
+    assert error_of(Numbers(odd=[9]), collate_fn=lambda samples: torch.stack(samples).view(4, 3)).index == 9
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_the_neighbours_of_a_bad_sample_in_a_short_batch_are_innocent(drop_last):
+    def collate(samples):
+        return torch.nn.functional.one_hot(torch.tensor(samples), 3).view(8, 3)
+
+    labels = [7 if number == 162 else number % 3 for number in range(163)]
+    loader = torch.utils.data.DataLoader(labels, 8, collate_fn=collate, drop_last=drop_last)
+    assert scan(loader, num_workers=0, progress=False).bad_indices == [162]
 
 
 @pytest.mark.parametrize("collate", [None, list])
