@@ -124,9 +124,17 @@ class Batch:
         ]
 
 
-class _Fetched(threading.local):
+class Fetched(NamedTuple):
+    """The keys of the last two batches."""
+
+    before: list[Any] | None = None
+    last: list[Any] | None = None
+    is_ahead: Callable[[], bool | None] = NOTHING  # has the loop yet to get the last? None: that is not known
+
+
+class _Thread(threading.local):
     def __init__(self) -> None:
-        self.fetched: dict[int | None, tuple[list[Any] | None, list[Any] | None]] = {}  # by loader; None for any
+        self.fetched: dict[int | None, tuple[Any, ...]] = {}  # by the id of a sampler; None for any
 
 
 class LoaderHistory:
@@ -135,22 +143,19 @@ class LoaderHistory:
     def __init__(self) -> None:
         self.batches: collections.deque[Batch] = collections.deque(maxlen=_MOST_BATCHES)
         self.facts, self.token = LoaderFacts(), object()
-        self._threads = _Fetched()
+        self._thread = _Thread()  # another thread may be ahead of the loop
 
-    def keys(self, loader: int) -> tuple[list[Any] | None, list[Any] | None]:
-        """Those of the last two batches that this thread has fetched, as another thread may be ahead of the loop.
+    def fetched(self, sampler: int) -> Fetched:
+        """A trainer's copy of a loader has its sampler, or else the loader itself has fetched nothing."""
+        fetched = self._thread.fetched
+        return Fetched(*fetched.get(sampler) or fetched.get(None, ()))
 
-        `loader` is an id. A loader that has fetched nothing gets those of the one that a trainer has rebuilt from it.
-        """
-        fetched = self._threads.fetched
-        return fetched.get(loader) or fetched.get(None) or (None, None)
+    def note_keys(self, sampler: int, keys: list[Any] | None, is_ahead: Callable[[], bool | None]) -> None:
+        fetched = self._thread.fetched
+        fetched[sampler] = fetched[None] = fetched.get(sampler, (None, None))[1], keys, is_ahead
 
-    def note_keys(self, loader: int, keys: list[Any] | None) -> None:
-        fetched = self._threads.fetched
-        fetched[loader] = fetched[None] = fetched.get(loader, (None, None))[1], keys
-
-    def forget_keys(self) -> None:
-        self._threads = _Fetched()
+    def forget_other_keys(self) -> None:
+        self._thread.fetched.pop(None, None)
 
     def add(self, batch: Any, size: int | None, stacked: bool, shuffled: bool, samples: Samples | None) -> None:
         global generation, yielded

@@ -20,7 +20,7 @@ from .collate import CheckedCollate
 from .link import or_torchs
 from .options import NAMES, read_options, start_log
 from .state import LoaderState
-from .trainers import innermost_loader, share_on_rebuild
+from .trainers import innermost_loader, sampler_id, share_on_rebuild
 
 _T_co = TypeVar("_T_co", covariant=True)
 _Loader = TypeVar("_Loader")
@@ -44,7 +44,6 @@ class CheckedLoader(DataLoader[_T_co]):
     _safe_state: LoaderState
     _foreign_names: Collection[str] = ()  # of options, which a wrapped loader uses for attributes of its own
     _own_names: Collection[str] = ()  # of options, for which a bad value raises in a subclass too
-    _ahead_of: weakref.ref[Any] | None = None
     _iterator: Any
     collate_fn: Any
 
@@ -58,8 +57,10 @@ class CheckedLoader(DataLoader[_T_co]):
         """The dataset indices in the batch last yielded, substitutes included. None where they are not known."""
         if self._safe_options.mode == "off":
             return None
-        outer = self._ahead_of() if self._ahead_of else None
-        return self._safe_state.history.keys(id(self))[0 if outer is not None and not outer.end_of_dataloader else 1]
+        fetched = self._safe_state.history.fetched(sampler_id(self))
+        if (is_ahead := fetched.is_ahead()) is None:
+            return None
+        return fetched.before if is_ahead else fetched.last
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in NAMES and name not in self._foreign_names:
@@ -70,6 +71,7 @@ class CheckedLoader(DataLoader[_T_co]):
         elif name == "collate_fn":
             value = _unwrapped(value)[0]
             if self._safe_options.mode != "off":
+                self._safe_state.sampler_ids.add(sampler_id(self))
                 value = CheckedCollate(value, self._safe_options, self._safe_state, self.findings)
             else:
                 value = or_torchs(value, self.batch_sampler is not None)
@@ -220,7 +222,7 @@ def wrap(loader: _Loader, **options: Any) -> _Loader:
         raise TypeError(f"wrap takes a DataLoader, not a {type(loader).__name__}; for a dataset, use SafeDataLoader")
     add_checks(inner, options)
     if "base_dataloader" in vars(loader):
-        vars(inner)["_ahead_of"] = weakref.ref(loader)  # Accelerate fetches one batch ahead of the one it yields
+        vars(inner)["_ahead_of"] = weakref.ref(loader)
     elif inner is not loader:
         vars(loader)["findings"] = getattr(inner, "findings", [])
     return loader

@@ -26,7 +26,7 @@ from .recorder import EpochRecorder
 from .replacements import Replacements
 from .start import start_epoch
 from .state import LoaderState
-from .trainers import Start, rebuild_key, split_collate
+from .trainers import Start, rebuild_key, sampler_id, split_collate
 
 _MOST_LOADERS = 64
 _BYPASSED = (
@@ -59,11 +59,12 @@ class CheckedCollate:
     _said: mmap.mmap
 
     def state_for(self, loader: DataLoader[Any] | None) -> LoaderState:
-        if self.owner is not None and loader is not None:
-            if self.owner.is_loaders_own(loader):
-                return self.owner
-            if self.owner.dataset_id == id(loader.dataset):
-                self.owner.history.forget_keys()  # a trainer runs this one in the owner's place
+        if (owner := self.owner) is not None and loader is not None:
+            is_alike = owner.dataset_id == id(loader.dataset)
+            if owner.is_loaders_own(loader) or (is_alike and sampler_id(loader) in owner.sampler_ids):
+                return owner
+            if is_alike:  # a trainer may have given both a new sampler
+                owner.history.forget_other_keys()
         key = None if loader is None else rebuild_key(loader)
         state = self._states.pop(key) if key in self._states else LoaderState(Journal(self.findings))
         self._states[key] = state

@@ -9,13 +9,14 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from .._core.boundary import not_checked
+from .._core.history import NOTHING
 from .._workers.batch import MISSING
 from . import compat
 from .link import Link
 from .recorder import EpochRecorder
 from .result import BatchResult
 from .state import LoaderState
-from .trainers import EPOCH_KEY, Start, shuffles, start_of
+from .trainers import EPOCH_KEY, Start, ahead_test, sampler_id, shuffles, start_of
 
 _BYPASSED = "the samples are not checked: torch has not used safeloader's fetcher"
 
@@ -28,7 +29,8 @@ class CheckedIterator:
     def _adopt(self, loader: DataLoader[Any], state: LoaderState, link: Link, start: Start, plain: bool) -> None:
         """It is called in the middle of the stock `__init__`."""
         self._state, self._link, self._plain, self._shuffles = state, link, plain, shuffles(loader)
-        self._delivering, self._loader_id = threading.RLock(), id(loader)
+        self._delivering, self._sampler_id = threading.RLock(), sampler_id(loader)
+        self._is_ahead = ahead_test(loader) if state.is_loaders_own(loader) else NOTHING
         self._recorder: EpochRecorder | None = None
         self._resuming = weakref.ref(loader) if start.resumed else None
         self._begin(start)
@@ -77,7 +79,7 @@ class CheckedIterator:
                         return result
                     batch = recorder.open(result)
                     if result.size:
-                        self._state.history.note_keys(self._loader_id, result.keys)
+                        self._state.history.note_keys(self._sampler_id, result.keys, self._is_ahead)
                         recorder.remember(result, self._link.batched, self._shuffles)
                         return batch
             except Exception:

@@ -22,6 +22,7 @@ class LoaderState:
         self.history = LoaderHistory()
         self.steadiness = Steadiness()
         self.dataset_id = id(dataset)
+        self.sampler_ids: set[int] = set()
         self.convicted: dict[Hashable, Finding] = {}  # the samples that have brought a worker down
         self.has_delivered = False
         self.counted = False  # by `safeloader run`

@@ -189,7 +189,7 @@ class SupervisedIterator(CheckedIterator):
         process, boundary = self._workers[worker], Boundary()
         finding = Finding("worker-died", f"worker {worker} died", worker=worker, action="raised")
         with boundary.around("the diagnosis of a dead worker"):
-            known_good = self._state.history.keys(self._loader_id)[1] or []
+            known_good = self._state.history.fetched(self._sampler_id).last or []
             finding = self._watch.death(worker, process.exitcode or 0, known_good)
         if self._recorder is not None:
             self._recorder.epoch.record(boundary.take())

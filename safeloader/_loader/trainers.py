@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from .._core.history import EpochFacts, weakly
+from .._core.history import NOTHING, EpochFacts, weakly
 
 EPOCH_KEY = "_safeloader_epoch"  # added to a `StatefulDataLoader`'s state
 
@@ -50,14 +50,39 @@ def samplers_of(loader: DataLoader[Any]) -> list[Any]:
     return chain
 
 
+def sampler_id(loader: DataLoader[Any]) -> int:
+    """A trainer's copy of a loader wraps the same sampler."""
+    return id(samplers_of(loader)[-1])
+
+
+def ahead_test(loader: DataLoader[Any]) -> Callable[[], bool]:
+    """Accelerate fetches one batch ahead of the one that it yields, until there are no more."""
+    outer = vars(loader).get("_ahead_of", NOTHING)
+    return lambda: not getattr(outer(), "end_of_dataloader", True)
+
+
+class _Identity:
+    """Equal only for one object, whose id another may get once it is gone."""
+
+    def __init__(self, value: Any) -> None:
+        self._id, self._value = id(value), weakly(value)
+
+    def __hash__(self) -> int:
+        return self._id
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self._id == other._id and self._value() is other._value()
+
+
 def rebuild_key(loader: DataLoader[Any]) -> tuple[Any, ...]:
     """Equal for a loader and the one that a trainer makes anew, after a resume or for each evaluation."""
     # `datasets` copies a dataset to remove its columns.
-    dataset = getattr(loader.dataset, "__dict__", {}).get("_fingerprint") or id(loader.dataset)
+    dataset = getattr(loader.dataset, "__dict__", {}).get("_fingerprint") or _Identity(loader.dataset)
     samplers = samplers_of(loader)
     held = [getattr(each, "__dict__", {}) for each in reversed(samplers)]
     size = next((size for each in held if type(size := each.get("batch_size")) is int), None)
-    return dataset, type(loader.dataset), type(samplers[-1]), id(held[0].get("indices")), size
+    sampler = _Identity(samplers[-1]) if "indices" in held[0] else type(samplers[-1])
+    return dataset, type(loader.dataset), sampler, size
 
 
 def shuffles(loader: DataLoader[Any]) -> bool:

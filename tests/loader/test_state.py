@@ -1,12 +1,13 @@
 """State belongs to a loader, a dataset and an epoch."""
 
+import gc
 import json
 import queue
 import threading
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, Subset, SubsetRandomSampler
 
 from examples import Numbers, error_of, warned, warnings_of
 from safeloader import Report, SafeDataLoader, SampleError, safe_collate, wrap
@@ -35,6 +36,20 @@ def test_one_collate_counts_the_epochs_of_each_loader_on_a_dataset():
     with warned():
         list(map(list, loaders * 2))
     assert [(each.epoch, each.batch) for each in collate.findings] == [(0, 1), (0, 2), (1, 1), (1, 2)]
+
+
+@pytest.mark.parametrize("by_sampler", [False, True])
+def test_one_collate_counts_each_folds_epochs_from_zero(by_sampler):
+    collate, dataset = safe_collate(), Numbers(nan=[5])
+    for fold in range(8):
+        keys = list(range(8 + fold))
+        data, sampler = (dataset, SubsetRandomSampler(keys)) if by_sampler else (Subset(dataset, keys), None)
+        loader = DataLoader(data, 4, sampler=sampler, collate_fn=collate)
+        with warned():
+            list(loader), list(loader)
+        del keys, data, sampler, loader
+        gc.collect(0)
+    assert [finding.epoch for finding in collate.findings] == [0, 1] * 8
 
 
 def test_two_safe_loaders_with_one_collate_have_findings_of_their_own():
@@ -114,7 +129,7 @@ def test_a_safe_loaders_own_collate_may_be_called():
 def test_a_loader_that_borrows_a_collate_keeps_its_indices_to_itself():
     first = SafeDataLoader(dataset := Numbers(), 4)
     second = SafeDataLoader(dataset, 2, collate_fn=first.collate_fn)
-    next(iter(first)), next(iter(second))
+    next(iter(first)), next(iter(second)), list(DataLoader(dataset, 6, collate_fn=first.collate_fn))
     assert (first.indices, second.indices) == ([0, 1, 2, 3], [0, 1])
 
 

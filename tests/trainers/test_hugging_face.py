@@ -33,6 +33,23 @@ def test_indices_are_not_stale_while_accelerate_resumes(prepared):
     assert [loader.indices[0] for _ in loader] == [0, 4, 8]
 
 
+def test_indices_follow_a_copy_that_is_wrapped():
+    loader = SafeDataLoader(Numbers(12), 4)
+    list(loader)
+    prepared = wrap(accelerate.Accelerator(cpu=True).prepare(loader))
+    assert [loader.indices[0] for _ in prepared] == [0, 4, 8]
+    assert [prepared.indices[0] for _ in wrap(accelerate.skip_first_batches(prepared, 1))] == [4, 8]
+
+
+def test_a_persistent_copy_leaves_no_stale_indices_and_shares_the_count_of_epochs():
+    loader = SafeDataLoader(Numbers(12, nan=[9]), 4, num_workers=1, persistent_workers=True)
+    resumed = accelerate.skip_first_batches(loader, 1)
+    with warned():
+        list(resumed), list(loader)
+        assert [loader.indices for _ in resumed] == [None, None]
+    assert [(finding.epoch, finding.batch) for finding in loader.findings] == [(0, 2), (1, 2), (2, 2)]
+
+
 def test_wrap_after_prepare_adds_indices_and_dead_workers(workers):
     accelerator = accelerate.Accelerator(cpu=True)
     loader = wrap(accelerator.prepare(DataLoader(Numbers(12, odd=[5]), 4, num_workers=workers)), on_error="drop")

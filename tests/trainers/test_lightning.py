@@ -43,6 +43,13 @@ def fit(tmp_path, monkeypatch):
         torch.distributed.destroy_process_group()
 
 
+@pytest.mark.parametrize("make", MAKERS)
+def test_indices_are_right_in_predict_after_fit(make, fit):
+    loader, module = make(Numbers(12), 4), Module(nn.Linear(3, 1))
+    module.predict_step = lambda batch: loader.indices
+    assert fit(module, loader).predict(module, loader) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
+
+
 def test_the_trainer_raises_our_error(fit, workers):
     with pytest.raises(SampleError, match="sample 5"):
         fit(Module(nn.Linear(3, 1)), SafeDataLoader(Numbers(odd=[5]), 4, num_workers=workers))
