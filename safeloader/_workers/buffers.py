@@ -69,7 +69,7 @@ class Pool:
     def __init__(self, depth: int, shared: bool) -> None:
         self._depth, self.shared = depth, shared
         self._shelves: dict[Hashable, dict[int, Buffer]] = {}
-        self._field = 0
+        self._field, self._are_kept = 0, False
         self.taken: dict[int, tuple[Place, Buffer]] = {}  # by address, for this batch
         self.unannounced: list[tuple[Place, Any]] = []  # the handles of new shared buffers
 
@@ -83,7 +83,7 @@ class Pool:
 
     def take(self, size: int, shelf: Hashable = None) -> Buffer | None:
         """A free buffer, or None if none can be made. When all are leased, the oldest is left to its holder."""
-        most = 2 * size if shelf is None else math.inf  # a batch that the user keeps holds on to all of its buffer
+        most = 2 * size if self._are_kept else math.inf  # a batch that is kept holds on to all of its buffer
         if shelf is None:
             shelf = self._field = self._field + 1
         buffers = self._shelves.setdefault(shelf, {})
@@ -93,6 +93,7 @@ class Pool:
             place = fitting[-1]  # the latest is likeliest to be in the cache
             buffer = buffers.pop(place)
         else:
+            self._are_kept |= not idle and len(buffers) == self._depth
             place = idle[0] if idle else len(buffers) if len(buffers) < self._depth else next(iter(buffers))
             if (storage := self._allocate(size + _HEADER, (shelf, place))) is None:
                 return None
