@@ -117,13 +117,18 @@ def test_a_longer_batch_fits_the_buffer_of_a_shorter_one():
     assert len({address for address, _ in seen}) <= 4
 
 
-def test_short_batches_that_are_kept_hold_few_of_the_long_ones_buffers(workers):
+def test_short_batches_that_are_kept_hold_few_of_the_long_ones_buffers(workers, monkeypatch):
+    sizes, lease_to = {}, buffers.Buffer.lease_to
+
+    def noting(buffer, storage):
+        sizes[buffer.address] = buffer.size
+        lease_to(buffer, storage)
+
+    monkeypatch.setattr(buffers.Buffer, "lease_to", noting)
     dataset = Made(120, lambda i: torch.zeros(70_000 if i % 3 else 1_000_000))
-    gc.collect()
-    before = live_buffers()
     kept = [batch for batch in SafeDataLoader(dataset, 1, num_workers=workers, ignore="drift") if batch.numel() < 10**6]
     assert len(kept) == 80
-    assert live_buffers() - before <= 2 * workers + 2
+    assert sum(sizes[batch.data_ptr()] > 2 * batch.nbytes for batch in kept) <= 2 * workers + 2
 
 
 def test_a_manager_of_shared_memory_that_cannot_start_is_no_samples_fault(monkeypatch):
