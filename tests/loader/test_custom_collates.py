@@ -199,7 +199,7 @@ def test_a_collate_that_needs_a_full_batch_blames_no_sample(size, workers):
 
 
 def test_a_collate_that_needs_a_full_batch_still_shows_an_odd_shape():
-    assert error_of(Numbers(odd=[9]), collate_fn=lambda samples: torch.stack(samples).view(4, 3)).index == 9
+    assert error_of(Numbers(odd=[9]), collate_fn=lambda samples: torch.stack(samples).view(4, -1)).index == 9
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
