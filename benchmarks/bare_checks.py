@@ -1,4 +1,4 @@
-"""What checking must cost with no workers: DataLoader with the least code that reads the same values, and no more."""
+"""What the checks alone cost with no workers: DataLoader with a collate that tests the same values, and no more."""
 
 import math
 import operator
@@ -20,6 +20,14 @@ def checked_tokens(samples):
     return padded(samples)
 
 
+def checked_speech(samples):
+    assert all(features.dtype is torch.float32 and features.shape[-1] == 80 for features, _ in samples)
+    assert all(0 <= label <= 9 for _, label in samples)
+    batch = padded(samples)
+    assert math.isfinite(batch[0].sum().tolist())
+    return batch
+
+
 def checked_scenes(samples):
     for image, target in reversed(samples):
         assert math.isfinite(image.sum().tolist() + target["boxes"].sum().tolist())
@@ -29,7 +37,7 @@ def checked_scenes(samples):
 if __name__ == "__main__":
     row("Workload", "Stock samples/s", "SafeDataLoader", "The bare check")
     print("|---" * 4 + "|")
-    for name, collate in (("Token tensors", checked_tokens), ("Detection", checked_scenes)):
+    for name, collate in (("Token tensors", checked_tokens), ("Speech", checked_speech), ("Detection", checked_scenes)):
         workload = next(each for each in WORKLOADS if each.name.startswith(name))
         dataset = workload.make()
         kinds = [("stock", workload), ("safe", workload), ("stock", workload._replace(collate=collate))]
