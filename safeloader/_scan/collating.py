@@ -30,11 +30,17 @@ class Collator:
     def _collate(self, samples: list[Any]) -> Any:
         return self._job.collate(samples if self._job.batched else samples[0])
 
-    def collate(self, batch: LoadedBatch, forms: list[Form | None], real: bool) -> tuple[Collated | None, list[Fault]]:
+    def collate(
+        self, batch: LoadedBatch, forms: list[Form | None], positions: Sequence[int], real: bool
+    ) -> tuple[Collated | None, list[Fault]]:
         """What the collate makes of one batch, or else the faults that it meets."""
         bad = {fault.entry for fault in batch.faults if fault.finding.level == "error"}
         samples = {entry: batch.samples[entry] for entry, form in enumerate(forms) if form and entry not in bad}
-        if (bad and batch.whole is not None) or (batch.whole is None and all(s is None for s in samples.values())):
+        if bad and batch.whole is not None:
+            return None, []
+        # A collate that filters None out fails on a batch of nothing else, which the loader may never make.
+        only_none = batch.whole is None and all(sample is None for sample in samples.values())
+        if only_none and not (len(samples) == len(forms) and self._job.surely_meet(positions)):
             return None, []
         try:
             if batch.whole is not None:
@@ -58,7 +64,8 @@ class Collator:
         if not samples:
             return [bisector.of_the_batch()]
         found = bisector.culprits()
-        if found[0].entry is None and self._has_worked and self._name and not bisector.is_too_short:
+        is_the_data = self._has_worked or all(sample is None for sample in samples.values())
+        if found[0].entry is None and is_the_data and self._name and not bisector.is_too_short:
             found = bisector.each_alone() or found
         # Unless it is real, a short batch is the scan's own doing, and the collate may need a full one.
         return found if real else [fault for fault in found if fault.entry is not None]

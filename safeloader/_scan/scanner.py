@@ -156,10 +156,10 @@ class Scanner:
         batch.faults += too_deep + inspector.of_samples(samples)
         collated, refused = None, list[Fault]()
         if self._collator is not None and values:
-            collated, refused = self._collator.collate(batch, forms, real)
+            collated, refused = self._collator.collate(batch, forms, positions, real)
             if refused and all(fault.entry is not None for fault in refused):  # the loader would collate the rest
                 rest = dataclasses.replace(batch, faults=[*batch.faults, *refused])
-                collated = self._collator.collate(rest, forms, real=False)[0]
+                collated = self._collator.collate(rest, forms, positions, real=False)[0]
         if collated is None and samples and values:
             collated = Collated(samples)
         if collated is not None:

@@ -46,6 +46,7 @@ class Job:
     drop_last: bool = False
     fingerprints: bool = False  # it is compared with another dataset
     last_batch: range = range(0)  # the positions in the loader's short last batch
+    in_order: bool = False  # the loader takes the positions in turn
 
     @property
     def replays(self) -> bool:
@@ -63,6 +64,12 @@ class Job:
 
     def is_a_real_batch(self, positions: Sequence[int]) -> bool:
         return self.own_batches or len(positions) == self.batch_size or list(positions) == list(self.last_batch)
+
+    def surely_meet(self, positions: Sequence[int]) -> bool:
+        """True if the loader makes a batch of just these samples, and not only one of their number."""
+        start, size = positions[0], self.batch_size
+        in_turn = self.in_order and start % size == 0 and list(positions) == list(range(start, start + len(positions)))
+        return self.is_a_real_batch(positions) and (in_turn or size == 1 or self.own_batches)
 
     @property
     def stacks(self) -> bool:
@@ -136,8 +143,8 @@ def _read_sampler(target: Target, loader: Any, shared_by_ranks: bool) -> None:
         reach = _reach(sampler, shared_by_ranks)
         drawn = _draw(sampler, job.dataset, plain_key) if reach is None else ()
         # A sampler may put its keys in an order that the collate counts on.
-        as_drawn = job.collate is not None and not shared_by_ranks and not shuffles(loader)
-        target.keys = reach if reach is not None else drawn if as_drawn else _distinct(drawn)
+        job.in_order = job.collate is not None and not shared_by_ranks and not shuffles(loader)
+        target.keys = reach if reach is not None else drawn if job.in_order else _distinct(drawn)
         short, total = (length(sampler) or len(drawn)) % job.batch_size, len(target.keys)
         job.last_batch = range(total - short, total) if not job.drop_last else range(0)
     else:

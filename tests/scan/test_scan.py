@@ -127,6 +127,33 @@ def test_adjacent_bad_samples_under_a_collate_that_pads_and_filters(odd, workers
     assert scan(loader, num_workers=workers).bad_indices == [index for index in odd if index % 7 != 6]
 
 
+def without_none(samples):
+    return default_collate([each for each in samples if each is not None])
+
+
+@pytest.mark.parametrize(
+    ("holes", "options", "bad"),
+    [
+        ([3, 40], {"batch_size": 4}, [40]),
+        ([8, 9, 10, 11], {"batch_size": 4}, [8, 9, 10, 11]),
+        ([7, 20], {"batch_size": 1, "shuffle": True}, [7, 20]),
+        ([9, 10, 11, 12], {"batch_size": 4}, []),
+        ([8, 9, 10, 11, 40], {"batch_size": 4, "shuffle": True}, []),
+        ([40], {"batch_size": 4, "drop_last": True}, []),
+    ],
+)
+def test_a_batch_of_nothing_but_none_is_found_if_the_loader_surely_makes_it(holes, options, bad):
+    dataset = Made(41, lambda i: None if i in holes else torch.zeros(3))
+    report = scan(DataLoader(dataset, collate_fn=without_none, **options))
+    assert [finding.index for finding in report.findings] == bad
+
+
+def test_none_is_not_blamed_for_what_is_left_of_a_batch_with_a_bad_sample():
+    dataset = Made(40, lambda i: None if i == 8 else torch.full((3,), i))
+    loader = DataLoader(dataset, 2, collate_fn=without_none)
+    assert scan(loader, validate=lambda x: x is None or x[0] != 9).bad_indices == [9]
+
+
 def test_only_the_long_samples_that_overflow_a_collate_are_blamed():
     lengths = {1: 13, 2: 12, 3: 14, 90: 6, 150: 9}
     dataset = Made(200, lambda i: torch.zeros(lengths.get(i, 4)))
