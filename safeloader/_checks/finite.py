@@ -143,16 +143,19 @@ def _made_by_the_collate(collated: Collated, path: FieldPath, value: Any) -> lis
     rows = _rows(array, bad, axis) if axis is not None else {}
     if axis is None and (row := _row_in_a_list(collated, path, array.shape)) is not None:
         rows = {row: (array, bad)}
-    if sum(flags.any() for _, flags in rows.values()) > 1 and not _without_padding(rows, set()):
-        return []  # it takes the samples' shapes only to judge a row that stands alone
+    flagged = sum(flags.any() for _, flags in rows.values())
+    if flagged > 1 and (axis == 0 or flagged < size) and not _without_padding(rows, set()):
+        return []  # it takes the samples' shapes to judge a row that stands alone, or rows that may be features
     layouts = {entry: layout_of(sample) for entry, sample in collated.samples.items()}
+    if is_joined := axis != 0 and size > 1 and array.shape in _joined_shapes(layouts):
+        rows = {}  # nothing was added to the samples, so there is no padding
     alike = all(layout == next(iter(layouts.values())) for layout in layouts.values())
     shapes = {each.shape for each in next(iter(layouts.values()), {}).values() if each.shape} if alike else set()
     spoiled, lacking = _without_padding(rows, shapes), _lacking(layouts)
     padded = not rows and any(not _without_padding(_rows(array, bad, each), set()) for each in range(bad.ndim)[:2])
     padded = padded or (not rows and not alike and bad.size - np.count_nonzero(bad) in _sizes_of_fields(layouts))
     unlabelled = bad.all() and all(FieldType("None") in layout.values() for layout in layouts.values())
-    if padded or unlabelled or (not spoiled if rows else lacking):
+    if (padded and not is_joined) or unlabelled or (not spoiled if rows else lacking):
         return []
     entries = entries_of_rows(collated.collate, collated.samples, collated.entries, collated.batch) if rows else None
     if entries is None or len(spoiled) == size > 1:
@@ -242,6 +245,14 @@ def _sizes_of_fields(layouts: Mapping[int, Layout]) -> Collection[int]:
     for layout in layouts.values():
         sizes.update({path: math.prod(each.shape) for path, each in layout.items() if each.shape and each.dtype})
     return sizes.values()
+
+
+def _joined_shapes(layouts: Mapping[int, Layout]) -> set[tuple[int, ...]]:
+    """What `torch.cat` would make of each field."""
+    lengths: collections.Counter[tuple[FieldPath, tuple[int, ...]]] = collections.Counter()
+    for layout in layouts.values():
+        lengths.update({(path, each.shape[1:]): each.shape[0] for path, each in layout.items() if each.shape})
+    return {(length, *rest) for (_, rest), length in lengths.items()}
 
 
 def _lacking(layouts: Mapping[int, Layout]) -> set[int]:

@@ -68,6 +68,7 @@ def additive_mask(samples):
         lambda samples: pad_sequence(samples, False, math.nan),
         lambda samples: pad_sequence(samples, True, -math.inf),
         lambda samples: torch.stack([torch.cat([x, torch.full((9 - len(x), 3), math.nan)]) for x in samples]),
+        lambda samples: torch.stack([torch.cat([x, torch.full((9 - len(x), 3), math.nan)]) for x in samples], 1),
         lambda samples: pad_sequence(samples, True, math.nan).flatten(0, 1),
         additive_mask,
         lambda samples: torch.nn.Transformer.generate_square_subsequent_mask(len(samples)),
@@ -95,6 +96,14 @@ def test_a_nan_is_found_beside_padding():
         series, collate_fn=lambda samples: pad_sequence(list(map(normalised, samples)), True, math.nan)
     )
     assert finding.index == 5
+
+
+@pytest.mark.parametrize("features", [3, 4])  # 4 is also the batch size
+@pytest.mark.parametrize("flat", [4, 5, 7])
+def test_nan_at_either_end_of_joined_samples_is_not_taken_for_padding(flat, features):
+    points = Made(16, lambda i: torch.rand(2 + i % 5, features) * (i != flat))
+    (finding,) = warnings_of(points, collate_fn=lambda samples: normalised(torch.cat(samples)))
+    assert (finding.check, finding.details) == ("non-finite", ("the batch holds samples [4, 5, 6, 7]",))
 
 
 def test_a_silent_clip_that_is_normalised_and_then_padded_with_zeros():
