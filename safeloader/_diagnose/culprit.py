@@ -21,7 +21,7 @@ from .._core.randomness import random_state_kept
 from .._core.text import brief
 from .._workers.batch import LoadedBatch
 from .._workers.opened import BatchFiles
-from . import chains, child, files, patterns, proof, replay, sources, streams
+from . import chains, child, files, patterns, proof, replay, sources
 from .excuses import excuse_for
 from .hints import Case, hint_for
 from .replay import Replayed, Rewind
@@ -120,9 +120,6 @@ class Diagnoser:
             if batch.keys is not None:
                 rewind = Rewind(batch.state, [*batch.since, *batch.keys[:entry]]) if batch.state and replays else None
                 suspects.append(Suspect(fault, key, batch.opened, rewind, batch.samples[entry]))
-            elif entry < len(batch.variables) and fault.finding.file is None:
-                with self._boundary.around("the search for a sample's file"):
-                    files.name_files(fault, streams.sources_of(batch.variables[entry]), None, "frames")
         self.investigate(suspects, self._known_good(batch) if replays and suspects else None)
 
     def note(self, fault: Fault, key: Any = None, sample: Any = None, batch_size: int | None = None) -> None:

@@ -5,15 +5,13 @@ from __future__ import annotations
 import inspect
 import math
 import os
-import types
 from collections.abc import Sequence
 from typing import Any
 
-from .._core.code import usage_of
 from .._core.datasets import holdings
 from .._core.exceptions import causes_of
 from .._core.faults import Fault
-from .._core.fields import LONGEST_RECORD, leaves, type_of
+from .._core.fields import leaves, type_of
 from .._core.text import cut
 from . import generators, sources
 from .sources import Source
@@ -24,7 +22,7 @@ _MOST_LISTED = 3
 _CONTAINERS = (".npz", ".pt", ".pth", ".pkl", ".pickle", ".mat")
 _C_READERS = frozenset(
     {"h5py", "netCDF4", "lmdb", "soundfile", "torchaudio", "librosa", "rasterio", "osgeo", "SimpleITK", "decord", "av"}
-    | {"torchcodec", "safetensors", "imread", "VideoCapture", "read_image", "decode_image", "read_video", "from_file"}
+    | {"torchcodec", "safetensors", "cv2"}
 )
 
 
@@ -33,11 +31,9 @@ def is_label(source: Source) -> bool:
 
 
 def reads_in_c(dataset: Any) -> bool:
-    """True if the dataset may read files where Python's audit events do not show it."""
-    held = [value for _, _, value in holdings(dataset)]
-    packages = {type(value).__module__.partition(".")[0] for value in held}
-    functions = [value for value in held if type(value) in (types.FunctionType, types.BuiltinFunctionType)]
-    return not _C_READERS.isdisjoint(packages | usage_of(dataset.__getitem__, *functions[:20]).names)
+    """True if the dataset holds an object of a library whose reads Python's audit events do not show."""
+    packages = {type(value).__module__.partition(".")[0] for _, _, value in holdings(dataset)}
+    return not _C_READERS.isdisjoint(packages)
 
 
 def may_hold(source: Source, fault: Fault, sample: Any) -> bool:
@@ -48,7 +44,7 @@ def may_hold(source: Source, fault: Fault, sample: Any) -> bool:
     if is_label(source):
         return os.path.getsize(source.path) >= size
     others = [type_of(value).shape or () for path, value in leaves(sample) if path[: len(fault.path)] != fault.path]
-    return all(math.prod(shape) <= max(size, LONGEST_RECORD) for shape in others)
+    return all(math.prod(shape) <= 1 or math.prod(shape) < size for shape in others)
 
 
 def name_files(fault: Fault, candidates: Sequence[Source], chosen: Source | None, evidence: str) -> None:
@@ -103,7 +99,7 @@ def from_frames(error: BaseException, stream: bool) -> tuple[list[Source], Sourc
                 return keyed, keyed[0] if len(keyed) == 1 else None
             if generators.buffers(frame.f_locals):
                 break
-            found += generators.current_sources(frame.f_code, frame.f_locals)
+            found += generators.current_sources(frame.f_locals)
             continue
         if not found and frame.f_code.co_name not in ("__getitem__", "__getitems__"):
             passed = sources.sources_in(sources.arguments(frame))

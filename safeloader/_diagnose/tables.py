@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-import inspect
-import itertools
 from collections.abc import Mapping
 from types import CodeType
 from typing import Any
@@ -15,8 +12,6 @@ from .sources import Source
 
 _NAMING = ("id", "idx", "uid", "doc_id", "key", "url", "path", "file")
 _TELLING = (*_NAMING, "title", "text", "sentence", "question", "prompt")  # columns by which a user knows a row
-_DEEPEST = 20
-_ROW_BY_ROW = ("IterableDataset", "Formatted", "Rebatched", "ArrowExamples", "Examples", "Mapped", "Filtered", "Select")
 
 
 def shard_in(code: CodeType, values: Mapping[str, Any]) -> Source | None:
@@ -24,28 +19,6 @@ def shard_in(code: CodeType, values: Mapping[str, Any]) -> Source | None:
     is_a_builder = code.co_name in ("_generate_tables", "_generate_examples") and "packaged_modules" in code.co_filename
     file = values.get("file") if is_a_builder else None
     return Source(str(file).rpartition("::")[2]) if isinstance(file, str) else None
-
-
-def held_by(iterator: Any) -> list[Any]:
-    """The iterator that a generator's `for` loop draws from is on its stack, where only the collector can see it."""
-    held = gc.get_referents(iterator)
-    return held + [item for frame in held if inspect.isframe(frame) for item in gc.get_referents(frame)]
-
-
-def builder_behind(iterator: Any, depth: int = 0) -> Any:
-    """The generator that reads a stream's shards, if no stage after it shuffles, mixes or batches the rows."""
-    if inspect.isgenerator(iterator):
-        values = iterator.gi_frame.f_locals if iterator.gi_frame is not None else None
-        if values is None or shard_in(iterator.gi_code, values):
-            return values and iterator
-        stage = values.get("self")
-        batched = getattr(stage, "batched", True) and getattr(stage, "batch_size", 1) != 1
-        if stage is not None and (batched or not type(stage).__name__.startswith(_ROW_BY_ROW)):
-            return None
-    elif type(iterator) not in (itertools.islice, enumerate):
-        return None
-    held = held_by(iterator) if depth < _DEEPEST else []
-    return next(filter(None, (builder_behind(each, depth + 1) for each in held)), None)
 
 
 def excerpt(dataset: Any, key: Any, sample: Any) -> str | None:

@@ -20,7 +20,6 @@ from .._core.findings import amend
 from .._core.foreign import may_fail
 from .._core.options import Options
 from .._core.randomness import RandomState, random_state_kept
-from .._diagnose.streams import Provenance
 from .._workers.attempts import Attempts
 from .._workers.batch import MISSING, LoadedBatch
 from .._workers.lookahead import SavedIterator, is_stateful
@@ -233,7 +232,7 @@ class StreamFetcher(Fetcher):
             self.dataset = self.dataset_iter if self._reader.iterator is dataset else dataset
 
     def _make_reader(self, status: WorkerStatus) -> StreamReader:
-        self._reader = StreamReader(self.dataset, status, Provenance)
+        self._reader = StreamReader(self.dataset, status)
         return self._reader
 
     def _result(self, given: Any) -> BatchResult:

@@ -1,4 +1,4 @@
-"""What a scan keeps of unusual samples, in case they turn out to be odd: a picture, and a stream's file."""
+"""What a scan keeps of unusual samples, in case they turn out to be odd: a picture, and the shard that one names."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from .._diagnose.sources import keyed_source
-from .._diagnose.streams import sources_of
 from .._workers.batch import LoadedBatch
 from . import pictures
 from .forms import Form
@@ -36,12 +35,14 @@ class Examples:
                 if form.seen <= _PICTURES_OF_A_KIND:
                     spare = self._pictured.total() < _PICTURES_OF_SHAPES
                     self.picture(form if spare else form.outline, batch.samples[entry], positions[entry], tally)
-                if self._stream and self._sources < _MOST_SOURCES:
-                    keyed = keyed_source(batch.samples[entry])
-                    variables = batch.variables[entry] if entry < len(batch.variables) else None
-                    if len(found := [keyed] if keyed else sources_of(variables)) == 1:
-                        tally.sources[positions[entry]] = found[0]
-                        self._sources += 1
+                if self._stream:
+                    self._keep_shard(batch.samples[entry], positions[entry], tally)
+
+    def _keep_shard(self, sample: Any, position: int, tally: Tally) -> None:
+        shard = keyed_source(sample)
+        if shard is not None and self._sources < _MOST_SOURCES:
+            tally.sources[position] = shard
+            self._sources += 1
 
     def picture(self, kind: Hashable, sample: Any, position: int, tally: Tally) -> None:
         if self._pictured[kind] < _PICTURES_OF_A_KIND and self._pictured.total() < 4 * _PICTURES_OF_SHAPES:

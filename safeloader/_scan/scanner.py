@@ -18,7 +18,6 @@ from .._core.findings import Finding
 from .._core.text import error_text
 from .._diagnose.advice import conclude
 from .._diagnose.culprit import Diagnoser, Suspect
-from .._diagnose.streams import Provenance
 from .._workers.attempts import Attempts
 from .._workers.batch import MISSING, LoadedBatch
 from .._workers.readers import BulkReader, MapReader
@@ -62,7 +61,7 @@ class Scanner:
 
     @functools.cached_property
     def _stream(self) -> StreamReader:
-        return StreamReader(self._job.dataset, self._status, Provenance, self._caught)
+        return StreamReader(self._job.dataset, self._status, self._caught)
 
     def read(self, positions: Sequence[int], keys: Sequence[Any], singly: bool, replays: bool) -> Tally:
         """Loading `singly` finishes with each sample before the next, so that any crash is that sample's."""

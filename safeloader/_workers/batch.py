@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
-from types import CodeType
 from typing import Any
 
 from .._core.copies import copy_containers
@@ -17,8 +16,6 @@ from .opened import BatchFiles
 
 MISSING: Any = object()  # stands where a sample did not load, or cannot be told apart from its batch
 
-Variables = tuple[CodeType, dict[str, Any]]  # of a stream's generator, as it yielded one sample
-
 
 @dataclasses.dataclass(slots=True)
 class LoadedBatch:
@@ -26,7 +23,6 @@ class LoadedBatch:
     keys: list[Any] | None = None  # None for a stream, or where nobody knows them
     faults: list[Fault] = dataclasses.field(default_factory=list)
     start: int | None = None  # a stream's position
-    variables: Sequence[Variables | None] = ()
     state: RandomState | None = None  # from before the keys in `since`, and then this batch, were loaded
     since: Sequence[Any] = ()
     opened: BatchFiles | None = None

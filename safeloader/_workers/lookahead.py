@@ -7,7 +7,7 @@ from typing import Any
 
 _AHEAD, _INNER = "safeloader_ahead", "iterator"
 
-Ahead = collections.deque[tuple[Any, Any] | Exception]  # each sample with its generator's variables
+Ahead = collections.deque[tuple[Any] | Exception]  # a sample is wrapped, since it may itself be an exception
 
 
 def is_stateful(value: Any) -> bool:
@@ -33,7 +33,7 @@ class SavedIterator:
         if not self._used:
             return state
         items = [item for item in self._ahead if not isinstance(item, StopIteration)]
-        return {_AHEAD: [item if isinstance(item, Exception) else (item[0], None) for item in items], _INNER: state}
+        return {_AHEAD: items, _INNER: state}
 
     def load_state_dict(self, state: Any) -> None:
         if isinstance(state, dict) and _AHEAD in state:

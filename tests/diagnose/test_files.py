@@ -172,7 +172,9 @@ def test_the_file_is_named(style, fault, workers, tmp_path):
     finite = "... finite" if style not in (a_pair, with_a_label_table) else (None, "... finite")
     finding = error_of(dataset, num_workers=workers, schema=finite if fault == "odd values" else None).finding
     assert BAD in (finding.index, finding.position)
-    if style is a_pair and finding.file is None:
+    if style is FileStream and fault.startswith("odd"):
+        assert finding.file is None
+    elif style is a_pair and finding.file is None:
         assert sorted(map(os.path.basename, finding.files)) == ["image_13.npy", file]
     else:
         assert os.path.basename(finding.file) == file

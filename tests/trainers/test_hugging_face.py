@@ -196,7 +196,7 @@ def test_a_bad_row_is_quoted():
 
 @pytest.mark.parametrize("fault", ["truncated", "value"])
 @pytest.mark.parametrize("shuffled", [False, True])
-def test_a_streams_shard_is_named_unless_a_shuffle_hides_it(fault, shuffled, tmp_path):
+def test_a_streams_shard_is_named_if_reading_it_fails(fault, shuffled, tmp_path):
     shards = [tmp_path / f"shard{number}.jsonl.gz" for number in range(4)]
     for number, shard in enumerate(shards):
         lines = (json.dumps({"id": 77 if (number, row) == (2, 0) else row}) + "\n" for row in range(40))
@@ -207,4 +207,4 @@ def test_a_streams_shard_is_named_unless_a_shuffle_hides_it(fault, shuffled, tmp
     )
     stream = stream.shuffle(seed=0, buffer_size=30) if shuffled else stream
     error = error_of(stream, schema={"id": "int[] in 0..49"})
-    assert error.file == str(shards[2]) or (shuffled and error.file is None)
+    assert error.file == (str(shards[2]) if fault == "truncated" else None)
