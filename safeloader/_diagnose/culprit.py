@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import dataclasses
 import functools
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import ConcatDataset, IterableDataset
 
 from .._core.boundary import Boundary
-from .._core.datasets import innermost, listed_file, plain_key, without_subsets
+from .._core.datasets import innermost, is_plain_subset, listed_file, plain_key
 from .._core.exceptions import machine_advice
 from .._core.faults import Fault
 from .._core.findings import names_a_sample
@@ -37,11 +38,21 @@ def identify(fault: Fault, dataset: Any, key: Any) -> None:
     inner, place = innermost(dataset, key)
     fault.amend(index=plain_key(key))
     if inner is not dataset:
-        outer = without_subsets(dataset)
-        parts = [id(part) for part in outer.datasets] if isinstance(outer, ConcatDataset) else []
-        part = f" (datasets[{parts.index(id(inner))}] of the ConcatDataset)" if id(inner) in parts else ""
-        fault.amend(inner=f"index {brief(place)} of {type(inner).__name__}{part}")
+        fault.amend(inner=f"index {brief(place)} of {type(inner).__name__}{_which_part(dataset, key, inner)}")
     fault.listed = listed_file(dataset, key) or fault.listed
+
+
+def _which_part(dataset: Any, key: Any, inner: Any) -> str:
+    """The words that say where `inner` is in a `ConcatDataset`, if it is one of its parts."""
+    key = plain_key(key)
+    while is_plain_subset(dataset) and dataset is not inner:
+        dataset, key = dataset.dataset, plain_key(dataset.indices[key])
+    if not isinstance(dataset, ConcatDataset) or type(key) is not int:
+        return ""
+    number = bisect.bisect_right(dataset.cumulative_sizes, key % len(dataset))
+    if dataset.datasets[number] is not inner:
+        return ""
+    return f" (datasets[{number}] of the ConcatDataset)"
 
 
 def _name_the_failing_step(fault: Fault, error: BaseException) -> None:

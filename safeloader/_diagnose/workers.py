@@ -21,6 +21,7 @@ from .._workers.status import COLLATING, IDLE, LOADING, LOADING_BULK, STARTING, 
 from . import postmortem
 from .advice import SCAN_DATASET, conclude
 from .culprit import identify
+from .exits import BUS_ERROR, KILLED, was_killed
 from .files import name_files, reads_in_c
 from .sources import Source, existing
 
@@ -28,6 +29,7 @@ _MEMORY = (
     "SIGKILL usually comes from the out-of-memory killer or a job's memory limit (see dmesg): "
     "lower num_workers, prefetch_factor or batch_size, or ask for more memory"
 )
+_FROM_OUTSIDE = "the worker was ended from outside, so the sample may well be fine"
 _STUCK = "look at this line for an endless loop, a lock taken before the fork, or a read that never returns"
 
 
@@ -42,9 +44,9 @@ def ending(exit_code: int) -> str:
 
 
 def _signal_advice(exit_code: int) -> list[str]:
-    if exit_code == -getattr(signal, "SIGKILL", 9):
+    if exit_code == KILLED:
         return [_MEMORY]
-    if exit_code == -getattr(signal, "SIGBUS", 7):
+    if exit_code == BUS_ERROR:
         free = ""
         with contextlib.suppress(OSError):
             free = f" ({shutil.disk_usage('/dev/shm').free >> 20:,} MiB are free now)"
@@ -65,14 +67,17 @@ class WorkerWatch:
         return isinstance(self.dataset, IterableDataset)
 
     def death(self, worker: int, exit_code: int, known_good: Sequence[Any], in_a_scan: bool = False) -> Finding:
-        fault = Fault(Finding("worker-died", worker=worker, action="raised", at=self.table.status(worker).last_line()))
+        at = self.table.status(worker).last_line()
+        fault = Fault(Finding("worker-died", worker=worker, action="raised", at=at))
         fault.advise(*_signal_advice(exit_code))
-        # After a kill, loading the sample again could exhaust memory a second time.
-        killed = exit_code in (-getattr(signal, "SIGKILL", 9), -signal.SIGTERM)
-        replays = self.replays and not killed
+        killed = was_killed(exit_code, left_a_stack=at is not None)
+        # A sample can exit with 0, or use up the memory. Only a scan risks running out of memory a second time.
+        is_worth_a_replay = not killed or exit_code == 0 or (in_a_scan and exit_code == KILLED)
+        replays = self.replays and is_worth_a_replay
         self._describe(fault, worker, f"worker {worker} {ending(exit_code)}", known_good if replays else None)
-        if killed and names_a_sample(fault.finding):
-            fault.amend(blame="unconfirmed" if in_a_scan else "nothing")
+        if killed and fault.finding.blame in (None, "nothing") and names_a_sample(fault.finding):
+            fault.amend(blame="nothing")
+            fault.advise(_FROM_OUTSIDE)
         conclude(fault, None if in_a_scan else SCAN_DATASET)
         return fault.finding
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import signal
 import time
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
@@ -11,16 +10,16 @@ from typing import Any, NamedTuple
 from .._core.datasets import hashable_key
 from .._core.findings import Finding, amend, headline
 from .._core.options import Options
-from .._core.text import brief, count
+from .._core.text import count
+from .._diagnose.exits import BUS_ERROR, was_killed
 from .._workers.status import IDLE, LOADING, STARTING
 from .state import LoaderState
 
-# A sample's own code raises these, or exits. Any other signal comes from outside, as does SIGBUS when memory is full.
-_CRASHES = {-getattr(signal, name) for name in ("SIGSEGV", "SIGABRT", "SIGFPE", "SIGILL")}
 _MOST_UNEXPLAINED = 4  # in a row: crashes and hangs that are no sample's
 _MOST_AT_FIRST, _MOST_IN_A_ROW = 16, 128  # restarts with no batch between them, before and after a loader's first
 _FIRST_SECONDS = 10.0
-_CONVICTED = "the workers were restarted, and this loader does not load the sample again"
+_LEFT_OUT = "the workers were restarted, and this loader does not load the sample again"
+_KEPT = "the workers were restarted, and no sample is left out"
 
 
 class Loss(NamedTuple):
@@ -33,11 +32,24 @@ class Loss(NamedTuple):
 
     @property
     def is_from_outside(self) -> bool:
-        return self.exit_code is not None and self.exit_code < 0 and self.exit_code not in _CRASHES
+        if self.exit_code is None or self.finding.blame in ("file", "sample"):
+            return False
+        if self.exit_code == BUS_ERROR:  # it also comes when shared memory is full
+            return True
+        return was_killed(self.exit_code, left_a_stack=self.finding.at is not None)
+
+
+def _warning(finding: Finding, is_from_outside: bool) -> Finding:
+    """The finding of a loss after which every sample is still delivered."""
+    advice: tuple[str, ...] = ()
+    if is_from_outside and finding.blame in (None, "nothing"):
+        advice = tuple(line for line in finding.help[:1] if "scan" not in line)
+    details = (*finding.details, _KEPT)
+    return amend(finding, level="warning", action="delivered", blame="nothing", details=details, help=advice)
 
 
 class Restarts:
-    """Those of one epoch."""
+    """Decides, for one epoch, which samples are left out after a worker is lost, and when to give up."""
 
     def __init__(self, state: LoaderState, options: Options) -> None:
         self._state, self._options = state, options
@@ -52,33 +64,42 @@ class Restarts:
         return hashable_key(keys) in self.singly
 
     def judge(self, loss: Loss) -> Finding | None:
-        """Returns the warning for a loss that convicts no sample. A conviction is reported with the sample's batch."""
-        finding, key = loss.finding, hashable_key(loss.finding.index)
-        self._since = self._since if self._in_a_row else time.monotonic()
-        self._in_a_row.append(finding)
-        names_a_sample = loss.stage == LOADING and finding.index is not None
-        if names_a_sample and (not loss.is_from_outside or key in self._suspects):
-            twice = ("this is the second death on this sample",) * loss.is_from_outside
-            blame = "unconfirmed" if loss.is_from_outside else finding.blame
-            finding = amend(finding, details=(*finding.details, *twice, _CONVICTED), blame=blame, level="error")
-            self._state.convicted[key] = self._unreported[key] = finding
-            self._convictions += 1
-            return None
-        if names_a_sample:
+        """Return the warning for a loss that leaves out no sample. One that does is reported with its batch."""
+        if not self._in_a_row:
+            self._since = time.monotonic()
+        self._in_a_row.append(loss.finding)
+        if loss.stage != LOADING or loss.finding.index is None:
+            self._narrow_down(loss)
+            unnamed = dict.fromkeys(("index", "inner", "file", "member", "evidence", "origin"))
+            return _warning(amend(loss.finding, **unnamed, files=()), loss.is_from_outside)
+        key = hashable_key(loss.finding.index)
+        if loss.is_from_outside and key not in self._suspects:
             self._suspects.add(key)
-            event = finding.problem.removeprefix("was loading when ")
-            finding = amend(finding, problem=f"{event} while sample {brief(finding.index)} was loading", at=None)
-        elif loss.keys and loss.stage not in (STARTING, IDLE) and not self.loads_singly(loss.keys):
-            batch = hashable_key(loss.keys)
-            (self._suspects if loss.is_from_outside and batch not in self._suspects else self.singly).add(batch)
-        elif not loss.is_from_outside:
-            self._unexplained += 1
-        details = (*finding.details, "the workers were restarted, and no sample is left out")
-        cleared = dict.fromkeys(("index", "inner", "file", "member", "evidence", "origin"))
-        advice = finding.help[:1] if loss.is_from_outside and finding.blame in (None, "nothing") else ()
-        advice = tuple(line for line in advice if "scan" not in line)
-        finding = amend(finding, **cleared, files=(), blame="nothing")
-        return amend(finding, level="warning", action="delivered", details=details, help=advice)
+            return _warning(loss.finding, is_from_outside=True)
+        self._leave_out(key, loss)
+        return None
+
+    def _leave_out(self, key: Hashable, loss: Loss) -> None:
+        """After two kills the sample is left out so that the epoch can go on, though it is not blamed."""
+        details = list(loss.finding.details)
+        if loss.is_from_outside:
+            details.append("this is the second death on this sample")
+        finding = amend(loss.finding, details=(*details, _LEFT_OUT), level="error")
+        self._state.convicted[key] = self._unreported[key] = finding
+        self._convictions += 1
+
+    def _narrow_down(self, loss: Loss) -> None:
+        """Have the batch loaded one sample at a time, so that the next loss names one."""
+        has_a_batch = loss.keys and loss.stage not in (STARTING, IDLE)
+        if not has_a_batch or self.loads_singly(loss.keys):
+            if not loss.is_from_outside:
+                self._unexplained += 1
+            return
+        batch = hashable_key(loss.keys)
+        if loss.is_from_outside and batch not in self._suspects:
+            self._suspects.add(batch)
+        else:
+            self.singly.add(batch)
 
     def giving_up(self, seen: int) -> Finding | None:
         """`seen` counts the samples that have been sent to workers in this epoch."""

@@ -102,14 +102,19 @@ def test_a_batch_that_is_merely_slow_is_waited_for():
 
 
 @pytest.mark.parametrize("deaths", [1, 2])
-def test_a_kill_convicts_only_the_second_time(deaths, tmp_path):
+def test_a_kill_names_the_sample_and_leaves_it_out_only_the_second_time(deaths, tmp_path, monkeypatch):
+    monkeypatch.setenv("SAFELOADER_LOG", str(tmp_path / "log"))
+
     def get(index):
         return die(signal.SIGKILL) if index == 9 and loads(tmp_path / "loads", 9) <= deaths else Numbers()[index]
 
     loader = SafeDataLoader(Made(24, noting(tmp_path / "loads", get)), 4, num_workers=2, on_error="drop")
     with warned():
         assert numbers_in(loader) == without(in_order(24), {9} if deaths == 2 else ())
-    assert [(each.index, each.action) for each in loader.findings] == [(None, "delivered"), (9, "dropped")][:deaths]
+    assert [(each.index, each.action) for each in loader.findings] == [(9, "delivered"), (9, "dropped")][:deaths]
+    assert {each.blame for each in loader.findings} == {"nothing"}
+    with warned():
+        assert len(exclude(loader.dataset, tmp_path / "log")) == 24
 
 
 def test_a_persistent_worker_that_is_killed_between_epochs():
