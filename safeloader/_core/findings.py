@@ -57,6 +57,7 @@ class Finding:
     rank: int | None = None
     blame: Blame | None = None
     batch_indices: tuple[Any, ...] = ()
+    checksum: str | None = None
 
     def __str__(self) -> str:
         return render(self)
