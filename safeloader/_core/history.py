@@ -7,8 +7,8 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import operator
 import threading
+import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -16,23 +16,25 @@ from typing import Any, NamedTuple
 from torch import _C, Tensor, strided  # a name in the torch module is slow to look up, and these are, at every step
 
 from .fields import Attribute, FieldPath, value_at
-from .sketch import extremes_of_rows, sketch_of
+from .sketch import Sketch, extremes_of_rows, sketch_of
 
 _MOST_TENSORS, _DEEPEST = 24, 4
 NOTHING: Callable[[], Any] = type(None)  # stands for a weak reference that is dead
 _ATOMS = frozenset({str, int, float, bool, type(None)})
-_facts = operator.attrgetter("facts")
 _MOST_BATCHES = 66  # a trainer that accumulates the gradients of 64 fetches them all first
+_MOST_OF_A_LOADER = 4  # its older batches are in `traced`, for as long as there is room
+_MOST_LOADERS = 16  # a federated run has thousands, and nearly all are idle
 
 
 class Field:
     """One tensor of a yielded batch."""
 
-    __slots__ = ("_line", "extremes", "path", "shape", "single", "sketch", "storage", "strides", "tensor")
+    __slots__ = ("_line", "extremes", "path", "shape", "single", "sketch", "storage", "strides", "tensor", "version")
 
     def __init__(self, path: FieldPath, tensor: Tensor, size: int | None, stacked: bool, traces: bool) -> None:
         self.path, self.shape, self.strides = path, (shape := tensor.shape), tensor.stride()
         self.tensor, self.storage = weakref.ref(tensor), weakref.ref(tensor.untyped_storage())
+        self.version = _version_of(tensor)
         self.single: int | None = (
             None  # for one sample's, in a custom collate's list: the step of `path` into that list
         )
@@ -50,6 +52,24 @@ class Field:
         return None if self._line is None else middle_line(self._line, 0)
 
 
+def _version_of(tensor: Tensor) -> int | None:
+    """Return a number that grows with each change in place, or None if the tensor does not count them."""
+    try:
+        return tensor._version
+    except RuntimeError:  # it was made under `inference_mode`
+        return None
+
+
+def sketch_among(tensor: Tensor, fields: Iterable[Field]) -> Sketch:
+    """Return the sketch of the field that is this very tensor, unchanged. Any other tensor gets a new sketch."""
+    for field in fields:
+        if field.tensor() is not tensor or field.sketch is None or field.version is None:
+            continue
+        if field.version == tensor._version:
+            return field.sketch
+    return sketch_of(tensor)
+
+
 class FetchNotes(NamedTuple):
     """What only the fetcher knows of a batch's samples."""
 
@@ -60,14 +80,23 @@ class FetchNotes(NamedTuple):
 
 
 class LoaderFacts:
-    """What outlives a loader in the record of its batches."""
+    """What outlives a loader in the record of its batches. Each function gives None once its object is gone."""
 
     def __init__(self) -> None:
-        self.dataset: Callable[[], Any] = lambda: None
-        self.source: Callable[[Any], Any] | None = None
+        self.dataset: Callable[[], Any] = NOTHING
+        self.source: Callable[[], Any] = NOTHING  # the user's `source=`, which may well refer to the dataset
         self.epoch: EpochFacts | None = None  # the latest
         self.began = 0  # how many batches all loaders had yielded when that epoch began
         self.is_ahead = False  # of the model, as behind a prefetcher
+        self.live_keys: list[int] = []  # those in `live` that its epochs have been given
+
+    def is_live(self) -> bool:
+        """Return True while the loader is in mid-iteration."""
+        for key in self.live_keys:
+            history = live.get(key)
+            if history is not None and history.facts is self:
+                return True
+        return False
 
 
 @dataclasses.dataclass(eq=False)
@@ -141,8 +170,9 @@ class LoaderHistory:
     """One loader's last batches."""
 
     def __init__(self) -> None:
-        self.batches: collections.deque[Batch] = collections.deque(maxlen=_MOST_BATCHES)
+        self.batches: collections.deque[Batch] = collections.deque(maxlen=_MOST_OF_A_LOADER)
         self.facts, self.token = LoaderFacts(), object()
+        self.last_serial = 0
         self._thread = _Thread()  # another thread may be ahead of the loop
 
     def fetched(self, sampler: int) -> Fetched:
@@ -165,16 +195,29 @@ class LoaderHistory:
             if size and not stacked:
                 field.single = _place_in_a_list(batch, path, size)
         yielded += 1
-        self.batches.append(record := Batch(size, stacked, shuffled, fields, yielded, samples))
+        record = Batch(size, stacked, shuffled, fields, yielded, samples)
+        if not self.last_serial:
+            generation += 1
+        self.last_serial = yielded
+        was_idle = not self.batches
+        self.batches.append(record)
         _latest.append(record)
         if samples is not None:
             traced.append(record)
-        if len(self.batches) == 1:
-            generation += 1
+        if was_idle:
             _loaders.add(self)
+            _forget_idle_loaders()
 
 
-_loaders: weakref.WeakSet[LoaderHistory] = weakref.WeakSet()
+def _forget_idle_loaders() -> None:
+    """Drop the batches of all but the loaders that have yielded last."""
+    by_age = sorted(_loaders, key=lambda loader: loader.last_serial)
+    for loader in by_age[:-_MOST_LOADERS]:
+        _loaders.discard(loader)
+        loader.batches = collections.deque(maxlen=_MOST_OF_A_LOADER)
+
+
+_loaders: weakref.WeakSet[LoaderHistory] = weakref.WeakSet()  # those that have batches on record
 _latest: collections.deque[Batch] = collections.deque(maxlen=2)  # outlives a loader that made just one batch
 traced: collections.deque[Batch] = collections.deque(maxlen=_MOST_BATCHES)  # those whose samples are known
 generation = 0  # how many loaders have yielded a batch
@@ -187,12 +230,30 @@ is_read = False  # there is a guard, so it is worth keeping which samples a batc
 
 def started(history: LoaderHistory, epoch: object, dataset: Any, source: Any) -> Callable[[], object]:
     """The loader is in mid-iteration until the returned function is called, or `epoch` is collected."""
-    history.facts.began, history.facts.source = yielded, source
-    history.facts.dataset = weakly(dataset)
-    live[key := id(epoch)] = history
+    facts, key = history.facts, id(epoch)
+    facts.began = yielded
+    facts.dataset = weakly(dataset)
+    facts.source = _weak_source(source, epoch)
+    still_live = [each for each in facts.live_keys if live.get(each) is history]
+    facts.live_keys = [*still_live, key]
+    live[key] = history
     stop = functools.partial(live.pop, key)
     vars(epoch)["_live"] = weakref.ref(epoch, stop)  # a callback that ran Python code could swallow a Ctrl-C
     return functools.partial(stop, None)
+
+
+def _weak_source(source: Any, epoch: object) -> Callable[[], Any]:
+    """Return a weak reference to the user's `source=`, which lasts at least as long as the epoch."""
+    if source is None:
+        return NOTHING
+    try:
+        if isinstance(source, types.MethodType):
+            return weakref.WeakMethod(source)  # a method of the dataset outlives the loader
+        return weakref.ref(source)
+    except TypeError:  # it takes no weak references, so the epoch holds a wrapper that does
+        wrapper = functools.partial(source)
+        vars(epoch)["_source"] = wrapper
+        return weakref.ref(wrapper)
 
 
 def note_end() -> None:
@@ -205,21 +266,23 @@ def note_call() -> Batch | None:
     global _called
     if yielded > _called + 1:
         _note_who_is_ahead(_called)
-    _called, batch = yielded, _latest[-1] if _latest else None
-    is_live = batch is not None and batch.samples is not None and batch.samples.loader in [*map(_facts, live.values())]
-    return batch if is_live else None
+    _called = yielded
+    batch = newest()
+    if batch is None or batch.samples is None or not batch.samples.loader.is_live():
+        return None
+    return batch
 
 
 def _note_who_is_ahead(called: int) -> None:
-    """Of two loaders, too, the newest batch may be the other's."""
-    unseen = [
-        history.facts
-        for history in tuple(live.values())
-        for batch in list(history.batches)[-2:]
-        if batch.serial > max(called, history.facts.began)
-    ]
-    for loader in unseen if len(unseen) > 1 else ():
-        loader.is_ahead = True
+    """Mark the loaders that have yielded several batches since the last call, alone or between them."""
+    unseen = []
+    for history in list(_loaders):
+        facts = history.facts
+        if facts.is_live():
+            unseen += [facts for batch in list(history.batches) if batch.serial > max(called, facts.began)]
+    if len(unseen) > 1:
+        for facts in unseen:
+            facts.is_ahead = True
 
 
 def newest() -> Batch | None:

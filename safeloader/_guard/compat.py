@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, strided
 from torch.compiler import is_compiling
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
+from torch.utils.data import get_worker_info
 
 from .._core.foreign import may_fail
 
@@ -147,8 +149,13 @@ is_being_compiled = torch.compiler.is_dynamo_compiling if _COMPILER_ENTERS_CALLS
 
 
 def is_no_step() -> bool:
-    """True under tracing and export, and where checkpointing calls layers again in the backward pass."""
-    return _C._current_graph_task_id() != -1 or _C._get_tracing_state() is not None or is_compiling()
+    """Return True for a call that is no step of the loop, or in which the guard must run nothing of its own.
+
+    Such are tracing, export, a graph's capture, a checkpoint's second run, and a transform in a loader's worker.
+    """
+    if _C._current_graph_task_id() != -1 or _C._get_tracing_state() is not None or is_compiling():
+        return True
+    return is_capturing() or get_worker_info() is not None
 
 
 def backward_number() -> int:
@@ -160,7 +167,9 @@ def current_node() -> Any:
 
 
 def at_end_of_backward(function: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(function)
+    """Run the function after the pass, and after the callbacks in which DDP and FSDP finish their gradients."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(functools.partial(queue, function))
 
 
 def sequence_number(node: Any) -> int:
@@ -176,16 +185,44 @@ def may_have_rows(node: Any, size: int) -> bool:
 
 
 def saved(node: Any, name: str) -> torch.Tensor | None:
-    """None also where reading it would run a hook, which may compute a checkpoint again, or if it has been freed."""
-    with may_fail():
-        if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", True) is None:
-            tensor = getattr(node, f"_saved_{name}")
-            return tensor if isinstance(tensor, torch.Tensor) and is_readable(tensor) else None
+    """Return a tensor that the node has saved.
+
+    Return None if it has been freed, or if reading it would run a hook, which may compute a checkpoint again.
+    """
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    if getattr(raw, "unpack_hook", True) is not None:
+        return None
+    with may_fail():  # the backward pass has freed it, or the program has changed it in place
+        tensor = getattr(node, f"_saved_{name}")
+        if isinstance(tensor, torch.Tensor) and has_values(tensor):
+            return tensor
     return None
 
 
-def is_active_scaler(value: Any) -> bool:
-    return issubclass(type(value), torch.amp.GradScaler) and vars(value).get("_scale") is not None
+def result_dtypes(node: Any) -> list[torch.dtype]:
+    """Return the dtypes of what the node's op has returned. torch 2.4 does not tell."""
+    return [result.dtype for result in getattr(node, "_input_metadata", ())]
+
+
+def own_tensors(module: torch.nn.Module) -> list[Any]:
+    """Return the module's tables of parameters and of buffers. Reading them runs no parametrization."""
+    return [module._parameters, module._buffers]
+
+
+def own_children(module: torch.nn.Module) -> Any:
+    return module._modules
+
+
+def stored_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's shard of a `DTensor`, the values of a sparse tensor, or else the tensor. Nothing waits."""
+    if type(tensor) is not Tensor:
+        tensor = getattr(tensor, "_local_tensor", tensor)
+    return tensor._values() if tensor.is_sparse else tensor
+
+
+def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the norm of each tensor, from a few kernels for them all. They must share a device and a dtype."""
+    return list(torch._foreach_norm(tensors))
 
 
 def casts_to_half(tensor: torch.Tensor) -> bool:
@@ -214,7 +251,19 @@ def is_readable(tensor: torch.Tensor) -> bool:
     """False where reading a value would be a collective, cut a lazy graph, or be refused."""
     if not (type(tensor) is Tensor or is_plain(tensor)) or tensor.layout is not strided or tensor.is_nested:
         return False
-    return not is_transformed() and (tensor.is_cpu or (tensor.device.type in _DEVICES and not is_capturing(tensor)))
+    if is_transformed():
+        return False
+    return tensor.is_cpu or (tensor.device.type in _DEVICES and not is_capturing())
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    """Return True for a readable tensor whose memory is there.
+
+    FSDP frees a weight's memory between its uses and leaves its shape, so that a read would end the process.
+    """
+    if not is_readable(tensor) or not has_storage(tensor):
+        return False
+    return tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0
 
 
 def is_asynchronous(tensor: torch.Tensor) -> bool:
@@ -227,16 +276,27 @@ def is_remote(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_cuda
 
 
-def is_capturing(tensor: torch.Tensor) -> bool:
-    return tensor.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def is_capturing() -> bool:
+    """Return True while a CUDA graph is being captured, when no value may be read and no event be queried."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def send_to_cpu(tensor: torch.Tensor) -> tuple[torch.Tensor, Callable[[], bool]]:
-    """A copy, and a function that tells whether it has arrived."""
+    """Start a copy that does not block. Return it, and a function that tells whether it may be read by now."""
     device = getattr(torch, tensor.device.type)
-    copy, event = tensor.to("cpu", non_blocking=True), device.Event()
-    event.record(*([device.current_stream(tensor.device)] if hasattr(device, "current_stream") else []))
-    return copy, event.query
+    copy = tensor.to("cpu", non_blocking=True)
+    event, sender = device.Event(), os.getpid()
+    if hasattr(device, "current_stream"):
+        event.record(device.current_stream(tensor.device))
+    else:
+        event.record()
+
+    def has_arrived() -> bool:
+        if os.getpid() != sender or is_capturing():  # a forked child cannot use its parent's device
+            return False
+        return bool(event.query())
+
+    return copy, has_arrived
 
 
 def is_transformed() -> bool:

@@ -27,6 +27,7 @@ from .step.device import Precheck
 from .step.limits import LIMITED
 from .step.probes import Probes, pending, read_pending
 from .step.record import Step
+from .weights import has_weights
 from .where import is_running
 
 _NESTED_CALLS = 16
@@ -63,7 +64,7 @@ class Entry(Hooks):
             Precheck() if isinstance(module, LIMITED) and "out-of-range" not in reporter.options.ignore else None
         )
         self._probes = Probes(reporter, module)
-        self._pipeline = PipelineWatch(reporter) if next(module.parameters(), None) is not None else None
+        self._pipeline = PipelineWatch(reporter) if has_weights(module) else None
         # A part that is only ever called from inside the model is no entrance, and gives its hooks up.
         self._calls_left = -1 if stays or self.precheck else _NESTED_CALLS
         self._is_fusable = module is not reporter.root() and compat.may_be_fused(module, ever=True)
@@ -78,6 +79,8 @@ class Entry(Hooks):
             return None
         compiler = compat.set_compiler(None)
         try:
+            precheck = self._precheck_for(arguments, options)
+            is_last = precheck is not None and self.is_last(module)  # before a tracked call moves the hook
             if compiler:
                 compiled.between_graphs(self, arguments)
             if (outer := _thread.frame) is None or not is_running(outer):
@@ -91,10 +94,21 @@ class Entry(Hooks):
                     self.remove()
             elif not call.follows(module):
                 call.join(self, self.reporter, module, arguments, options or {})
-            if self.precheck is not None and (options or (arguments and compat.is_remote(arguments[0]))):
-                self.precheck.check(module, (*arguments, *(options or {}).values()), _thread.step)
+            if precheck is not None and is_last:
+                precheck.check(module, (*arguments, *(options or {}).values()), _thread.step)
+            elif precheck is not None:  # a later pre-hook may yet change the indices, or gather the weight
+                self.goes_last(module)
         finally:
             compat.set_compiler(compiler)
+        return None
+
+    def _precheck_for(self, arguments: Any, options: Any) -> Precheck | None:
+        """Return the check that is due ahead of this call's kernel, if the call is on a GPU."""
+        if self.precheck is None:
+            return None
+        given = arguments or tuple((options or {}).values())
+        if given and compat.is_remote(given[0]):
+            return self.precheck
         return None
 
     def after(self, module: nn.Module, arguments: Any, result: Any) -> None:

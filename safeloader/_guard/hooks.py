@@ -38,6 +38,15 @@ class Hooks:
     def after(self, module: nn.Module, arguments: Any, result: Any) -> None:
         raise NotImplementedError
 
+    def is_last(self, module: nn.Module) -> bool:
+        """Return True if no pre-hook of the program's runs after this one."""
+        for key, hook in reversed(list(compat.hook_tables(module)[0].items())):
+            if key == self._handles[0].id:
+                break
+            if not isinstance(getattr(hook, "__self__", None), Hooks):
+                return False
+        return True
+
     def goes_last(self, module: nn.Module) -> bool:
         """False if a pre-hook that was added later is still to run in this call. From the next call on, none is."""
         table, key = compat.hook_tables(module)[0], self._handles[0].id

@@ -15,6 +15,7 @@ from .reporter import Reporter
 from .rules import CONVOLUTIONS, SEQUENCE_LAYERS
 from .step import record
 from .step.limits import LIMITED
+from .weights import children_of, has_weights, modules_of
 
 _LOSS = nn.MSELoss.__base__
 _ANYWHERE: Any = (*CONVOLUTIONS, *LIMITED, *SEQUENCE_LAYERS, _LOSS)
@@ -25,7 +26,7 @@ def _entrances(module: nn.Module, depth: int, seen: set[int]) -> Iterator[nn.Mod
     """A hook costs microseconds at every call, so most single layers get none."""
     if compat.is_scripted(module) or compat.may_be_fused(module, ever=True):
         return
-    for child in module.children():
+    for child in children_of(module):
         if id(child) not in seen:
             seen.add(id(child))
             has_forward = inspect.getattr_static(child, "forward") is not nn.Module.forward
@@ -37,20 +38,20 @@ def _entrances(module: nn.Module, depth: int, seen: set[int]) -> Iterator[nn.Mod
 def _may_be_entered(module: nn.Module, parent: nn.Module, depth: int) -> bool:
     if isinstance(module, _ANYWHERE):
         return True
-    if next(module.parameters(), None) is None:
+    if not has_weights(module):
         return depth == 0 and not isinstance(parent, nn.Sequential)
     is_near = depth == 0 or (depth < _NEAR and not isinstance(parent, nn.Sequential))
-    return is_near or next(module.children(), None) is not None
+    return is_near or bool(children_of(module))
 
 
 def attach(root: nn.Module, reporter: Reporter) -> None:
     """The latest guard of a module is the one that counts."""
     forget_an_interrupted_call()
-    for module in root.modules():
+    for module in modules_of(root):
         for earlier in hooks_on(module):
             if isinstance(earlier, Entry):
                 earlier.remove()
-    blocks = [child for child in root.children() if next(child.children(), None) is not None]
+    blocks = [child for child in children_of(root) if children_of(child)]
     staying = {id(root), *(id(block) for block in blocks if not isinstance(block, nn.Sequential))}
     for module in (root, *_entrances(root, 0, {id(root)})):
         Entry(module, reporter, stays=id(module) in staying)

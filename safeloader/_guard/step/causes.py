@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import ast
-import linecache
 import re
 from collections.abc import Callable, Sequence
-from types import FrameType
 from typing import Any, NamedTuple
 
 from ..._core.fields import dtype_name
 from ..._core.findings import Finding, amend
-from ..._core.foreign import may_fail
-from ..._core.history import tensors_in
 from ..._core.text import count
-from . import lengths
+from . import lengths, listed
 from .limits import frames_of
 from .matching import Place
-from .naming import about, are_few, entries_of, name_of_field
+from .naming import about, are_few, entries_in, name_of_field
 
 _DTYPES = {"float64": r"\b[dD]ouble|float64", "uint8": r"\bByte|unsigned char|uint8", "int32": r"\bInt\b"}
 
@@ -71,34 +66,16 @@ def _no_sigmoid(failure: Failure) -> Finding | None:
     return about(amend(failure.base, problem=problem, help=(advice,), blame="nothing"), failure.place)
 
 
-def _loop_variables(frame: FrameType, line: int) -> list[Any]:
-    """The values of the variables of the `for` loops that `line` is in."""
-    with may_fail():  # the source may have changed, or be a notebook's
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
-        loops = [
-            each for each in ast.walk(tree) if isinstance(each, ast.For) and each.lineno >= frame.f_code.co_firstlineno
-        ]
-        inside = [loop for loop in loops if loop.body[0].lineno <= line <= (loop.body[-1].end_lineno or 0)]
-        names = [name.id for loop in inside for name in ast.walk(loop.target) if isinstance(name, ast.Name)]
-        return [frame.f_locals.get(name) for name in names]
-    return []
-
-
 def _in_a_loop_over_samples(failure: Failure) -> Finding | None:
     """A detector takes lists of images and targets, and checks them one by one."""
-    batch = failure.place.batch
-    lists = [each for each in failure.arguments if isinstance(each, (list, tuple)) and len(each) == batch.size]
-    owners: dict[int, set[int]] = {}
-    for row, item in (pair for each in lists for pair in enumerate(each)):
-        for tensor in tensors_in(item):
-            owners.setdefault(id(tensor), set()).add(row)
-    for frame, line in frames_of(failure.error) if owners and batch.samples else ():
-        rows = {row for tensor in tensors_in(_loop_variables(frame, line)) for row in owners.get(id(tensor), ())}
-        # The first sample of the first batch may only be the first of many.
-        if len(rows) == 1 and batch.samples and (rows != {0} or batch.samples.is_not_the_first):
-            entries = entries_of(batch, rows)
-            return refused(failure.base, failure.place, failure.subject, entries) if entries else None
-    return None
+    place = failure.place
+    row = listed.failing_row(failure.error, failure.arguments)
+    if row is None or row >= len(place.rows) or place.batch.samples is None:
+        return None
+    if row == 0 and not place.batch.samples.is_not_the_first:  # it may only be the first of many
+        return None
+    entries = entries_in(place, [row])
+    return refused(failure.base, place, failure.subject, entries) if entries else None
 
 
 def _longer_than_any_before(failure: Failure) -> Finding | None:
@@ -119,8 +96,10 @@ def _longer_than_any_before(failure: Failure) -> Finding | None:
 def _only_sample(failure: Failure) -> Finding | None:
     batch = failure.place.batch
     is_the_models = bool(failure.arguments) and len(batch.earlier()) >= 2  # a bug of the loop shows at any step
-    alone = is_the_models and (batch.size or 1) == 1 and are_few(batch, [0])
-    return refused(failure.base, failure.place, failure.subject, [0]) if alone else None
+    is_alone = (batch.size or 1) == 1 and list(failure.place.rows) == [0]
+    if is_the_models and is_alone and are_few(batch, [0]):
+        return refused(failure.base, failure.place, failure.subject, [0])
+    return None
 
 
 def refused(base: Finding, place: Place, subject: str, entries: list[int]) -> Finding:

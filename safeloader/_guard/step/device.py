@@ -18,7 +18,7 @@ from ..._core.sketch import INDICES, sketch_of
 from .. import compat
 from .holders import values_of
 from .limits import Limit, Use, use_by
-from .matching import Place, locate
+from .matching import Place, find_batch
 from .naming import about, name_of
 from .ranges import out_of_range
 from .record import Step
@@ -44,13 +44,14 @@ class Precheck:
         self._longest = 0.0
 
     def check(self, module: Any, values: Any, step: Step | None) -> None:
-        if not values or not compat.is_remote(values[0]):
-            return
-        if (use := use_by(module, values)) is None or compat.is_mapped() or compat.is_capturing(values[0]):
+        """Raise if `values`, the arguments that the module's `forward` is about to get, are out of range."""
+        use = use_by(module, values)
+        if use is None or compat.is_mapped() or compat.is_capturing():
             return
         if type(use.values) is not torch.Tensor:  # it may be fake, or spread over ranks
             return
-        is_first, self.limit, size = self.limit is None, use.limit, use.limit.size or 0
+        is_first = self.limit is None
+        self.limit, size = use.limit, use.limit.size or 0
         for batch in history.since(self._seen):
             if self.breaches(batch):
                 self._suspects[batch.serial] = batch, _MOST_TRIES
@@ -60,12 +61,14 @@ class Precheck:
         is_long = length + 2 > size and length > self._longest
         if not (is_first or is_long or self._suspects):
             return
-        use = use._replace(values=use.values.detach().cpu())
-        if (bad := use.limit.breaches(use.values)).any():
-            raise _REFUSALS[use.limit.kind](use.values[bad][0].item())
+        given = use.values.detach().cpu()
+        bad = use.limit.breaches(given)
+        if bad.any():
+            raise _REFUSALS[use.limit.kind](given[bad][0].item())
         self._longest = max(self._longest, length if length <= size else torch.inf)
         if self._suspects:
-            self._learn(locate([sketch_of(use.values), *(step.all_sketches if step else ())], self._seen, None))
+            sketches = step.all_sketches if step else []
+            self._learn(find_batch([sketch_of(given), *sketches], self._seen, None))
 
     def breaches(self, batch: Batch) -> dict[FieldPath, set[float]]:
         """The values of each field that are out of range, unless they have proved harmless."""
@@ -83,9 +86,9 @@ class Precheck:
         assert self.limit is not None
         return self.limit.kind == "probability" or values.dtype in (*INDICES, torch.uint8)
 
-    def _learn(self, place: Place | None) -> None:
+    def _learn(self, current: Batch | None) -> None:
         """The real argument was in range, so the loop remaps these values, or their field goes elsewhere."""
-        done = place.batch.serial if place else 0
+        done = current.serial if current else 0
         spent = [batch for batch, tries in self._suspects.values() if batch.serial == done or tries <= 1]
         for path, values in (item for batch in spent for item in self.breaches(batch).items()):
             values |= self._harmless.get(path) or set()

@@ -11,22 +11,31 @@ from ..reporter import guards
 from . import failure, record
 
 
-def explain(error: BaseException) -> Finding | None:
+def explain(error: BaseException, may_rerun: bool = True) -> Finding | None:
+    """Return the finding behind an exception. Only the user's own call may run the model again."""
     known = vars(error).get("finding")
-    known = known if isinstance(known, Finding) else None
+    if not isinstance(known, Finding):
+        known = None
     step = record.latest
     reporter = step.reporter if step is not None else next(iter(guards), None)
-    is_open = known is not None and known.check == "step" and known.blame is None and "_explained" not in vars(error)
-    if reporter is None or (known is not None and not is_open) or not failure.is_a_fault(error):
+    if reporter is None or not failure.is_a_fault(error):
+        return known
+    if known is not None and not (may_rerun and _is_open(known, error)):
         return known
     with reporter.boundary.around("the search for the sample behind an exception"), record.paused():
         if known is not None or failure.belongs_to(step, error):
-            vars(error)["_explained"] = True
-            finding = failure.diagnose(error, step, may_rerun=True)
+            if may_rerun:
+                vars(error)["_was_rerun"] = True
+            finding = failure.diagnose(error, step, may_rerun)
             if known is None or finding.batch_indices == known.batch_indices:  # the loop may have gone on since
                 known = failure.attach(error, finding, reporter) or known
     reporter.flush()
     return known
+
+
+def _is_open(finding: Finding, error: BaseException) -> bool:
+    """Return True if running the model on single samples could still add to the finding."""
+    return finding.check == "step" and finding.blame is None and "_was_rerun" not in vars(error)
 
 
 def _say(finding: Finding) -> None:
@@ -40,7 +49,7 @@ class _ExceptHook:
     def __call__(self, cls: Any, error: BaseException, trace: Any) -> None:
         finding = None
         try:
-            finding = explain(error)
+            finding = explain(error, may_rerun=False)
         finally:
             self.earlier(cls, error, trace)
         if finding is not None and finding.check in failure.CHECKS and sys.version_info < (3, 11):
@@ -49,10 +58,13 @@ class _ExceptHook:
 
 def _after_a_cell(result: Any) -> None:
     """The notebook has shown the exception by now, with the note that it had."""
-    if (error := getattr(result, "error_in_exec", None)) is not None:
-        shown = vars(error).get("finding") if sys.version_info >= (3, 11) else None
-        if (finding := explain(error)) is not None and finding.check in failure.CHECKS and finding != shown:
-            _say(finding)
+    error = getattr(result, "error_in_exec", None)
+    if error is None:
+        return
+    shown = vars(error).get("finding") if sys.version_info >= (3, 11) else None
+    finding = explain(error, may_rerun=False)
+    if finding is not None and finding.check in failure.CHECKS and finding != shown:
+        _say(finding)
 
 
 def _events() -> Any:

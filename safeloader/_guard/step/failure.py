@@ -11,16 +11,16 @@ from torch import nn
 from ..._core import history
 from ..._core.errors import SafeLoaderError
 from ..._core.findings import Finding, amend
-from ..._core.history import tensors_in
-from ..._core.sketch import sketch_of
+from ..._core.history import Batch, sketch_among, tensors_in
+from ..._core.sketch import Sketch, sketch_of
 from ..._core.text import count, error_text
 from .. import compiled
 from ..reporter import Reporter
 from ..where import line_among
-from . import device, rerun
+from . import device, listed, rerun
 from .causes import CAUSES, Failure, refused
-from .limits import broken_use, frames_of, named_on_the_line
-from .matching import Place, locate
+from .limits import broken_use, frames_of
+from .matching import Place, find_batch, place_of
 from .naming import about, are_few, entries_in, name_of
 from .ranges import out_of_range
 from .record import Step
@@ -30,6 +30,9 @@ _NOTE = "safeloader: "
 _THE_STEP = "the training step"
 _RERUN = "safeloader.explain(error) runs the model on each sample alone, to see which one fails"
 _NO_BATCH = "the batch is not known: it must come from a SafeDataLoader, whose iteration began after guard()"
+_MOST_INPUTS = 4
+# torch's ops leave no frame in a traceback, so their errors are known by their words.
+_OF_AN_OP = re.compile(r"tensor|shape|dimension|\bsize|dtype|scalar type|\bgrad|class values|in self", re.IGNORECASE)
 
 
 class _ModuleCall(NamedTuple):
@@ -64,7 +67,8 @@ def belongs_to(step: Step | None, error: BaseException) -> bool:
     if step is not None and step.ended != history.ended and step.yielded == history.yielded:
         return False  # the epoch is over
     in_torch = any(name.startswith(("torch.nn", "torch.autograd", "torch.distributions")) for name in packages)
-    return in_torch or (isinstance(error, (RuntimeError, IndexError)) and bool(named_on_the_line(error)))
+    is_an_ops = isinstance(error, (RuntimeError, IndexError)) and bool(_OF_AN_OP.search(str(error)))
+    return in_torch or is_an_ops
 
 
 def diagnose(error: BaseException, step: Step | None, may_rerun: bool) -> Finding:
@@ -77,7 +81,7 @@ def diagnose(error: BaseException, step: Step | None, may_rerun: bool) -> Findin
         return device.after_an_assert(base, step, [table for table in tables if table[0] is not None])
     use = broken_use(error)
     arguments = (*calls[-1].arguments, *calls[-1].options.values()) if calls else ()
-    place = _place(step, (tensors_in(arguments) or named_on_the_line(error))[:4], use.values if use else None)
+    place = _place(step, arguments, use.values if use else None)
     limited = "the tensor that it indexes" if subject == _THE_STEP else subject
     if use is not None and (finding := out_of_range(use, place, layer, limited)):
         return amend(about(finding, None), cause=base.cause, at=base.at)
@@ -117,15 +121,36 @@ def _where(error: BaseException, calls: list[_ModuleCall], step: Step | None) ->
     return name, _THE_STEP
 
 
-def _place(step: Step | None, tensors: list[torch.Tensor], refused: torch.Tensor | None) -> Place | None:
-    sketches, newest = [sketch_of(tensor) for tensor in tensors], history.newest()
+def _place(step: Step | None, arguments: tuple[Any, ...], refused: torch.Tensor | None) -> Place | None:
+    """Return the batch, and the rows of the outermost call that has failed. `arguments` are that call's."""
+    tensors = tensors_in(arguments)[:_MOST_INPUTS]
+    batch = _batch(step, [sketch_of(tensor) for tensor in tensors], refused)
+    if batch is None:
+        return None
+    rows = listed.rows_in(batch, arguments)
+    if rows:
+        return Place(batch, rows)
+    inputs: list[Sketch] = []
+    model = None if step is None else step.chain[0]
+    for tensor in tensors:
+        if model is not None and tensor is model.live_output():  # a loss's rows are those of the model's inputs
+            inputs += model.sketches
+        else:
+            inputs.append(sketch_among(tensor, batch.fields))
+    return place_of(batch, inputs)
+
+
+def _batch(step: Step | None, sketches: list[Sketch], refused: torch.Tensor | None) -> Batch | None:
     decisive = None if refused is None else sketch_of(refused)
     if step is not None and step.yielded == history.yielded:
-        return locate(sketches + step.all_sketches, step.yielded, step.newest, decisive)
+        return find_batch(sketches + step.all_sketches, step.yielded, step.newest, decisive)
     # The loop has gone on to a batch that no guarded module has seen, or another thread is fetching ahead.
+    newest = history.newest()
+    batch = find_batch(sketches, history.yielded, newest, decisive)
     is_ahead = newest is not None and newest.samples is not None and newest.samples.loader.is_ahead
-    place = locate(sketches, history.yielded, newest, decisive)
-    return place or (locate(step.all_sketches, step.yielded, None) if step is not None and is_ahead else None)
+    if batch is None and step is not None and is_ahead:
+        return find_batch(step.all_sketches, step.yielded, None)
+    return batch
 
 
 def attach(error: BaseException, finding: Finding, reporter: Reporter) -> Finding | None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ Node = Any
 Path = tuple[int, ...]  # places in `next_functions`
 
 _MOST_NODES, _MOST_RISKY, _NEAR = 50_000, 4, 12
+_LAST_NODES = 24
 _RISKY = re.compile(
     "(Sqrt|Rsqrt|Pow|Log|Log2|Log10|Log1P|Acos|Asin|Atan2|Atanh|Div|Std|Exp|Reciprocal|Linalg.*)Backward"
 )
@@ -72,7 +74,28 @@ def is_risky(node: Node) -> bool:
 
 
 def weights_of(root: Node) -> list[torch.Tensor]:
-    return [node.variable for node, _ in walk(root) if hasattr(node, "variable")]
+    leaves = [node.variable for node, _ in walk(root) if hasattr(node, "variable")]
+    return [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
+
+
+def computes_in_half(root: Node) -> bool:
+    """Return True if any weight of the graph, or any result in it, is float16."""
+    for node, _ in walk(root):
+        if hasattr(node, "variable") and node.variable.dtype is torch.float16:
+            return True
+        if torch.float16 in compat.result_dtypes(node):
+            return True
+    return False
+
+
+def ends_in_nan(root: Node) -> bool:
+    """Return True if the last few ops of the forward pass have saved a tensor with a NaN in it."""
+    for node, _ in itertools.islice(walk(root), _LAST_NODES):
+        for name in _VALUES:
+            values = compat.saved(node, name)
+            if values is not None and values.is_floating_point() and values.isnan().any():
+                return True
+    return False
 
 
 def places_to_watch(root: Node, size: int) -> list[tuple[str, Path, bool]]:
@@ -97,37 +120,50 @@ def nearest_weight(root: Node) -> torch.Tensor | None:
 
 
 def trace(root: Node) -> Trace | None:
-    """None if all is finite, as far as the graph still shows."""
+    """Return where the forward pass stopped being finite, or None if all is finite as far as the graph still shows."""
     nodes = sorted((node for node, _ in walk(root) if not hasattr(node, "variable")), key=compat.sequence_number)
     # A mask is made of -inf, so that counts only in a layer's input, or where nothing else is found.
-    for is_bad in (is_spoiled, torch.isneginf):
-        first, masks, in_order = None, list[torch.Tensor](), True
-        for node in nodes:
-            if first is None and (of_a_loss := _of_a_loss(node)):
-                return of_a_loss
-            for name in _VALUES:
-                values = compat.saved(node, name)
-                is_data = (
-                    values is not None and values.is_floating_point() and not isinstance(values, torch.nn.Parameter)
-                )
-                test = _is_not_finite if _WEIGHTED.search(node.name()) else is_bad
-                if values is not None and is_data and (bad := test(compat.plain(values))).any():
-                    first = first or _origin(node, name, values)
-                    masks += [leading(bad).cpu()] if in_order else []
-            in_order &= not _REORDERING.search(node.name())
-            if len(masks) > 8:
-                break
-        if first is not None:
-            return first._replace(bad=masks)
-    return None
+    return _first_bad(nodes, is_spoiled) or _first_bad(nodes, torch.isneginf)
+
+
+def _first_bad(nodes: list[Node], is_bad: Callable[[torch.Tensor], torch.Tensor]) -> Trace | None:
+    first: Trace | None = None
+    masks: list[torch.Tensor] = []
+    in_order = True  # no op so far may have moved the rows
+    in_order_since_a_layer = True  # a recurrent layer sorts its sequences, and puts them back ahead of the head
+    for node in nodes:
+        of_a_loss = _of_a_loss(node) if first is None else None
+        if of_a_loss is not None:
+            return of_a_loss if in_order_since_a_layer else of_a_loss._replace(bad=[])
+        is_a_layer = bool(_WEIGHTED.search(node.name()))
+        for name, values in _saved_data(node):
+            plain = compat.plain(values)
+            bad = ~plain.isfinite() if is_a_layer else is_bad(plain)
+            if not bad.any():
+                continue
+            if first is None:
+                first = _origin(node, name, values)
+            if in_order:
+                masks.append(leading(bad).cpu())
+        if _REORDERING.search(node.name()):
+            in_order = in_order_since_a_layer = False
+        elif is_a_layer:
+            in_order_since_a_layer = True
+        if len(masks) > 8:
+            break
+    return None if first is None else first._replace(bad=masks)
+
+
+def _saved_data(node: Node) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the node's saved floats that are no weights, with their names."""
+    for name in _VALUES:
+        values = compat.saved(node, name)
+        if values is not None and values.is_floating_point() and not isinstance(values, torch.nn.Parameter):
+            yield name, values
 
 
 def is_spoiled(values: torch.Tensor) -> torch.Tensor:
     return values.isnan() | values.isposinf()
-
-
-def _is_not_finite(values: torch.Tensor) -> torch.Tensor:
-    return ~values.isfinite()
 
 
 def leading(bad: torch.Tensor) -> torch.Tensor:

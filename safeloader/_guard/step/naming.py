@@ -16,23 +16,38 @@ from ..._core.journal import with_source
 from ..._core.text import brief
 from .. import compat
 from ..reporter import guards, spoken
+from ..weights import modules_of
 from .matching import Place
 
 
 def entries_of(batch: Batch, rows: Iterable[int | None]) -> list[int] | None:
-    """The places of these rows among the samples, before a collate sorted them. None if any is unknown."""
+    """Return the places of these rows among the samples, before a collate sorted them. None if any is unknown."""
+    entries = []
+    for row in rows:
+        entry = entry_of(batch, row)
+        if entry is None:
+            return None
+        entries.append(entry)
+    return entries
+
+
+def entry_of(batch: Batch, row: int | None) -> int | None:
     assert batch.samples is not None
-    order = batch.samples.notes.order
-    if order is None and not batch.stacked and (batch.size or 1) > 1:
+    size, order = batch.size or 1, batch.samples.notes.order
+    if row is None or row >= size:
         return None
-    entries = [row if row is None or order is None else order[row] if row < len(order) else None for row in rows]
-    known = [entry for entry in entries if entry is not None]
-    return known if len(known) == len(entries) else None
+    if batch.stacked or size == 1:
+        return row
+    if order is None or row >= len(order):
+        return None
+    return order[row]
 
 
 def entries_in(place: Place | None, rows: Sequence[int] | None) -> list[int] | None:
-    """The same for rows of the call."""
-    return None if place is None or rows is None else entries_of(place.batch, [place.rows[row] for row in rows])
+    """Return the same for rows of the call."""
+    if place is None or rows is None:
+        return None
+    return entries_of(place.batch, [place.rows[row] for row in rows])
 
 
 def are_few(batch: Batch, entries: Sequence[int] | None) -> bool:
@@ -72,7 +87,7 @@ def about(finding: Finding, place: Place | None, entries: Sequence[int] = ()) ->
             finding = amend(finding, inner=f"index {brief(place_inside)} of {type(inner).__name__}")
         if path := listed_file(dataset, keys[entry]):
             finding = with_listed_file(finding, path, "folder")
-    return with_source(finding, samples.loader.source)
+    return with_source(finding, samples.loader.source())
 
 
 def name_of_field(batch: Batch, field: Field) -> str:
@@ -85,15 +100,19 @@ def name_of(module: nn.Module) -> tuple[str, str]:
     """For the `layer` field, and for a sentence."""
     kind = type(module).__name__
     for root in _roots():
-        for name, each in root.named_modules():
+        for name, each in nn.Module.named_modules(root):
             if name and compat.identity(each) == compat.identity(module):
                 return name, f"{spoken(name)} ({kind})"
     return kind, kind
 
 
 def owner_of(weight: Any) -> nn.Module | None:
-    modules = (module for root in _roots() for module in root.modules())
-    return next((each for each in modules if any(own is weight for own in each.parameters(recurse=False))), None)
+    for root in _roots():
+        for module in modules_of(root):
+            parameters, _ = compat.own_tensors(module)
+            if any(own is weight for _, own in parameters.items()):
+                return module
+    return None
 
 
 def _roots() -> list[nn.Module]:

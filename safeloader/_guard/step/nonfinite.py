@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import gc
+import collections
+import math
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..._core import history
 from ..._core.findings import Finding, amend
+from ..._core.history import Batch, Field
 from ..._core.text import brief
 from .. import compat
+from ..weights import weights_of
 from ..where import current_line, frames
 from . import graph
-from .matching import Place, locate, rows_of
+from .matching import Place, find_batch, place_of, rows_of
 from .naming import about, are_few, entries_in, entries_of, name_of, name_of_field, owner_of
-from .record import Mark, Step
+from .record import AT_INPUT, AT_OUTPUT, IN_AN_OP, LOSS, OUTPUT, Mark, Step
 
 CHECK = "non-finite-step"
-OUTPUT, LOSS, AT_OUTPUT, IN_AN_OP, AT_INPUT = "output", "loss", "at the output", "in an op", "at the input"
 _HUGE, _OUTLIER = 1e5, 1e3
 _STOP = f'to stop the run before the optimizer steps, pass enforce="{CHECK}" to guard'
 _DIVERGED = "lower the learning rate, warm it up, or clip the gradients"
@@ -35,155 +37,273 @@ _ADVICE = {
     "acos": "acos has no finite gradient at 1 or -1: clamp its input to just inside them",
 }
 
-_scalers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+def has_evidence(step: Step) -> bool:
+    """Return True if the step has a mark of the loss, or one that shows rows."""
+    return any(mark.kind == LOSS or mark.bad is not None for mark in step.marks)
 
 
-def is_scaled(step: Step, forward_too: bool = False) -> bool:
-    """True if gradients are scaled up until they overflow, by design. `forward_too` asks that the output is finite."""
-    if not step.is_half and not _scalers:
-        _scalers.update(each for each in gc.get_objects() if compat.is_active_scaler(each))
-    output = step.live_output()
-    return (step.is_half or bool(_scalers)) and not (forward_too and output is not None and output.isnan().any())
-
-
-def _note_output(step: Step, outputs: Iterable[torch.Tensor | None]) -> None:
+def _note_outputs(step: Step, outputs: Iterable[Tensor | None]) -> None:
     for output in outputs:
-        is_readable = output is not None and output.dim() and output.is_floating_point() and compat.is_readable(output)
-        if output is not None and is_readable and (bad := graph.is_spoiled(compat.plain(output))).any():
+        if output is None or not output.dim() or not output.is_floating_point() or not compat.has_values(output):
+            continue
+        bad = graph.is_spoiled(compat.plain(output))
+        if bad.any():
+            step.is_forward_nan = True
             step.marks.append(Mark(OUTPUT, "", graph.leading(bad).cpu()))
 
 
-def note_loss(step: Step, loss: torch.Tensor, arguments: Sequence[torch.Tensor]) -> None:
-    _note_output(step, [*(each.live_output() for each in step.chain), *arguments])
-    step.marks.append(Mark(LOSS, "NaN" if loss.isnan() else "infinite", torch.tensor(True, device="cpu")))
-    _note_graph(step, loss.grad_fn)
+def note_loss(step: Step, value: float, arguments: Sequence[Tensor]) -> None:
+    """Note a loss that is not finite, while the model's output is still alive."""
+    _note_outputs(step, [each.live_output() for each in step.chain])
+    if step.earlier is None:
+        _note_outputs(step, arguments)
+    step.marks.append(Mark(LOSS, "NaN" if math.isnan(value) else "infinite"))
 
 
-def note_gradient(step: Step, mark: Mark) -> None:
-    """It is called in the backward pass, which has not yet freed what the nodes ahead of it saved."""
-    if not step.marks:
-        _note_output(step, [step.live_output()])
-        node = compat.current_node()
+def note_use_of_loss(step: Step, gradient: Tensor) -> None:
+    """Note whether the program trains on the step's loss, which is not finite. A discarded loss is no evidence."""
+    step.is_loss_used = bool((gradient.isfinite() & (gradient != 0)).any())
+    if not step.is_loss_used and not any(each.is_forward_nan for each in step.chain):
+        step.marks.clear()
+
+
+def note_forward_pass(step: Step, node: graph.Node) -> None:
+    """Note whether the forward pass, which ends in `node`, had made a NaN already."""
+    if not step.is_forward_nan:
+        _note_outputs(step, [step.live_output()])
+    if not step.is_forward_nan and step.live_output() is None:
+        step.is_forward_nan = graph.ends_in_nan(node)
+
+
+def note_gradient(step: Step, mark: Mark, node: graph.Node) -> None:
+    """Note a gradient that is not finite. The nodes ahead of `node` still hold what they have saved."""
+    is_first = all(each.kind == OUTPUT or each.bad is None for each in step.marks)
+    if is_first and step.trace is None:
         if mark.kind == AT_OUTPUT:
-            _note_graph(step, node)
-            mark = mark._replace(op=_in_the_loss(node))
-        elif mark.kind == IN_AN_OP and node is not None:
+            note_graph(step, node)
+            mark = mark._replace(suspected_ops=_in_the_loss(node))
+        elif mark.kind == IN_AN_OP:
             step.trace = graph.Trace(mark.op, graph.nearest_weight(node), "after", [])
     step.marks.append(mark)
 
 
-def _note_graph(step: Step, node: Any) -> None:
-    if node is not None:
-        step.weights = [weakref.ref(weight) for weight in graph.weights_of(node)]
-        step.trace = graph.trace(node)
+def note_graph(step: Step, node: graph.Node) -> None:
+    step.weights = [weakref.ref(weight) for weight in graph.weights_of(node)]
+    step.trace = graph.trace(node)
 
 
-def _in_the_loss(output: Any) -> str:
-    """The ops that can make a NaN between the model's output and the tensor that `backward` was called on."""
-    roots = [
-        frame.f_locals["self"].grad_fn
-        for frame in frames()
-        if frame.f_code.co_name == "backward" and isinstance(frame.f_locals.get("self"), torch.Tensor)
-    ]
-    if not roots or roots[0] is None or output is None:
+def _differentiated() -> Tensor | None:
+    """Return the tensor that `backward` was called on. A GPU's pass runs in a thread that cannot tell."""
+    for frame in frames():
+        if frame.f_code is Tensor.backward.__code__:
+            tensor: Tensor = frame.f_locals["self"]
+            return tensor
+    return None
+
+
+def root_of_backward() -> graph.Node | None:
+    tensor = _differentiated()
+    return None if tensor is None else tensor.grad_fn
+
+
+def has_an_infinite_scale(gradient: Tensor) -> bool:
+    """Return True if the loss was multiplied to infinity, which spoils every value of the gradient alike."""
+    loss = _differentiated()
+    if loss is None or loss.grad_fn is None or graph.op_of(loss.grad_fn) != "mul" or not compat.has_values(loss):
+        return False
+    return bool(loss.isinf().all()) and gradient.numel() > 1 and not gradient.isfinite().any()
+
+
+def _in_the_loss(output: graph.Node) -> str:
+    """Return the ops that can make a NaN between the model's output and the tensor that `backward` was called on."""
+    root = root_of_backward()
+    if root is None:
         return ""
-    later = [node for node, _ in graph.walk(roots[0]) if compat.sequence_number(node) > compat.sequence_number(output)]
-    losses = [node for node in later if "Loss" in node.name()]
-    return " or ".join(list(dict.fromkeys(map(graph.op_of, losses or filter(graph.is_risky, later))))[:3])
+    later = [node for node, _ in graph.walk(root) if compat.sequence_number(node) > compat.sequence_number(output)]
+    suspects = [node for node in later if "Loss" in node.name()]
+    if not suspects:
+        suspects = [node for node in later if graph.is_risky(node)]
+    names = dict.fromkeys(map(graph.op_of, suspects))
+    return " or ".join(list(names)[:3])
 
 
-def first_spoiled(pairs: Sequence[tuple[torch.Tensor, torch.Tensor | None]]) -> torch.Tensor | None:
-    """The first weight whose paired values are not finite. It waits for the device once."""
-    held = [
-        (weight, values.coalesce().values() if values.is_sparse else values)
-        for weight, values in pairs
-        if values is not None
-    ]
-    held = [(weight, values) for weight, values in held if compat.is_readable(values) and values.numel()]
-    if not held:
+def readable(pairs: Iterable[tuple[Tensor, Tensor | None]]) -> list[tuple[Tensor, Tensor]]:
+    """Return the weights whose paired tensor can be read on this rank, each with that tensor's values."""
+    found = []
+    for weight, tensor in pairs:
+        if tensor is None:
+            continue
+        values = compat.stored_values(tensor)
+        if compat.has_values(values) and values.numel():
+            found.append((weight, values))
+    return found
+
+
+def norms_by_device(tensors: Iterable[Tensor]) -> dict[torch.device, list[Tensor]]:
+    """Return the norms of the tensors, as a few float32 vectors on each device. It waits for nothing."""
+    groups = collections.defaultdict(list)
+    for tensor in tensors:
+        groups[tensor.device, tensor.dtype].append(tensor)
+    norms = collections.defaultdict(list)
+    with torch.no_grad():
+        for (device, _), group in groups.items():
+            norms[device].append(torch.stack(compat.norms(group)).float())
+    return norms
+
+
+def first_spoiled(pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor | None:
+    """Return the first weight whose paired values are not finite. If there is none, it waits once for each dtype."""
+    norms = norms_by_device(values for _, values in pairs)
+    if all(math.isfinite(vector.sum().item()) for vectors in norms.values() for vector in vectors):
         return None
-    flags = torch.stack([values.isfinite().all().to(held[0][1].device) for _, values in held]).tolist()
-    return next((weight for (weight, _), is_finite in zip(held, flags) if not is_finite), None)
+    return next((weight for weight, values in pairs if not values.isfinite().all()), None)
 
 
-def finding_for(step: Step, is_late: bool, spoiled: torch.Tensor | None) -> Finding | None:
-    """`is_late` means that the optimizer may have stepped since. `spoiled` is a weight whose gradient is not finite."""
+def finding_for(step: Step, is_late: bool, spoiled: Tensor | None) -> Finding:
+    """Return the finding of a step that is at fault.
+
+    `is_late` means that the optimizer may have stepped since. `spoiled` is a weight whose gradient is not finite.
+    """
     marks = [mark for each in step.chain for mark in each.marks]
-    loss = next((mark for mark in marks if mark.kind == LOSS), None)
-    is_forward = any(mark.kind in (OUTPUT, LOSS) for mark in marks)
-    if not is_forward and is_scaled(step):
-        return None
-    what = f"the loss {loss.op or 'NaN or infinite'}" if loss else "the gradient NaN or infinite"
-    what = "the model's output NaN or infinite" if is_forward and not loss else what
-    place = locate(step.all_sketches, step.yielded, step.newest)
+    what = _what_is_spoiled(marks)
+    batch = find_batch(step.all_sketches, step.yielded, step.newest)
+    place = None if batch is None else place_of(batch, step.chain[0].sketches)
     layer, op, origin = _origin(step, marks, spoiled)
     base = Finding(CHECK, level="warning", layer=layer, origin=origin, at=None if is_late else current_line())
-    advice: tuple[str, ...] = () if CHECK in step.reporter.options.enforce else (_STOP,)
-    if general := _no_samples_fault(step, is_late, what):
-        problem, details, first = general
-        if outlier := _recent_outlier(step):
-            earlier, entry, field, size = outlier
-            problem = f"has a value of magnitude {size:.3g}, an outlier; the run then diverged, which makes {what}"
-            first = "look for a fill value or a wrong unit, and mask or scale it"
-            return about(
-                amend(base, problem=problem, origin=None, field=field, help=(first, *advice)), earlier, [entry]
-            )
-        return about(
-            amend(base, problem=problem, origin=None, details=details, help=(first, *advice), blame="nothing"), place
-        )
-    advice = (*([_ADVICE[op]] if op in _ADVICE else []), *advice)
+    if CHECK not in step.reporter.options.enforce:
+        base = amend(base, help=(_STOP,))
+    general = _no_samples_fault(step, is_late, what)
+    if general is not None:
+        return _of_the_run(amend(base, origin=None), step, place, what, general)
+    if op in _ADVICE:
+        base = amend(base, help=(_ADVICE[op], *base.help))
     reason = step.trace.reason if step.trace else None
-    entries = _entries(step, marks, place)
+    entries = None if place is None else _entries(step, marks, place)
     if place is not None and entries and are_few(place.batch, entries):
         problem = f"{reason}: it makes {what}" if reason else f"makes {what}"
-        return about(amend(base, problem=problem, help=advice), place, entries)
-    many = f"{len(entries)} of its samples are affected" if entries else "no one sample stands out"
-    details = (f"a sample {reason}" if reason else many,)
-    advice = advice if op in _ADVICE else (f"if the loss had been rising, {_DIVERGED}", *advice)
-    return about(amend(base, problem=f"this batch makes {what}", details=details, help=advice), place)
+        return about(amend(base, problem=problem), place, entries)
+    if reason:
+        detail = f"a sample {reason}"
+    elif entries:
+        detail = f"{len(entries)} of its samples are affected"
+    elif place is not None and None in place.rows:
+        detail = "the model's input does not show which sample each of its rows is"
+    else:
+        detail = "no one sample stands out"
+    if op not in _ADVICE:
+        base = amend(base, help=(f"if the loss had been rising, {_DIVERGED}", *base.help))
+    return about(amend(base, problem=f"this batch makes {what}", details=(detail,)), place)
 
 
-def _entries(step: Step, marks: list[Mark], place: Place | None) -> list[int] | None:
-    """From the best evidence that has not spread over the whole batch, as it does in batch norm."""
-    if place is None:
-        return None
+def _what_is_spoiled(marks: list[Mark]) -> str:
+    for mark in marks:
+        if mark.kind == LOSS:
+            return f"the loss {mark.op or 'NaN or infinite'}"
+    if any(mark.kind == OUTPUT for mark in marks):
+        return "the model's output NaN or infinite"
+    return "the gradient NaN or infinite"
+
+
+def _of_the_run(
+    base: Finding, step: Step, place: Place | None, what: str, general: tuple[str, tuple[str, ...], str]
+) -> Finding:
+    """Return the finding of a fault that began before this batch."""
+    outlier = _recent_outlier(step)
+    if outlier is None:
+        problem, details, advice = general
+        return about(amend(base, problem=problem, details=details, help=(advice, *base.help), blame="nothing"), place)
+    earlier, entry, field, size = outlier
+    problem = f"has a value of magnitude {size:.3g}, an outlier; the run then diverged, which makes {what}"
+    advice = "look for a fill value or a wrong unit, and mask or scale it"
+    return about(amend(base, problem=problem, field=field, help=(advice, *base.help)), earlier, [entry])
+
+
+def _entries(step: Step, marks: list[Mark], place: Place) -> list[int] | None:
+    """Return the samples behind the marks: by the rows of the model's input, or else by the batch's own record."""
+    entries = entries_in(place, _bad_rows(step, marks, len(place.rows)))
+    has_a_reason = step.trace is not None and step.trace.reason is not None
+    if entries is None and marks and not has_a_reason:
+        return _not_finite_on_record(place.batch)
+    return entries
+
+
+def _bad_rows(step: Step, marks: list[Mark], size: int) -> list[int] | None:
+    """Return rows of the call, from the best evidence that has not spread over them all, as it does in batch norm."""
     inner = step.trace.bad if step.trace else []
     outputs = [mark.bad for mark in marks if mark.kind == OUTPUT]
-    gradients = [mark.bad for mark in marks if mark.kind not in (OUTPUT, LOSS)]
+    gradients = [mark.bad for mark in marks if mark.kind != OUTPUT]
     # The output has its rows in the caller's order, whatever the model does inside.
     masks = inner if step.trace and step.trace.reason else [*outputs, *inner, *gradients]
-    size = len(place.rows)
-    choices = [rows for mask in masks if (rows := rows_of(mask, size))] or ([[0]] if size == 1 else [])
-    return entries_in(place, next((rows for rows in choices if len(rows) < size), choices[0] if choices else None))
+    choices = [rows_of(mask, size) for mask in masks if mask is not None]
+    telling = [rows for rows in choices if rows]
+    for rows in telling:
+        if len(rows) < size:
+            return rows
+    if telling:
+        return telling[0]
+    return [0] if size == 1 and marks else None
 
 
-def _origin(step: Step, marks: list[Mark], spoiled: torch.Tensor | None) -> tuple[str | None, str | None, str | None]:
-    """The layer, the op, and both in words."""
-    model, own = step.chain[0].module(), step.module()
-    whole = name_of(model) if model is not None else ("the model", "the model")
+def _not_finite_on_record(batch: Batch) -> list[int] | None:
+    """Return the samples that hold NaN or infinity in a field that was finite in the batches before."""
+    earlier = [field for each in batch.earlier() for field in each.fields]
+    rows: set[int] = set()
+    for field in batch.fields:
+        bad = _not_finite_in(field)
+        before = [each for each in earlier if each.path == field.path]
+        if bad is None or not before or any(_not_finite_in(each) is not None for each in before):
+            continue
+        if field.single is not None:
+            rows.add(field.path[field.single])
+        elif field.shape[:1] == (batch.size,) and (batch.stacked or field.shape[1:2] != (batch.size,)):
+            rows.update(bad.reshape(len(bad), -1).any(1).nonzero().flatten().tolist())
+    return entries_of(batch, sorted(rows)) if rows else None
+
+
+def _not_finite_in(field: Field) -> Tensor | None:
+    """Return where the field's sketch is not finite, or None if that is nowhere."""
+    if field.sketch is None or field.sketch.values is None or not field.sketch.dtype.is_floating_point:
+        return None
+    bad = ~field.sketch.values.cpu().isfinite()
+    return bad if bad.any() else None
+
+
+def _origin(step: Step, marks: list[Mark], spoiled: Tensor | None) -> tuple[str | None, str | None, str]:
+    """Return the layer where it began, the op, and both in words."""
+    model = step.chain[0].module()
+    layer, spoken = ("the model", "the model") if model is None else name_of(model)
     first = marks[0] if marks else None
-    if (trace := step.trace) is not None:
-        owner = owner_of(trace.weight) if trace.weight is not None else None
-        layer, spoken = name_of(owner if owner is not None else own) if (owner or own) is not None else whole  # type: ignore[arg-type]
-        op = f"{'the gradient of ' * (first is not None and first.kind == IN_AN_OP)}{trace.op}" if trace.op else None
-        if trace.relation == "in the input of":
-            return layer, None, f"it is already in the input of {op or spoken}"
-        near = f"{trace.relation} {spoken}" if owner is not None else f"in {spoken}"
-        return layer, trace.op, f"it begins in {op}, {near}" if op else f"it begins {near}"
+    if step.trace is not None:
+        own = step.module()
+        is_a_gradient = any(mark.kind == IN_AN_OP and mark.op == step.trace.op for mark in marks[:1])
+        return _traced_origin(step.trace, is_a_gradient, (layer, spoken) if own is None else name_of(own))
     if first is None:
         owner = owner_of(spoiled)
-        layer, spoken = name_of(owner) if owner is not None else whole
+        if owner is not None:
+            layer, spoken = name_of(owner)
         return layer, None, f"it shows in the gradient of {spoken}"
     if first.kind == IN_AN_OP:
-        return whole[0], first.op, f"it begins in the gradient of {first.op}, in {whole[1]}"
-    if first.kind == AT_OUTPUT or (first.kind == LOSS and len(step.chain) > 1):
-        op = first.op if first.kind == AT_OUTPUT else ""
-        return (
-            whole[0],
-            op,
-            f"it begins in the loss{f', probably in {op}' if op else ''}; the output of {whole[1]} is finite",
-        )
-    return whole[0], None, f"it begins in the {'backward' if first.kind == AT_INPUT else 'forward'} pass of {whole[1]}"
+        return layer, first.op, f"it begins in the gradient of {first.op}, in {spoken}"
+    in_the_loss = any(mark.kind == LOSS for mark in marks) and len(step.chain) > 1 and first.kind != OUTPUT
+    if in_the_loss or (first.kind == AT_OUTPUT and not step.is_forward_nan):
+        probably = f", probably in {first.suspected_ops}" if first.suspected_ops else ""
+        return layer, first.suspected_ops, f"it begins in the loss{probably}; the output of {spoken} is finite"
+    direction = "backward" if first.kind == AT_INPUT else "forward"
+    return layer, None, f"it begins in the {direction} pass of {spoken}"
+
+
+def _traced_origin(trace: graph.Trace, is_a_gradient: bool, called: tuple[str, str]) -> tuple[str, str | None, str]:
+    """The same from a trace. `called` names the guarded module, for an op that has no layer near it."""
+    owner = None if trace.weight is None else owner_of(trace.weight)
+    layer, spoken = called if owner is None else name_of(owner)
+    op = f"the gradient of {trace.op}" if is_a_gradient else trace.op
+    if trace.relation == "in the input of":
+        return layer, None, f"it is already in the input of {op or spoken}"
+    near = f"in {spoken}" if owner is None else f"{trace.relation} {spoken}"
+    if op is None:
+        return layer, None, f"it begins {near}"
+    return layer, trace.op, f"it begins in {op}, {near}"
 
 
 def _recent_outlier(step: Step) -> tuple[Place, int, str, float] | None:
@@ -201,26 +321,33 @@ def _recent_outlier(step: Step) -> tuple[Place, int, str, float] | None:
 
 
 def _no_samples_fault(step: Step, is_late: bool, what: str) -> tuple[str, tuple[str, ...], str] | None:
-    """The problem, its details and the advice."""
-    model = step.chain[0].module()
-    weights = [each for reference in step.weights if (each := reference()) is not None]
-    weights = [] if is_late else weights or (list(model.parameters()) if model is not None else [])
-    weights = [each for each in weights if isinstance(each, torch.nn.Parameter) and compat.is_readable(each.data)]
+    """Return the problem, its details and the advice, if the run has diverged or its weights were spoiled before."""
+    weights = [] if is_late else readable((weight, weight.detach()) for weight in _weights_of(step))
     growing = [each.reporter.growth for each in step.chain if each.reporter.growth.was_growing(each.number)]
-    spoiled = first_spoiled([(each, each.detach()) for each in weights if not each.isneginf().any()])
-    if growing or (spoiled is None and any(each.numel() and _HUGE < each.abs().max() < torch.inf for each in weights)):
+    spoiled = first_spoiled([(weight, values) for weight, values in weights if not values.isneginf().any()])
+    is_huge = spoiled is None and any(_HUGE < values.abs().max() < torch.inf for _, values in weights)
+    if growing or is_huge:
         problem = f"the run has diverged, which makes {what}; no sample of this batch is at fault"
         jump = next((each.jump for each in growing if each.jump is not None), None)
-        if (place := jump and locate(jump.all_sketches, jump.yielded, jump.newest)) and place.batch.samples:
-            samples = place.batch.samples
-            detail = (
-                f"it grew at once in epoch {samples.epoch}, batch {samples.number}, of samples {brief(samples.keys)}"
-            )
-            return problem, (detail,), f"look for a huge value in that batch, as scan shows; or {_DIVERGED}"
-        return problem, (), _DIVERGED
-    if spoiled is not None:
-        owner = owner_of(spoiled)
-        name = name_of(owner)[1] if owner is not None else "the model"
-        problem = f"the weights of {name} are not finite, which makes {what}; no sample of this batch is at fault"
-        return problem, (), f"an earlier step, another rank or the checkpoint has spoiled them; if a step, {_DIVERGED}"
-    return None
+        batch = None if jump is None else find_batch(jump.all_sketches, jump.yielded, jump.newest)
+        if batch is None or batch.samples is None:
+            return problem, (), _DIVERGED
+        samples = batch.samples
+        detail = f"it grew at once in epoch {samples.epoch}, batch {samples.number}, of samples {brief(samples.keys)}"
+        return problem, (detail,), f"look for a huge value in that batch, as scan shows; or {_DIVERGED}"
+    if spoiled is None:
+        return None
+    owner = owner_of(spoiled)
+    name = name_of(owner)[1] if owner is not None else "the model"
+    problem = f"the weights of {name} are not finite, which makes {what}; no sample of this batch is at fault"
+    return problem, (), f"an earlier step, another rank or the checkpoint has spoiled them; if a step, {_DIVERGED}"
+
+
+def _weights_of(step: Step) -> list[Tensor]:
+    """Return the weights of the step's graph, or else those of its model."""
+    weights = [reference() for reference in step.weights]
+    usable = [weight for weight in weights if weight is not None and compat.has_values(weight)]
+    model = step.chain[0].module()
+    if not usable and model is not None:
+        usable = [weight for weight in weights_of(model) if not torch.nn.parameter.is_lazy(weight)]
+    return [weight for weight in usable if weight.is_floating_point()]

@@ -38,7 +38,7 @@ def out_of_range(use: Use, place: Place | None, layer: str, subject: str) -> Fin
         return lengths.too_long(base, place, int(values.max()) + 1 - first, limit.size - first, allowed)
     if place is None:
         return amend(base, problem=f"{subject} is given the value {value}, but {_allowed(limit, 'it', True)}")
-    batch, holder = place.batch, holder_of(place, limit, values, value)
+    batch, holder = place.batch, holder_of(place.batch, limit, values, value)
     field = holder.field and name_of_field(batch, holder.field)
     base = amend(base, field=field)
     if cause := _no_samples_fault(batch, holder, limit, value):

@@ -11,24 +11,40 @@ import torch
 from torch import nn
 
 from ..._core import history
-from ..._core.sketch import Sketch, sketch_of
+from ..._core.sketch import Sketch
 from ..reporter import Reporter
 
 _MOST_INPUTS = 4
 
 
+OUTPUT, LOSS = "output", "loss"
+AT_LOSS, AT_OUTPUT, IN_AN_OP, AT_INPUT = "at the loss", "at the output", "in an op", "at the input"  # of a gradient
+
+
 class Mark(NamedTuple):
     """Where a tensor was not finite."""
 
-    kind: str  # "output", "loss", or for a gradient "at the output", "in an op" or "at the input"
+    kind: str  # one of those above
     op: str
-    bad: torch.Tensor  # over its first two axes
+    bad: torch.Tensor | None = None  # over its first two axes; None where its rows show nothing
+    suspected_ops: str = ""  # for a gradient at the output: those of the loss that may have made it
+
+
+class Sums(NamedTuple):
+    """The sums of a tensor's rows, which are still on its device."""
+
+    kind: str
+    op: str
+    values: torch.Tensor
 
 
 class Step:
+    """One outermost call of a guarded module."""
+
     __slots__ = (
-        *("earlier", "ended", "is_half", "is_probed", "marks", "module", "newest", "number", "output", "output_shape"),
-        *("partner", "reporter", "sketches", "trace", "weights", "yielded"),
+        *("earlier", "ended", "is_forward_nan", "is_loss_used", "is_probed", "marks", "may_overflow", "module"),
+        *("newest", "number", "output", "output_shape", "partner", "reporter", "sketches", "trace", "unread"),
+        *("weights", "yielded"),
     )
 
     def __init__(self, reporter: Reporter, module: nn.Module, tensors: Sequence[torch.Tensor]) -> None:
@@ -40,17 +56,14 @@ class Step:
         self.weights: Sequence[weakref.ref[torch.Tensor]] = ()  # of that graph
         self.partner: Reporter | None = None  # the guard of the loss that was called next
         self.earlier: Step | None = None  # the model's call, for that of its loss
-        self.is_probed = self.is_half = False
+        self.is_probed = False
+        self.may_overflow = False  # a loss scaler may drive its gradients past what their dtype holds
+        self.is_forward_nan = False  # the model had made a NaN before any gradient was taken
+        self.is_loss_used = False  # its loss is not finite, and the program trains on it all the same
         self.marks: list[Mark] = []
-        self.sketches: list[Sketch] = []
+        self.unread: list[Sums] = []
         fields = self.newest.fields if self.newest else ()
-        for tensor in tensors[:_MOST_INPUTS]:
-            for field in fields:
-                if field.tensor() is tensor and field.sketch is not None:
-                    self.sketches.append(field.sketch)
-                    break
-            else:
-                self.sketches.append(sketch_of(tensor))
+        self.sketches: list[Sketch] = [history.sketch_among(tensor, fields) for tensor in tensors[:_MOST_INPUTS]]
         global latest
         first, latest = latest and (latest.earlier or latest), self
         # A loss, or a further part of the model, is given what the call before it has returned.

@@ -1,13 +1,16 @@
 """What the guard does on a GPU: with the CPU standing in for one, and on a real one where there is one."""
 
+import os
+
 import pytest
 import torch
 import torch.nn.functional as F
 from steps import ODD, Reader, ahead, mlp, pad, rows, texts, train
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize
 from torch.overrides import TorchFunctionMode
 
-from examples import Net, python, warned
+from examples import Made, Net, python, warned
 from safeloader import SafeDataLoader, explain, guard
 from safeloader._guard.step import probes
 
@@ -125,6 +128,142 @@ def test_nan_is_read_a_step_late(run, loss, device):
     with warned() as findings:
         train(model, rows(lambda x, y: (x * 0, y)), loss, lambda batches: device.batches(ahead(batches)))
     assert [(finding.check, finding.index) for finding in findings] == [("non-finite-step", ODD)]
+
+
+def test_a_nan_that_is_masked_at_every_step_causes_no_wait(device):
+    model = Net(lambda m, x: m.head(m.first(x).relu().sqrt()), first=nn.Linear(6, 8), head=nn.Linear(8, 4))
+    handles = train(model, rows(size=200), through=device.batches)
+    assert device.flights and not any(device.reads_by_step[8:-3])
+    assert [handle.findings for handle in handles] == [[], []]
+
+
+class Events:
+    """CUDA's events, which neither a forked child nor a stream that is capturing may query."""
+
+    def __init__(self):
+        self.pid, self.recorded, self.is_capturing = os.getpid(), 0, False
+
+    def record(self, *stream):
+        assert not self.is_capturing
+        self.recorded += 1
+
+    def query(self):
+        if os.getpid() != self.pid or self.is_capturing:
+            raise RuntimeError("CUDA error: operation not permitted")
+        return True
+
+
+@pytest.fixture
+def events(monkeypatch):
+    events = Events()
+    monkeypatch.setattr(torch.cpu, "Event", lambda: events, raising=False)
+    monkeypatch.setattr("safeloader._guard.compat.is_asynchronous", lambda tensor: os.getpid() == events.pid)
+    monkeypatch.setattr("safeloader._guard.compat.is_capturing", lambda: events.is_capturing)
+    yield events
+    probes.pending.clear()
+
+
+def test_a_forked_worker_that_holds_a_part_of_the_model(events):
+    guard(model := Net(lambda m, x: m.head(x), features=Net(lambda m, x: x.abs().log1p()), head=nn.Linear(6, 1)))
+    clips = Made(32, lambda number: model.features(torch.full((6,), float(number))))
+    loader = SafeDataLoader(clips, 8, num_workers=1, multiprocessing_context="fork")
+    for _ in range(2):
+        for x in loader:
+            model(x).sum().backward()
+    assert events.recorded == 8
+
+
+def test_a_forked_child_that_calls_the_model(events):
+    guard(model := mlp())
+    model(torch.rand(8, 6)).sum().backward()
+    child = torch.multiprocessing.get_context("fork").Process(target=model, args=(torch.rand(8, 6),))
+    child.start()
+    child.join()
+    assert (len(probes.pending), child.exitcode) == (1, 0)
+
+
+@pytest.mark.parametrize("warm_up", [0, 3])
+def test_nothing_is_recorded_or_queried_while_a_graph_is_captured(warm_up, events):
+    handle = guard(model := mlp(), batch_size=8)
+    for capturing in [False] * warm_up + [True, False]:
+        events.is_capturing = capturing
+        model(torch.rand(8, 6)).square().mean().backward()
+    assert (events.recorded, handle.findings) == (warm_up + 1, [])
+
+
+def test_a_nan_in_the_gradient_of_padding_reaches_no_weight(events):
+    def findings(padding):
+        table = nn.Embedding(50, 8, padding_idx=padding)
+        table.weight.data[0] = 0
+        model = Net(lambda m, ids: m.head(m.table(ids).square().sum(-1).sqrt()), table=table, head=nn.Linear(6, 4))
+        samples = [(torch.randint(1, 50, (6,)), 0) for _ in range(64)]
+        samples[ODD][0][4:] = 0
+        with warned() as found:
+            train(model, samples)
+        return [finding.index for finding in found]
+
+    assert (findings(padding=0), findings(padding=None)) == ([], [ODD])
+
+
+TABLES = {
+    "spectral norm": parametrizations.spectral_norm,
+    "dropout": lambda table: parametrize.register_parametrization(table, "weight", nn.Dropout(0.2)),
+}
+
+
+@pytest.fixture
+def remote(monkeypatch):
+    monkeypatch.setattr("safeloader._guard.compat.is_remote", torch.is_tensor)
+
+
+def is_refused_before_the_kernel(model, ids):
+    with pytest.raises(IndexError) as caught:
+        model(ids)
+    return all(entry.name != "embedding" for entry in caught.traceback)
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_parametrization_runs_no_more_often(name, remote):
+    def run(mode):
+        torch.manual_seed(0)
+        model = nn.Sequential(TABLES[name](nn.Embedding(64, 8)), nn.Linear(8, 4))
+        train(model, [(number, number % 4) for number in range(64)], guarded={"mode": mode})
+        return model, (model.state_dict(), torch.get_rng_state())
+
+    (_, plain), (model, guarded) = run("off"), run("strict")
+    torch.testing.assert_close(guarded, plain, rtol=0, atol=0)
+    assert is_refused_before_the_kernel(model, next(iter(SafeDataLoader([64] * 8, 8))))
+
+
+def partition(table):
+    """As ZeRO-3 does, keep the weight empty outside the layer's call."""
+    whole = table.weight.data
+    table.register_forward_pre_hook(lambda module, _: setattr(module.weight, "data", whole))
+    table.register_forward_hook(lambda module, *_: setattr(module.weight, "data", torch.empty(0)))
+    table.weight.data = torch.empty(0)
+    return 50
+
+
+def fold_ids(table):
+    table.register_forward_pre_hook(lambda module, arguments: (arguments[0].clamp(max=49),))
+    return 52
+
+
+def enlarge(table):
+    table.weight = nn.Parameter(torch.rand(70, 8))
+    return 70
+
+
+@pytest.mark.parametrize("alone", [False, True])
+@pytest.mark.parametrize("change", [partition, fold_ids, enlarge])
+def test_a_table_that_is_changed_after_guard(change, alone, remote):
+    guard(model := nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 2)))
+    top = change(model[0])
+    called = model[0] if alone else model
+    with torch.no_grad():
+        for ids in SafeDataLoader(torch.randint(top, (32, 6)), 8):
+            called(ids)
+        assert is_refused_before_the_kernel(called, next(iter(SafeDataLoader(torch.full((8, 6), -1), 8))))
 
 
 ON_A_GPU = """
