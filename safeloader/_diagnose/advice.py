@@ -7,6 +7,7 @@ import os
 from .._core.faults import Fault
 from .._core.findings import Finding, amend, names_a_sample, with_listed_file
 from .excuses import rotated_photo
+from .images import advise_on_the_image
 
 SCAN_DATASET = "safeloader.scan(dataset) lists every bad sample and groups them by cause"
 SCAN_LOADER = SCAN_DATASET.replace("dataset", "loader")
@@ -19,6 +20,7 @@ def conclude(fault: Fault, scan_advice: str | None = SCAN_DATASET, offer_replay:
         return
     if fault.listed is not None:
         fault.finding = with_listed_file(fault.finding, fault.listed, "folder")
+    advise_on_the_image(fault)
     if rotated := rotated_photo(fault):
         others = [path for path in fault.finding.files if path != rotated[0]]
         fault.amend(file=rotated[0], files=(rotated[0], *others), evidence="odd", help=(rotated[1],), blame="nothing")

@@ -40,6 +40,11 @@ class Outcome(NamedTuple):
     stopped: str | None  # why the job did not run to its end
     hangs: bool = False  # a load did not return in time
 
+    @property
+    def needs_a_whole_process(self) -> bool:
+        """True if the load needs threads, a connection or a subprocess, none of which a child can have."""
+        return self.hangs or self.stopped in (f"loading {confine.CONNECTS}", f"loading {confine.STARTS_A_PROCESS}")
+
 
 class _Child:
     """The state of a process that is a replay's child."""
@@ -47,6 +52,7 @@ class _Child:
     def __init__(self, pipe: Any, deadline: float) -> None:
         self.pipe, self.deadline = pipe, deadline
         self.failures: dict[tuple[int, str], list[Exception]] = {}
+        self.counts_failures = True
 
     def end(self, reason: str | None) -> NoReturn:
         try:
@@ -77,6 +83,8 @@ def load_again(dataset: Any, key: Any) -> Any:
         return load_one(dataset, key, loads_in_bulk(dataset))
     if time.monotonic() > _child.deadline:
         _child.end("loading is too slow")
+    if not _child.counts_failures:
+        return load_one(dataset, key, loads_in_bulk(dataset))
     failures = _child.failures.setdefault((id(dataset), repr(key)), [])
     if len(failures) == _MOST_FAILURES:
         raise failures[-1]
@@ -85,6 +93,18 @@ def load_again(dataset: Any, key: Any) -> Any:
     except Exception as error:
         failures.append(error)
         raise
+
+
+@contextlib.contextmanager
+def failures_uncounted() -> Iterator[None]:
+    """Lift the limit on failing loads, for a load that is random and so may end otherwise each time."""
+    if _child is not None:
+        _child.counts_failures = False
+    try:
+        yield
+    finally:
+        if _child is not None:
+            _child.counts_failures = True
 
 
 def stream_from_child(job: Callable[[Send], None], seconds: float | None = None) -> Outcome:

@@ -17,16 +17,18 @@ _MAPS = "/proc/self/maps"
 _LARGEST_COPY = 1 << 20
 _MAP_FIXED = 0x10
 
+STARTS_A_PROCESS = "starts or signals a process"
+CONNECTS = "makes a connection"
 _DEEDS = {
     "changes files": (
         *("os.remove", "os.rename", "os.rmdir", "os.mkdir", "os.truncate", "os.link", "os.symlink"),
         *("os.chmod", "os.chown", "os.utime", "os.setxattr", "os.removexattr"),
     ),
-    "starts or signals a process": (
+    STARTS_A_PROCESS: (
         *("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.fork", "os.forkpty"),
         *("os.kill", "os.killpg"),
     ),
-    "makes a connection": ("socket.connect", "socket.sendto"),
+    CONNECTS: ("socket.connect", "socket.sendto"),
 }
 _FORBIDDEN = {event: deed for deed, events in _DEEDS.items() for event in events}
 

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch.utils.data import ConcatDataset, IterableDataset
@@ -17,12 +17,12 @@ from .._core.boundary import Boundary
 from .._core.datasets import innermost, is_plain_subset, listed_file, plain_key
 from .._core.exceptions import machine_advice
 from .._core.faults import Fault
-from .._core.findings import names_a_sample
+from .._core.findings import Finding, names_a_sample
 from .._core.randomness import random_state_kept
 from .._core.text import brief
-from .._workers.batch import LoadedBatch
+from .._workers.batch import MISSING, LoadedBatch
 from .._workers.opened import BatchFiles
-from . import chains, child, files, patterns, proof, replay, sources
+from . import chains, child, fields, files, generators, patterns, proof, replay, sources
 from .excuses import excuse_for
 from .hints import Case, hint_for
 from .replay import Replayed, Rewind
@@ -63,6 +63,23 @@ def _name_the_failing_step(fault: Fault, error: BaseException) -> None:
         fault.amend(origin=f"raised in {chains.label(places)}", transform=chains.step_name(places[-1].step))
 
 
+def _sample_or_peer(batch: LoadedBatch, entry: int) -> Any:
+    """The sample at `entry`, or if it has not loaded, one that has."""
+    loaded = (sample for sample in (batch.samples[entry], *batch.samples) if sample is not MISSING)
+    return next(loaded, None)
+
+
+def _name_a_streams_file(fault: Fault, error: BaseException) -> None:
+    found, certain = generators.failing_file(error)
+    decoded = proof.undecodable(error, found)
+    if certain is not None:
+        files.name_files(fault, found, certain, "frames")
+    elif decoded is not None:
+        files.name_files(fault, found, decoded, "decoding")
+    else:
+        files.list_files(fault, found)
+
+
 class Suspect(NamedTuple):
     """A fault of one sample of a map-style dataset."""
 
@@ -70,18 +87,46 @@ class Suspect(NamedTuple):
     key: Any
     opened: BatchFiles | None = None
     rewind: Rewind | None = None
-    sample: Any = None
+    sample: Any = None  # for a load that has raised, a good sample of the same batch
+    blame_only: bool = False  # its replay is to prove the fault, and not to look for its file
 
     @property
     def cause(self) -> tuple[Any, ...]:
-        return self.fault.finding.check, self.fault.finding.field, self.fault.finding.cause
+        return replay.cause_of(self.fault)
+
+
+def _name_from_the_first_load(dataset: Any, suspect: Suspect) -> None:
+    """Go by the files that the sample's one real load has opened, and those that its failing frames hold."""
+    fault, opened = suspect.fault, suspect.opened
+    error = fault.error if fault.aspect == "raised" else None
+    own = []
+    if opened is not None and fault.entry is not None:
+        own = list(filter(sources.existing, opened.own(fault.entry)))
+    found, given = files.from_frames(error) if error is not None else ([], None)
+    held = [source for source in found if source.member or not (opened and opened.is_common(source.path))]
+    candidates = sources.narrowest([*map(Source, own), *held])
+    if not candidates:
+        return
+    decodes = bool(proof.decoding_frames(fault.error))
+    if decodes and (chosen := given if given in held else proof.undecodable(fault.error, candidates)):
+        files.name_files(fault, candidates, chosen, "decoding")
+        return
+    is_firm = files.is_one_file(candidates)
+    if opened is not None:
+        # A load that has failed before its other files were opened does not show which of them is at fault.
+        is_whole = decodes or len(own) >= opened.usual_count
+        is_firm = is_firm and is_whole and all(map(opened.is_usual_kind, own))
+    if is_firm and fields.came_from(fault, candidates[0], fields.Load(dataset, suspect.key, suspect.sample, error)):
+        files.name_files(fault, candidates, None, "opened" if own else "frames")
+    else:
+        files.list_files(fault, candidates)
 
 
 class Diagnoser:
     """Diagnoses the faults of one dataset in one process. Nothing that goes wrong in here hides the fault itself.
 
-    A `thorough` one, which is a scan's, goes on replaying for as long as that finds files. In a `disposable` process,
-    whose dataset nobody trains on, it replays in place where it cannot fork.
+    A `thorough` one, which is a scan's, loads every bad sample again to prove its fault, in its own process if a child
+    will not do. There it looks for files too only if the process is `disposable`, so that nobody trains on its dataset.
     """
 
     def __init__(self, dataset: Any, boundary: Boundary, *, thorough: bool = False, disposable: bool = False) -> None:
@@ -92,9 +137,9 @@ class Diagnoser:
         self._replays: collections.Counter[Any] = collections.Counter()
         self._contradicted: set[Any] = set()  # the causes for which a replay has not borne out the first load
         self._fruitful: set[Any] = set()
-        self._doubted: set[Any] = set()  # the causes for which a replay has cleared a sample
-        self._reads_in_c: dict[int, bool] = {}
+        self._random_steps: dict[Any, str] = {}  # the transform that is behind a cause
         self._hangs = False
+        self._needs_a_whole_process = False
         self._began, self._spent = time.monotonic(), 0.0
 
     def saw_good(self, keys: list[Any] | None) -> None:
@@ -130,7 +175,7 @@ class Diagnoser:
             self.note(fault, key, batch.samples[entry], batch_size)
             if batch.keys is not None:
                 rewind = Rewind(batch.state, [*batch.since, *batch.keys[:entry]]) if batch.state and replays else None
-                suspects.append(Suspect(fault, key, batch.opened, rewind, batch.samples[entry]))
+                suspects.append(Suspect(fault, key, batch.opened, rewind, _sample_or_peer(batch, entry)))
         self.investigate(suspects, self._known_good(batch) if replays and suspects else None)
 
     def note(self, fault: Fault, key: Any = None, sample: Any = None, batch_size: int | None = None) -> None:
@@ -148,7 +193,7 @@ class Diagnoser:
             if fault.error is not None and fault.aspect == "raised":
                 _name_the_failing_step(fault, fault.error)
                 if self._stream and fault.finding.file is None:
-                    files.name_files(fault, *files.from_frames(fault.error, stream=True), "frames")
+                    _name_a_streams_file(fault, fault.error)
         with self._boundary.around("the choice of a help line"):
             part, place = innermost(self._dataset, key)
             if names_a_sample(fault.finding) and (row := excerpt(part, place, sample)):
@@ -174,81 +219,85 @@ class Diagnoser:
                 rest.append(suspect)
         if known_good is not None and first:
             self._replay(first, known_good)
+        if known_good is not None and self._thorough and rest:
+            self._replay([each._replace(blame_only=not self._may_find_a_file(each)) for each in rest], known_good)
+            return
         for suspect in rest:
             self._from_the_first_load(suspect)
-        unnamed = [s for s in rest if s.fault.finding.file is None and not s.fault.listed and s.cause in self._fruitful]
-        open_cases = list({id(s): s for s in (*unnamed, *(s for s in rest if s.cause in self._doubted))}.values())
-        if known_good is not None and self._thorough and open_cases:
-            self._replay(open_cases, known_good)
+
+    def _may_find_a_file(self, suspect: Suspect) -> bool:
+        """True where replays have found the files of samples like this one, and its first load shows none."""
+        if suspect.fault.listed or suspect.cause not in self._fruitful:
+            return False
+        return self._by_the_first_load(suspect).file is None
+
+    def _by_the_first_load(self, suspect: Suspect) -> Finding:
+        """What the suspect's finding would be with no replay."""
+        copy = suspect._replace(fault=dataclasses.replace(suspect.fault))
+        self._from_the_first_load(copy)
+        return copy.fault.finding
 
     def _from_the_first_load(self, suspect: Suspect) -> None:
         fault = suspect.fault
         if fault.finding.file is not None or suspect.cause in self._contradicted:
             return
         with self._boundary.around("the search for a sample's file"):
-            opened = suspect.opened
-            own = list(filter(sources.existing, opened.own(fault.entry))) if opened and fault.entry is not None else []
-            firm = opened is None or all(map(opened.is_usual_kind, own))
-            found, given = files.from_frames(fault.error, stream=False) if fault.aspect == "raised" else ([], None)  # type: ignore[arg-type]
-            held = [source for source in found if source.member or not (opened and opened.is_common(source.path))]
-            candidates = sources.narrowest([*map(Source, own), *held])
-            decodes = bool(proof.decoding_frames(fault.error))
-            # A load that has failed before its other files were opened does not show which of them is at fault.
-            firm = firm and (opened is None or decodes or len(own) >= opened.usual_count)
-            if decodes and (chosen := given if given in held else proof.undecodable(fault.error, candidates)):
-                files.name_files(fault, candidates, chosen, "decoding")
-            elif firm and (len(candidates) != 1 or not own or self._may_hold(candidates[0], suspect)):
-                files.name_files(fault, candidates, None, "opened" if own else "frames")
-            elif candidates:
-                files.list_files(fault, candidates)
-
-    def _may_hold(self, source: Source, suspect: Suspect) -> bool:
-        """Can the one file that a sample was seen to open be where its fault came from?"""
-        part = innermost(self._dataset, suspect.key)[0]
-        if id(part) not in self._reads_in_c:
-            self._reads_in_c[id(part)] = files.reads_in_c(part)
-        return not self._reads_in_c[id(part)] and files.may_hold(source, suspect.fault, suspect.sample)
+            _name_from_the_first_load(self._dataset, suspect)
 
     def _replay(self, suspects: Sequence[Suspect], known: list[Any]) -> None:
-        began, results, stopped = time.monotonic(), list[Replayed](), None
-        while len(results) < len(suspects) and not self._hangs:
-            done, stopped, self._hangs = self._run(functools.partial(self._job, suspects[len(results) :], known))
-            results += done
-            if not (done and self._thorough):
-                break
-        self._spent += time.monotonic() - began
+        began = time.monotonic()
+        results, stopped = self._replay_in_children(suspects, known)
         for suspect, result in zip(suspects, results):
             self._accept(suspect, result)
-        for suspect in suspects[len(results) :]:
+        left = suspects[len(results) :]
+        if self._thorough and (self._needs_a_whole_process or child.why_no_fork()):
+            left = [suspect for suspect in left if not self._replay_here(suspect, known)]
+        for suspect in left:
             if stopped and suspect.fault.aspect != "other":
                 suspect.fault.add_detail(f"it was not loaded again: {stopped}")
             self._from_the_first_load(suspect)
+        self._spent += time.monotonic() - began
+
+    def _replay_in_children(self, suspects: Sequence[Suspect], known: list[Any]) -> tuple[list[Replayed], str | None]:
+        """The results for the first so many suspects, and why there are no more."""
+        results: list[Replayed] = []
+        stopped = None
+        while len(results) < len(suspects) and not self._hangs and not self._needs_a_whole_process:
+            outcome = child.stream_from_child(functools.partial(self._job, suspects[len(results) :], known))
+            results += outcome.messages
+            stopped, self._hangs = outcome.stopped, outcome.hangs
+            self._needs_a_whole_process = self._thorough and outcome.needs_a_whole_process
+            if not (outcome.messages and self._thorough):
+                break
+        return results, stopped
+
+    def _replay_here(self, suspect: Suspect, known: list[Any]) -> bool:
+        """Replay one suspect in this process. Return False if that cannot be done."""
+        if sys.getprofile() is not None or isinstance(suspect.fault.error, SystemExit):
+            return False
+        if not self._disposable or self._needs_a_whole_process:
+            suspect = suspect._replace(blame_only=True)
+        results: list[Replayed] = []
+        with self._boundary.around("a replay"), random_state_kept():
+            self._job([suspect], known, results.append)
+        for result in results:
+            self._accept(suspect, result)
+        return bool(results)
 
     def _accept(self, suspect: Suspect, result: Replayed) -> None:
         """Take a replay's finding, and remember what it shows about other faults of the same cause."""
-        if result.finding.blame == "nothing":
-            self._doubted.add(suspect.cause)
-        if result.reproduced:
-            guess = suspect._replace(fault=dataclasses.replace(suspect.fault))
-            self._from_the_first_load(guess)
-            if guess.fault.finding.file not in (None, result.finding.file):
+        if result.random_step is not None:
+            self._random_steps[suspect.cause] = result.random_step
+        if result.has_files:
+            if self._by_the_first_load(suspect).file not in (None, result.finding.file):
                 self._contradicted.add(suspect.cause)
             if result.finding.files:
                 self._fruitful.add(suspect.cause)
         suspect.fault.finding = result.finding
-        if not result.reproduced:
+        if not result.has_files:
             self._from_the_first_load(suspect)
 
-    def _run(self, job: Callable[[child.Send], None]) -> child.Outcome:
-        if not (self._disposable and child.why_no_fork()):
-            return child.stream_from_child(job)
-        messages: list[Any] = []
-        with self._boundary.around("a replay"), random_state_kept():
-            if sys.getprofile() is None:
-                job(messages.append)
-        return child.Outcome(messages, None)
-
     def _job(self, suspects: Sequence[Suspect], known: list[Any], send: child.Send) -> None:
-        goods: replay.GoodTraces = {}
+        replayer = replay.Replayer(self._dataset, known, self._random_steps)
         for suspect in suspects:
-            send(replay.replay(self._dataset, suspect.key, suspect.fault, suspect.rewind, known, goods))
+            send(replayer.replay(suspect.fault, suspect.key, suspect.rewind, suspect.blame_only))

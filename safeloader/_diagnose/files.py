@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import inspect
-import math
 import os
+import types
 from collections.abc import Sequence
 from typing import Any
 
 from .._core.datasets import holdings
 from .._core.exceptions import causes_of
 from .._core.faults import Fault
-from .._core.fields import leaves, type_of
+from .._core.frames import is_users
 from .._core.text import cut
-from . import generators, sources
+from . import contents, sources
 from .sources import Source
-from .tables import shard_in
 from .trace import Read, Trace
 
 _MOST_LISTED = 3
-_CONTAINERS = (".npz", ".pt", ".pth", ".pkl", ".pickle", ".mat")
 _C_READERS = frozenset(
     {"h5py", "netCDF4", "lmdb", "soundfile", "torchaudio", "librosa", "rasterio", "osgeo", "SimpleITK", "decord", "av"}
     | {"torchcodec", "safetensors", "cv2"}
@@ -27,36 +24,43 @@ _C_READERS = frozenset(
 
 
 def is_label(source: Source) -> bool:
-    return source.path.lower().endswith((".txt", ".json", ".xml", ".csv", ".yaml", ".lab", ".cls"))
+    return contents.is_text(source.path)
 
 
 def reads_in_c(dataset: Any) -> bool:
-    """True if the dataset holds an object of a library whose reads Python's audit events do not show."""
-    packages = {type(value).__module__.partition(".")[0] for _, _, value in holdings(dataset)}
-    return not _C_READERS.isdisjoint(packages)
+    """True if the dataset holds or its module imports something of a library whose reads no audit event shows."""
+    held = [value for _, _, value in holdings(dataset)]
+    getter = getattr(type(dataset), "__getitem__", None)
+    functions = [value for value in (getter, *held) if type(value) is types.FunctionType]
+    modules = {id(each.__globals__): each.__globals__ for each in functions if is_users(each.__code__.co_filename)}
+    imported = [value for names in modules.values() for value in list(names.values())]
+    return any(_package_of(value) in _C_READERS for value in (*held, *imported))
 
 
-def may_hold(source: Source, fault: Fault, sample: Any) -> bool:
-    """False for a field that is plainly from elsewhere: too large for a text file, or a label beside an image."""
-    if fault.got is None or fault.got.shape is None or source.path.lower().endswith(_CONTAINERS):
-        return True
-    size = math.prod(fault.got.shape)
-    if is_label(source):
-        return os.path.getsize(source.path) >= size
-    others = [type_of(value).shape or () for path, value in leaves(sample) if path[: len(fault.path)] != fault.path]
-    return all(math.prod(shape) <= 1 or math.prod(shape) < size for shape in others)
+def _package_of(value: Any) -> str:
+    if type(value) is types.ModuleType:
+        name = value.__name__
+    elif type(value) in (types.FunctionType, types.BuiltinFunctionType):
+        name = value.__module__
+    else:
+        name = type(value).__module__
+    return str(name).partition(".")[0]
 
 
 def name_files(fault: Fault, candidates: Sequence[Source], chosen: Source | None, evidence: str) -> None:
     """Record the files of a sample, and the one at fault if that is known."""
     if chosen is None and len(candidates) == 1:
         chosen = candidates[0]
-    elif chosen is None and len({source.path for source in candidates}) == 1:
+    elif chosen is None and is_one_file(candidates):
         chosen = Source(candidates[0].path)
         fault.add_detail("it reads " + ", ".join(source.member or "" for source in candidates[:4]))
     if chosen is not None:
         fault.amend(file=cut(chosen.path, 4096), member=chosen.member and cut(chosen.member), evidence=evidence)
     list_files(fault, candidates, chosen)
+
+
+def is_one_file(candidates: Sequence[Source]) -> bool:
+    return len({source.path for source in candidates}) == 1
 
 
 def list_files(fault: Fault, read: Sequence[Source], chosen: Source | None = None) -> None:
@@ -85,21 +89,12 @@ def from_exception(error: BaseException | None) -> Source | None:
     return None
 
 
-def from_frames(error: BaseException, stream: bool) -> tuple[list[Source], Source | None]:
+def from_frames(error: BaseException) -> tuple[list[Source], Source | None]:
     """The files that the failing frames hold, and the one that the failing call was given."""
     found: list[Source] = []
     given = None
     for frame in sources.frames_of(error):
         if sources.is_listing(frame):
-            continue
-        if stream and (shard := shard_in(frame.f_code, frame.f_locals)):
-            return [shard], shard
-        if stream and frame.f_code.co_flags & inspect.CO_GENERATOR:
-            if keyed := generators.keyed_sources(frame.f_locals):
-                return keyed, keyed[0] if len(keyed) == 1 else None
-            if generators.buffers(frame.f_locals):
-                break
-            found += generators.current_sources(frame.f_locals)
             continue
         if not found and frame.f_code.co_name not in ("__getitem__", "__getitems__"):
             passed = sources.sources_in(sources.arguments(frame))

@@ -74,6 +74,13 @@ def _chain_behind(fault: Fault, bad: Trace, goods: Sequence[Trace]) -> list[Step
     return []
 
 
+def feeds_the_odd_chain(fault: Fault, source: Source, bad: Trace, goods: Sequence[Trace]) -> bool:
+    """True if the transforms that made the field at fault began with what was read from this file."""
+    look = _as_read(source, bad, goods)[0]
+    steps = _chain_behind(fault, bad, goods)
+    return look is not None and bool(steps) and steps[0].before == look
+
+
 def _was_fine(step: Step, fault: Fault, usual: Sequence[ValueSummary | None]) -> bool:
     if step.before is None or step.after is None:
         return False

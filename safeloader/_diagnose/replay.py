@@ -3,34 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .._core.datasets import innermost
-from .._core.exceptions import causes_of
 from .._core.faults import Fault
-from .._core.fields import read_out, type_of, value_at
 from .._core.findings import Finding
 from .._core.foreign import may_fail
 from .._core.randomness import RandomState
 from .._core.text import error_text
-from . import child, files, origin, patterns, proof, sources
+from . import chains, child, fields, files, origin, patterns, proof, sources
+from .chance import Judgement, Trial
 from .excuses import DRAWN
 from .files import reads_of
+from .recurrence import can_be_checked, shows
 from .sources import Source
 from .summaries import summarize
 from .trace import Trace, trace_of
 
 GOODS = 3
-
-GoodTraces = dict[tuple[Any, ...], list[Trace]]  # by a fault's cause and its part of the dataset
+_LOADS_FOR_AN_OWN_FILE = 12
+_NOT_REPRODUCED = "not reproduced when loaded again, so it may be random or transient"
+_RANDOM_STEP = "the sample is fine without {step}, which is random: change that step, or handle its result after it"
 
 
 class Replayed(NamedTuple):
     finding: Finding
-    reproduced: bool
+    has_files: bool  # the fault was reproduced, and its file was looked for
+    random_step: str | None = None  # the name of the random transform that causes the fault
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,21 +44,61 @@ class Rewind:
     earlier: Sequence[Any]
 
 
-def shows(fault: Fault, trace: Trace) -> bool:
-    """True if this load went wrong in the way that `fault` did."""
-    if fault.aspect == "raised" or trace.error is not None:
-        same = trace.error is not None and type(causes_of(trace.error)[-1]).__name__ == fault.finding.cause
-        # In a confined child, an inherited pipe or socket raises an OSError of its own.
-        same = same and getattr(trace.error, "errno", None) == getattr(fault.error or trace.error, "errno", None)
-        return fault.aspect == "raised" and same
-    if fault.got is None:
-        return fault.recurs is None or fault.recurs(trace.sample)
-    with may_fail():  # this time the sample may lack the field
-        value = value_at(trace.sample, fault.path)
-        alike = type_of(read_out(value) if fault.got.kind in ("mapping", "sequence", "numbers") else value)
-        same = alike == fault.got or (fault.got.kind == "numbers" and alike.kind == "sequence")
-        return same and (fault.violates is None or fault.violates(value))
-    return False
+def cause_of(fault: Fault) -> tuple[Any, ...]:
+    return fault.finding.check, fault.finding.field, fault.finding.cause
+
+
+class Replayer:
+    """Replays some faults of one dataset. The `known` keys are likely to load."""
+
+    def __init__(self, dataset: Any, known: Sequence[Any], random_steps: dict[Any, str]) -> None:
+        self._dataset, self._known = dataset, known
+        self._random_steps: dict[Any, str] = dict(random_steps)  # by cause
+        self._goods: dict[Any, list[Trace]] = {}  # by cause and part of the dataset
+
+    def replay(self, fault: Fault, key: Any, rewind: Rewind | None, blame_only: bool) -> Replayed:
+        """The finding with its blame, and unless `blame_only` with its file and origin."""
+        fault = dataclasses.replace(fault)
+        traces = _load_twice(fault, self._dataset, key, rewind)
+        failure = traces[0].error
+        if failure is not None and not any(shows(fault, trace) for trace in traces) and traces[1].error is not None:
+            fault.add_detail(f"it could not be loaded again in a confined child: {error_text(failure)}")
+            return Replayed(fault.finding, has_files=False)
+        get_goods = functools.partial(self._goods_for, fault, key)
+        trial = Trial(fault, self._dataset, traces, get_goods)
+        judgement = trial.judge(find_step=cause_of(fault) not in self._random_steps)
+        fault.amend(blame=fault.finding.blame or judgement.blame)
+        has_files = judgement.trace is not None and not blame_only
+        if judgement.trace is not None and not blame_only:
+            _explain(fault, self._dataset, judgement.trace, get_goods(), steady=judgement.blame != "nothing")
+        step = self._name_the_random_step(fault, judgement, traces)
+        if judgement.trace is None:
+            fault.amend(origin=fault.finding.origin or _NOT_REPRODUCED)
+        elif judgement.blame == "nothing":
+            fault.add_detail("it does not happen at every load, so something in it is random")
+        return Replayed(fault.finding, has_files, step)
+
+    def _goods_for(self, fault: Fault, key: Any) -> list[Trace]:
+        kind = cause_of(fault), id(innermost(self._dataset, key)[0])
+        if kind not in self._goods:
+            self._goods[kind] = _good_traces(self._dataset, key, self._known, fault)
+        return self._goods[kind]
+
+    def _name_the_random_step(self, fault: Fault, judgement: Judgement, traces: Sequence[Trace]) -> str | None:
+        """A transform is looked for once for each cause, and stands for the later samples that are cleared alike."""
+        if judgement.step is not None:
+            self._random_steps[cause_of(fault)] = chains.step_name(judgement.step)
+        names = list(dict.fromkeys(chains.step_name(step) for trace in traces for step in trace.random_steps))
+        name = self._random_steps.get(cause_of(fault))
+        if not judgement.needs_a_random_step or name is None or name not in names:
+            if judgement.blame == "nothing" and names and fault.finding.transform is None:
+                fault.add_detail(f"its random transforms are {', '.join(names)}")
+            return None
+        # A step inside a RandomApply, which has made a value odd, says more than the RandomApply does.
+        if fault.aspect != "values" or fault.finding.transform is None:
+            fault.amend(transform=name)
+        fault.amend(origin=fault.finding.origin or f"made by {name}, at random", help=(_RANDOM_STEP.format(step=name),))
+        return name
 
 
 def _good_traces(dataset: Any, key: Any, known: Sequence[Any], fault: Fault) -> list[Trace]:
@@ -69,43 +112,23 @@ def _good_traces(dataset: Any, key: Any, known: Sequence[Any], fault: Fault) -> 
         if len(traces) == GOODS or (traces and innermost(dataset, other)[0] is not part):
             break
         trace = trace_of(dataset, other, fault.violates)
-        if trace.error is None and ((fault.got is None and fault.recurs is None) or not shows(fault, trace)):
+        if trace.error is None and not (can_be_checked(fault) and shows(fault, trace)):
             traces.append(trace)
     return traces
 
 
-def _reproduce(fault: Fault, dataset: Any, key: Any, rewind: Rewind | None) -> tuple[Trace, bool]:
-    """A load that shows the fault if one does, and whether both tries did. Only the first has the old random state."""
+def _load_twice(fault: Fault, dataset: Any, key: Any, rewind: Rewind | None) -> list[Trace]:
+    """Only the first load has the old random state."""
     if rewind is not None:
         rewind.state.restore()
         for earlier in rewind.earlier:
             with may_fail():
                 child.load_again(dataset, earlier)
-    traces = [trace_of(dataset, key, fault.violates) for _ in range(2)]
-    showing = [trace for trace in traces if shows(fault, trace)]
-    return (showing or traces)[0], len(showing) == len(traces)
+    return [trace_of(dataset, key, fault.violates) for _ in range(2)]
 
 
-def replay(
-    dataset: Any, key: Any, fault: Fault, rewind: Rewind | None, known: Sequence[Any], cache: GoodTraces
-) -> Replayed:
-    """The finding with its file and origin. The `known` keys are likely to load."""
-    fault = dataclasses.replace(fault)
-    bad, steady = _reproduce(fault, dataset, key, rewind)
-    if not shows(fault, bad):
-        if bad.error is None:
-            origin_text = "not reproduced when loaded again, so it may be random or transient"
-            fault.amend(origin=fault.finding.origin or origin_text, blame="nothing")
-        else:
-            fault.add_detail(f"it could not be loaded again in a confined child: {error_text(bad.error)}")
-        return Replayed(fault.finding, reproduced=False)
-    kind = fault.finding.check, fault.finding.field, fault.finding.cause, id(innermost(dataset, key)[0])
-    if kind not in cache:
-        cache[kind] = _good_traces(dataset, key, known, fault)
-    goods = cache[kind]
-    fault.amend(blame=fault.finding.blame or ("sample" if steady else "nothing"))
-    if not steady:
-        fault.add_detail("it does not happen at every load, so something in it is random")
+def _explain(fault: Fault, dataset: Any, bad: Trace, goods: list[Trace], steady: bool) -> None:
+    """Add the file and the origin that a load which shows the fault gives."""
     culprit = _find_file(dataset, fault, bad, goods, steady)
     source = Source(fault.listed) if fault.listed else None
     if fault.finding.file is not None:
@@ -118,31 +141,58 @@ def replay(
     if culprit and may_be_the_file and proof.is_proof(fault, culprit, dataset, bad, goods):
         fault.amend(blame="file")
     if fault.finding.blame != "nothing" and (source is None or any(source.path in good.paths for good in goods)):
-        _look_at_the_tail(fault, *innermost(dataset, key))
-    return Replayed(fault.finding, reproduced=True)
+        _look_at_the_tail(fault, *innermost(dataset, bad.key))
+
+
+def _drawn_files(dataset: Any, bad: Trace, goods: list[Trace]) -> list[Source]:
+    """The files that this load has read by chance. A sample's own file may be in their folder, as in a mosaic."""
+    folders = proof.drawn_at_random(dataset, goods)
+    drawn = [read.source for read in reads_of(bad) if os.path.dirname(read.source.path) in folders]
+    own = set(drawn)
+    with child.failures_uncounted():
+        for _ in range(_LOADS_FOR_AN_OWN_FILE):
+            if own:
+                own &= trace_of(dataset, bad.key).sources
+    return [source for source in drawn if source not in own]
 
 
 def _find_file(dataset: Any, fault: Fault, bad: Trace, goods: list[Trace], steady: bool) -> Source | None:
     """Record the sample's files, and return the one at fault. With none at fault, `file` is the sample's only one."""
-    drawn_folders = proof.drawn_at_random(dataset, goods)
     candidates, firm = files.particular(bad, goods)
-    drawn = [read.source for read in reads_of(bad) if os.path.dirname(read.source.path) in drawn_folders]
+    drawn = _drawn_files(dataset, bad, goods)
     if fault.finding.file is None and fault.listed is None and candidates and firm and not drawn:
         candidates, firm = _steady(dataset, fault, candidates, bad, goods)
     culprit, evidence = _at_fault(fault, sources.narrowest([*candidates, *drawn]) if firm or drawn else [], bad, goods)
     if drawn and (culprit in drawn or (culprit is None and not steady)):
-        culprit, evidence = culprit or (drawn[0] if len(drawn) == 1 else None), "drawn"
+        if culprit is None and len(drawn) == 1:
+            culprit = drawn[0]
+        evidence = "drawn"
         fault.amend(blame="nothing", help=(DRAWN.format(path=" or ".join(source.path for source in drawn[:3])),))
     candidates = [each for each in candidates if each not in drawn]
-    # A load that has failed before its other files were opened does not show which of them is at fault.
-    cut_short = bad.error is not None and goods and len(reads_of(bad)) < min(len(reads_of(good)) for good in goods)
     if culprit is not None:
         files.name_files(fault, candidates, culprit, evidence)
-    elif fault.finding.file is None and firm and not cut_short and evidence != "drawn":
+    elif fault.finding.file is not None:
+        return None
+    elif firm and evidence != "drawn" and _is_the_samples_file(dataset, fault, candidates, bad, goods):
         files.name_files(fault, candidates, None, "replay")
-    elif fault.finding.file is None:
-        files.list_files(fault, candidates)
+    else:
+        files.list_files(fault, [*candidates, *bad.in_threads])
     return culprit
+
+
+def _is_the_samples_file(dataset: Any, fault: Fault, candidates: list[Source], bad: Trace, goods: list[Trace]) -> bool:
+    """True if the sample reads one file of its own, and what is wrong with it has come from there."""
+    if not files.is_one_file(candidates):
+        return False
+    # A load that has failed before its other files were opened does not show which of them is at fault.
+    if bad.error is not None and goods and len(reads_of(bad)) < min(len(reads_of(good)) for good in goods):
+        return False
+    source = candidates[0] if len(candidates) == 1 else Source(candidates[0].path)
+    if fault.got is not None and origin.feeds_the_odd_chain(fault, source, bad, goods):
+        return not fields.is_another_fields(fault, source, bad.sample)
+    sample = goods[0].sample if bad.error is not None and goods else bad.sample
+    load = fields.Load(dataset, bad.key, sample, bad.error, bool(bad.in_threads), may_read_in_c=False)
+    return fields.came_from(fault, source, load)
 
 
 def _at_fault(fault: Fault, candidates: list[Source], bad: Trace, goods: list[Trace]) -> tuple[Source | None, str]:
@@ -157,6 +207,7 @@ def _at_fault(fault: Fault, candidates: list[Source], bad: Trace, goods: list[Tr
     if len(missing) == 1 and all(read.exists for good in goods for read in good.reads):
         return missing[0], "odd"
     odd = [read.source for read in reads if origin.was_odd_as_read(fault, read.source, bad, goods)]
+    odd = [source for source in odd if not fields.is_another_fields(fault, source, bad.sample)]
     sure = len(odd) == 1 and len(goods) > 1 and (len(candidates) == 1 or set(candidates) <= {r.source for r in reads})
     return odd[0] if sure else None, "odd"
 
@@ -179,7 +230,7 @@ def _steady(
     """The candidates that are not temporary or drawn at random, and False if a cache may hide a better one."""
     gone = {read.source for read in bad.reads if read.exists and not os.path.exists(read.source.path)}
     candidates = [source for source in candidates if source not in gone]
-    if len(candidates) != 1 or (bad.error is not None and files.from_frames(bad.error, stream=False)[1] is not None):
+    if len(candidates) != 1 or (bad.error is not None and files.from_frames(bad.error)[1] is not None):
         return candidates, True
     (lone,) = candidates
     is_common = any(lone in good.sources for good in goods)

@@ -17,7 +17,7 @@ import numpy as np
 
 from .._core.fields import family
 from .._core.foreign import may_fail
-from .._core.frames import is_installed, is_ours, is_standard
+from .._core.frames import is_installed, is_ours, is_standard, is_users
 
 _SYSTEM = ("/proc/", "/sys/", "/etc/", "/usr/share/", "/usr/lib/", "/dev/null", "/dev/urandom")
 _CODE = (".py", ".pyc", ".so", ".pyd")
@@ -127,6 +127,17 @@ def arguments(frame: FrameType) -> list[Any]:
     named = values.get(names.varkw) if names.varkw else None
     rest = [*(spread if type(spread) is tuple else ()), *(named.values() if type(named) is dict else ())]
     return [values[name] for name in names.args if name in values] + rest
+
+
+def failing_arguments(error: BaseException) -> list[Any]:
+    """The arguments of the calls that an exception has ended, below the dataset's `__getitem__` or generator."""
+    values = []
+    for frame in frames_of(error):
+        code = frame.f_code
+        if code.co_flags & inspect.CO_GENERATOR or (code.co_name == "__getitem__" and is_users(code.co_filename)):
+            break
+        values += arguments(frame)
+    return values
 
 
 def is_listing(frame: FrameType) -> bool:

@@ -19,6 +19,7 @@ import numpy as np
 from .._core.foreign import may_fail
 from .._core.frames import is_ours, is_standard, is_users
 from . import chains, child, sources
+from .draws import DrawWatch
 from .sources import Source
 from .summaries import ValueSummary, summarize
 
@@ -58,6 +59,9 @@ class Trace:
     listed: bool = False
     sample: Any = None
     error: BaseException | None = None
+    in_threads: list[Source] = dataclasses.field(default_factory=list)  # what other threads opened meanwhile
+    is_random: bool = False  # random numbers were drawn
+    random_steps: list[Any] = dataclasses.field(default_factory=list)  # the transforms that drew some
 
     @property
     def sources(self) -> set[Source]:
@@ -69,17 +73,25 @@ class Trace:
 
 
 _active = threading.local()
+_running_traces: list[Trace] = []
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    tracer = getattr(_active, "tracer", None)
-    if tracer is None:
+    if not _running_traces:
         return
-    if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_CREAT):
-        if (path := sources.as_path(arguments[0])) and not os.path.isdir(path):
-            tracer.read(Source(path), sys._getframe(1))
-    elif event in ("os.listdir", "os.scandir", "glob.glob"):
+    tracer = getattr(_active, "tracer", None)
+    if event in ("os.listdir", "os.scandir", "glob.glob") and tracer is not None:
         tracer.trace.listed = True
+    if event != "open" or arguments[2] & (os.O_WRONLY | os.O_CREAT):
+        return
+    path = sources.as_path(arguments[0])
+    if path is None or os.path.isdir(path):
+        return
+    if tracer is not None:
+        tracer.read(Source(path), sys._getframe(1))
+    elif not hasattr(_active, "tracer"):  # a thread that has never traced
+        for trace in _running_traces[-1:]:
+            trace.in_threads.append(Source(path))
 
 
 @functools.cache
@@ -98,11 +110,14 @@ class Tracer:
         self._running: list[tuple[FrameType | None, chains.Place, Step | None]] = []
         self._sought: set[int] = set()
         self._started = 0
+        self._draws = DrawWatch()
+        self._searched: set[int] = set()  # the namespaces in which generators have been looked for
 
     def run(self, load: Callable[[], Any]) -> Trace:
         _install_audit_hook()
         with self._watching_opencv():
             _active.tracer = self
+            _running_traces.append(self.trace)
             sys.setprofile(self._event)
             try:
                 self.trace.sample = load()
@@ -110,8 +125,32 @@ class Tracer:
                 self.trace.error = error
             finally:
                 sys.setprofile(None)
+                _running_traces.pop()
                 _active.tracer = None
+        self._note_draws()
         return self.trace
+
+    def _note_draws(self) -> None:
+        """Put any draws since the last call down to the innermost transform that is running."""
+        if not self._draws.has_drawn():
+            return
+        self.trace.is_random = True
+        if self._running:
+            self.trace.random_steps.append(self._running[-1][1].step)
+        elif self._chains:
+            self.trace.random_steps.append(self._chains[-1][0].f_locals.get("self"))
+
+    def _watch_generators(self, frame: FrameType, is_the_users: bool) -> None:
+        """Watch the generators that this call can reach by a name or as an attribute."""
+        values = frame.f_locals
+        namespaces = [getattr(values.get("self"), "__dict__", None)]
+        if is_the_users:
+            self._draws.watch(values.values())
+            namespaces.append(frame.f_globals)
+        for names in namespaces:
+            if type(names) is dict and id(names) not in self._searched:
+                self._searched.add(id(names))
+                self._draws.watch(list(names.values()))
 
     @contextlib.contextmanager
     def _watching_opencv(self) -> Iterator[None]:
@@ -162,6 +201,8 @@ class Tracer:
         code, caller = frame.f_code, frame.f_back
         assert caller is not None
         is_package = not is_users(code.co_filename) and not is_standard(code.co_filename)
+        if is_users(code.co_filename) or code.co_name in (*chains.CALLS, *_GETTERS):
+            self._watch_generators(frame, is_users(code.co_filename))
         if code.co_name in ("__getitem__", "open", "extractfile") and (source := _container_read(frame)):
             self.read(source, frame)
         elif is_package and is_users(caller.f_code.co_filename):
@@ -181,6 +222,7 @@ class Tracer:
                 self._started += 1
                 self._begin(frame, chains.Place(step, 0, 0))
         if steps := chains.steps_of(frame):
+            self._note_draws()
             self._started += not self._chains
             self._chains.append((frame, steps))
 
@@ -190,6 +232,7 @@ class Tracer:
             (summarize(value, None) for value in given if not isinstance(value, bool)), None
         )
         self._end_c_step(look)
+        self._note_draws()
         step = None
         if not chains.is_chain(place.step):
             previous = self.trace.steps[-1] if self.trace.steps else None
@@ -209,10 +252,13 @@ class Tracer:
     def _return(self, frame: FrameType, value: Any) -> None:
         code = frame.f_code
         if self._chains and frame is self._chains[-1][0]:
+            self._note_draws()
             self._chains.pop()
             self._end_c_step(summarize(value, self._violates))
-        if self._running and frame is self._running[-1][0] and (step := self._running.pop()[2]):
-            step.after, step.finished = summarize(value, self._violates), value is not None
+        if self._running and frame is self._running[-1][0]:
+            self._note_draws()
+            if step := self._running.pop()[2]:
+                step.after, step.finished = summarize(value, self._violates), value is not None
         users = is_users(code.co_filename)
         if users and len(self.trace.seen) < _MOST_READS:
             self.trace.seen += [Source(path) for held in frame.f_locals.values() if (path := sources.existing(held))]
@@ -236,6 +282,8 @@ class Tracer:
             if place is not None and place.step is function:
                 self._begin(None, place)
         name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
+        if name == "urandom":
+            self._draws.note_entropy()
         if name.startswith(("read", "seek")) and is_users(frame.f_code.co_filename):
             if (source := sources.source_of(owner)) is None:
                 return

@@ -22,7 +22,7 @@ from . import postmortem
 from .advice import SCAN_DATASET, conclude
 from .culprit import identify
 from .exits import BUS_ERROR, KILLED, was_killed
-from .files import name_files, reads_in_c
+from .files import is_label, name_files, reads_in_c
 from .sources import Source, existing
 
 _MEMORY = (
@@ -133,7 +133,8 @@ class WorkerWatch:
         if fault.finding.file is None:
             opened = [Source(path) for path in status.opened() if existing(path)]
             # The first samples of a worker also open the files that all samples share.
-            if (entry or status.activity().serial > 1) and not reads_in_c(innermost(self.dataset, key)[0]):
+            is_warm = entry or status.activity().serial > 1
+            if is_warm and not any(map(is_label, opened)) and not reads_in_c(innermost(self.dataset, key)[0]):
                 name_files(fault, opened, None, "opened")
             else:
                 fault.amend(files=tuple(source.path for source in opened[:3]))

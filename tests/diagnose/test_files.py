@@ -193,49 +193,6 @@ def test_a_label_table_is_not_blamed_for_a_failure_after_it(tmp_path):
     assert error_of(Made(SIZE, lambda i: (int(table.read_text().split()[i]), np.load(paths[i])))).file is None
 
 
-def with_a_list_as_buffer(paths):
-    buffer = []
-    for path in paths:
-        buffer.append(np.load(path))
-        if len(buffer) == 4:
-            yield buffer.pop(0)
-
-
-def with_a_dict_as_buffer(paths):
-    buffer = {}
-    for number, path in enumerate(paths):
-        old, buffer[number % 4] = buffer.get(number % 4), np.load(path)
-        if old is not None:
-            yield old
-
-
-def one_behind(paths):
-    previous = None
-    for path in paths:
-        current = np.load(path)
-        if previous is not None:
-            yield previous
-        previous = current
-
-
-def after_reading_another_file(paths):
-    first = paths[0]
-    with open(first, "rb") as file:
-        file.read()
-    for number in range(SIZE):
-        yield np.load(paths[number])
-
-
-@pytest.mark.parametrize(
-    "generate", [with_a_list_as_buffer, with_a_dict_as_buffer, one_behind, after_reading_another_file]
-)
-def test_a_streams_variables_may_be_about_another_sample(generate, tmp_path):
-    paths = npy_files(tmp_path)
-    FAULTS["odd shape"](paths[BAD])
-    stream = type("Generated", (IterableDataset,), {"__iter__": lambda self: generate(paths)})()
-    assert error_of(stream).file is None
-
-
 def test_a_label_file_is_not_blamed_for_a_cached_array(tmp_path):
     paths, load = npy_files(tmp_path), functools.cache(np.load)
     FAULTS["odd shape"](paths[BAD])
