@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from . import compat
+from . import compat, old_compiler
 from .hooks import Hooks
 from .where import frames, is_running
 
@@ -41,7 +41,7 @@ class Watcher:
         self._run = run
         self._outer: Any = None  # the checkpoint that the whole call is inside
         self._frame: FrameType | None = frame
-        self._mode = _mode_class(compat.compiler_is_loaded())(self._watch)
+        self._mode = _new_mode(self._watch)
 
     def call_is_running(self) -> bool:
         return self._frame is not None and is_running(self._frame)
@@ -105,7 +105,7 @@ class _Recomputation:
         return checkpoint.recompute_fn
 
     def __call__(self, *arguments: Any) -> Any:
-        mode = _mode_class(compat.compiler_is_loaded())(_run_plainly)
+        mode = _new_mode(_run_plainly)
         calls = collections.Counter(module for each in self.calls if (module := each()) is not None)
         hooks = [_UnderAMode(module, mode, number) for module, number in calls.items() if not self.is_whole]
         if self.is_whole:
@@ -130,6 +130,12 @@ class _UnderAMode(Hooks):
 
     def after(self, module: nn.Module, arguments: Any, result: Any) -> None:
         compat.pop_mode(self._mode)
+
+
+def _new_mode(run: Callable[[Any, Any, Any], Any]) -> Any:
+    mode_class = _mode_class(compat.compiler_is_loaded())
+    old_compiler.make_way_for(mode_class)
+    return mode_class(run)
 
 
 @functools.cache
