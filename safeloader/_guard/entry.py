@@ -156,7 +156,7 @@ class Entry(Hooks):
             reporter.boundary.caught(_STEPS, fault)
         if self._pipeline is not None and (step := _thread.step) is not None:
             try:
-                self._pipeline.see(step, module)
+                self._pipeline.see(step, module, tensors)
             except Exception as fault:
                 reporter.boundary.caught("the checks between splits, epochs and ranks", fault)
         if may_track and (found := self._schedule.evidence(module, values, tensors)) is not None:

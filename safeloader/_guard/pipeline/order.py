@@ -16,6 +16,7 @@ from ..._core.findings import Finding
 from ..._core.history import Batch, EpochFacts
 from ..._core.sketch import INDICES, Sketch
 from ..step.record import Step
+from ..weights import modules_of
 
 _SHORTEST_RUN, _LEAST_SAMPLES = 8, 48
 _CLASSES_OF_A_STREAM = 5
@@ -118,5 +119,7 @@ def _may_be_labels(sketch: Sketch, size: int) -> bool:
 def _carries_a_state(step: Step) -> bool:
     """A recurrent model that reads measurements needs them in their order, whatever the labels do."""
     root = step.reporter.root()
-    is_recurrent = root is not None and any(isinstance(each, (nn.RNNBase, nn.RNNCellBase)) for each in root.modules())
+    if root is None:
+        return False
+    is_recurrent = any(isinstance(each, (nn.RNNBase, nn.RNNCellBase)) for each in modules_of(root))
     return is_recurrent and any(sketch.dtype.is_floating_point for sketch in step.sketches)

@@ -22,11 +22,13 @@ from ..._core.log import is_distributed
 from ..._core.randomness import random_state_kept
 from .. import compat
 from ..step.record import Step
+from ..weights import has_buffers
 from ..where import frames
-from .members import parts_of
+from .members import content_of, parts_of
 
 _MOST_EPOCHS = 64  # with a note: the store keeps each one
 _MOST_LOOKS = 16
+_WRAPPERS_MODULES = ("torch.nn.parallel", "torch.distributed")
 _epochs: collections.Counter[Any] = collections.Counter()
 
 
@@ -34,8 +36,16 @@ def wrapper_of(step: Step) -> Any:
     """The data-parallel wrapper that the call is in. Ranks that split one model must read the same samples."""
     if not is_distributed() or dist.get_world_size() < 2:
         return None
-    callers = (frame.f_locals.get("self") for frame in frames() if frame.f_code.co_name == "forward")
-    return next((each for each in (step.module(), *callers) if compat.data_parallel_group(each) is not None), None)
+    if compat.data_parallel_group(step.module()) is not None:
+        return step.module()
+    for frame in frames():
+        # Only torch's own frames are read. A wrapper's subclass goes through one too.
+        is_torchs = frame.f_globals.get("__name__", "").startswith(_WRAPPERS_MODULES)
+        if is_torchs and frame.f_code.co_name == "forward":
+            caller = frame.f_locals.get("self")
+            if compat.data_parallel_group(caller) is not None:
+                return caller
+    return None
 
 
 class Peers:
@@ -51,7 +61,7 @@ class Peers:
         self._looks = _MOST_LOOKS if _epochs[group] <= _MOST_EPOCHS and self._peer != self._own else 0
         self._theirs: dict[str, Any] | None = None
         # The wrapper's own forward exchanges buffers, and would hang before a guard inside it is called.
-        self._early = step.module() is not wrapper and next(wrapper.buffers(), None) is not None
+        self._early = step.module() is not wrapper and has_buffers(wrapper)
         self._calls = 0
         is_a_stream = isinstance(facts.dataset(), IterableDataset)
         if self._looks:
@@ -106,13 +116,14 @@ def _prints(facts: EpochFacts, batch: Batch, step: Step) -> list[str]:
     values = [each.cpu().double() for each in kept]
     is_telling = any(each.dim() > 1 and len(each.unique()) >= 8 for each in values) and len(kept) == len(batch.fields)
     prints = [[each.flatten().tolist() for each in values]] if is_telling else []
-    parts = parts_of(facts.dataset(), batch.samples.keys)
+    parts = list(parts_of(facts.dataset(), batch.samples.keys))
     files: list[Any] = batch.samples.notes.files or []
     # Each machine may keep its own shard under the same names.
     if files and all(files):
         prints.append(
             [[os.path.abspath(each[0]), os.path.getsize(each[0])] for each in files if os.path.isfile(each[0])]
         )
-    if parts and all(part.is_portable for part in parts):
-        prints.append([[part.base, part.inner.tolist()] for part in parts])
+    contents = [content_of(part.dataset) for part in parts]
+    if contents and all(contents):
+        prints.append([[content, part.rows().tolist()] for content, part in zip(contents, parts)])
     return [f"{zlib.crc32(text := repr(each).encode())}-{zlib.adler32(text)}" for each in prints if each]

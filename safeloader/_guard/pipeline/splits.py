@@ -1,73 +1,103 @@
-"""`split-overlap`, `class-mismatch` and `input-scale`: an evaluation against the training that came before it."""
+"""`split-overlap` and `class-mismatch`: an evaluation against the training that came before it."""
 
 from __future__ import annotations
 
-import collections
-import functools
 import os
-import types
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from ..._core.datasets import length, spread
 from ..._core.findings import Finding
 from ..._core.history import EpochFacts
-from ..._core.listing import is_a_folder
-from ..._core.sketch import Sketch
+from ..._core.listing import is_a_folder, listing_of
 from ..._core.text import brief, cut
-from .members import bases_of, identities, parts_of, reach
+from .members import Indices, Members, bases_of, draws_all, members_of, parts_of, reach
+from .scale import Inputs
 
-BATCHES_OF_INPUTS = 8
 _EXAMPLES = 5
-_SCALING = ("Normaliz", "ToTensor", "ToDtype", "ConvertImageDtype", "ScaleIntensity", "ToFloat")
+
+
+class Signature(NamedTuple):
+    """Equal for the epochs of one loader, until its dataset or sampler is given other indices."""
+
+    loader: Any
+    data: tuple[Any, ...]  # equal for other loaders too, if they have that dataset and those indices
+
+
+def signature_of(facts: EpochFacts) -> Signature:
+    dataset, sampler = facts.dataset(), facts.sampler()
+    held = [getattr(each, "__dict__", {}).get("indices") for each in (dataset, sampler)]
+    return Signature(facts.loader, (id(dataset), length(dataset), *((id(each), length(each)) for each in held)))
 
 
 class Split:
-    """What is known of the data behind one loader. It keeps no dataset alive."""
+    """What is known of the data behind one loader. It holds nothing of the dataset but numbers."""
 
-    def __init__(self, facts: EpochFacts) -> None:
-        dataset = facts.dataset()
-        self.signature = signature_of(facts)
-        self.parts = parts_of(dataset, reach(facts.sampler(), dataset))
+    members: Members | None
+    numberings: list[dict[Any, Any]]
+
+    def __init__(self, facts: EpochFacts, earlier: Iterable[Split]) -> None:
+        dataset, sampler = facts.dataset(), facts.sampler()
         bases = bases_of(dataset)
-        self.numberings = [numbering for base in bases if (numbering := _numbering(base))]
-        self.scaling = _scaling_steps(bases[0]) if len(bases) == 1 else None
-        self.inputs: collections.deque[Sketch] = collections.deque(maxlen=BATCHES_OF_INPUTS)
+        self.inputs = Inputs(bases)
+        self._dataset, self._data = facts.dataset, signature_of(facts).data
+        self._draws_all = draws_all(sampler, dataset)
+
+        # Some programs make a new loader for each epoch, or for each step.
+        twin = next((split for split in earlier if self._has_the_samples_of(split)), None)
+        if twin is not None:
+            self.members, self.numberings = twin.members, twin.numberings
+            return
+        self.members = members_of(dataset, reach(sampler, dataset))
+        self.numberings = list(filter(None, map(_numbering, bases)))
+
+    def _has_the_samples_of(self, other: Split) -> bool:
+        is_same_dataset = self._data == other._data and self._dataset() is other._dataset()
+        return is_same_dataset and self._draws_all and other._draws_all
 
 
-def signature_of(facts: EpochFacts) -> tuple[Any, ...]:
-    """Equal for the epochs of one loader, until its dataset or sampler is given other indices."""
-    dataset, sampler = facts.dataset(), facts.sampler()
-    held = [getattr(each, "__dict__", {}).get("indices") for each in (dataset, sampler)]
-    return facts.loader, id(dataset), length(dataset), *((id(each), length(each)) for each in held)
-
-
-def overlap(evaluated: Split, trained: Sequence[Split], ever: Sequence[Split]) -> Finding | None:
-    """A split that lies wholly inside or around the training data is evaluated on purpose."""
-    if not evaluated.parts or not all(split.parts for split in ever):
+def overlap(evaluated: Split, facts: EpochFacts, trained: Sequence[Split], ever: Sequence[Split]) -> Finding | None:
+    """Compare an evaluation, whose epoch has these `facts`, with the latest training and with all of it."""
+    members = [split.members for split in (evaluated, *ever)]
+    if evaluated.members is None or evaluated.members.reuses_files or any(each is None for each in members):
         return None
-    ours, theirs = identities(evaluated.parts), identities([part for split in trained for part in split.parts])
+    by_content = all(each.by_content is not None for each in members if each is not None)
+    ours, theirs = _identities([evaluated], by_content), _identities(trained, by_content)
     shared = np.isin(ours, theirs)
-    if not shared.any() or np.isin(theirs, ours).all():
+    if not shared.any():
         return None
-    if np.isin(ours, identities([part for split in ever for part in split.parts])).all():
+    # A split that lies wholly around or inside the training data is evaluated on purpose.
+    if np.isin(theirs, ours).all() or np.isin(ours, _identities(ever, by_content)).all():
         return None
-    if any(part.listing is not None for part in evaluated.parts) and 2 * len(np.unique(ours)) < len(ours):
-        return None  # many samples are cut from each file
-    places = ((part, number) for part in evaluated.parts for number in range(len(part.inner)))
-    examples = [
-        f"{part.outer[number]}" + (f" ({cut(part.listing.path(part.inner[number]), 80)})" if part.listing else "")
-        for _, (part, number) in zip(range(_EXAMPLES), (place for place, is_shared in zip(places, shared) if is_shared))
-    ]
     return Finding(
         "split-overlap",
         f"the splits overlap: {shared.sum():,} of the {len(ours):,} evaluation samples are trained on",
-        details=(f"among them are the evaluation's samples {', '.join(examples)}",),
+        details=(f"among them are the evaluation's samples {', '.join(_examples(facts, shared))}",),
         help=("cut both splits from one order, as random_split does; scan(train, against=validation) lists all",),
     )
+
+
+def _identities(splits: Sequence[Split], by_content: bool) -> Indices:
+    distinct = {id(split.members): split.members for split in splits if split.members is not None}
+    arrays: list[Any] = [members.by_content if by_content else members.by_object for members in distinct.values()]
+    return np.concatenate([np.empty(0, np.int64), *arrays])
+
+
+def _examples(facts: EpochFacts, is_shared: Indices) -> list[str]:
+    """Return the index, and any file, of the first few shared samples."""
+    dataset = facts.dataset()
+    examples: list[str] = []
+    start = 0
+    for part in parts_of(dataset, reach(facts.sampler(), dataset)):
+        places = np.flatnonzero(is_shared[start : start + len(part.inner)])[: _EXAMPLES - len(examples)]
+        start += len(part.inner)
+        listing = listing_of(part.dataset) if len(places) else None
+        for place in places:
+            file = "" if listing is None else f" ({cut(listing.path(part.inner[place]), 80)})"
+            examples.append(f"{part.outer[place]}{file}")
+    return examples
 
 
 def _numbering(dataset: Any) -> dict[Any, Any] | None:
@@ -104,85 +134,3 @@ def class_mismatch(evaluated: Split, ever: Sequence[Split]) -> Finding | None:
                     help=("each dataset numbers its own classes: make the labels of both from one class_to_idx",),
                 )
     return None
-
-
-def _scaling_steps(dataset: Any) -> dict[str, str] | None:
-    """The transforms that change the scale: the text of each, by its name. None if there is no chain to look into."""
-    chain = getattr(dataset, "__dict__", {}).get("transform")
-    if not isinstance(getattr(chain, "__dict__", {}).get("transforms"), (list, tuple)):
-        return None
-    steps, found = [chain], {}
-    for step in steps:
-        inner = getattr(step, "__dict__", {}).get("transforms")
-        steps += inner if isinstance(inner, (list, tuple)) and len(steps) < 256 else ()
-        if "Lambda" in (name := type(step).__name__) or isinstance(step, (types.FunctionType, functools.partial)):
-            return None  # it may scale
-        if any(word in name for word in _SCALING):
-            found[name] = ascii([vars(step).get(key) for key in ("mean", "std", "scale")])
-    return found
-
-
-class Scale(NamedTuple):
-    mean: float
-    spread: float
-    low: float
-    high: float
-    negative: float  # the share that is well below 0
-
-    def __str__(self) -> str:
-        return f"mean {self.mean:.3g} and spread {self.spread:.3g}"
-
-
-def _scale_of(split: Split) -> Scale | None:
-    values = torch.cat(
-        [each.values.flatten().cpu().double() for each in split.inputs if each.values is not None] or [torch.empty(0)]
-    )
-    values = values[values.isfinite()]
-    if len(values) < 64 or not values.std():
-        return None
-    # A few wild values are a sample's fault, and no matter of scale.
-    low, high = values.quantile(torch.tensor([0.005, 0.995], dtype=torch.float64, device="cpu")).tolist()
-    values = values.clamp(low, high)
-    return Scale(values.mean().item(), values.std().item(), low, high, (values < -0.3).double().mean().item())
-
-
-def _plainly_differ(one: Scale, other: Scale, steps_differ: bool) -> bool:
-    """Augmentation and noise can widen the spread severalfold, and a new domain can move the mean."""
-    narrow, wide = sorted((one, other), key=lambda scale: scale.spread)
-    sizes = sorted(np.hypot(scale.mean, scale.spread) for scale in (one, other))
-    is_unit = narrow.low >= 0 and narrow.high <= 1
-    is_centred = wide.negative > 0.1 and wide.mean < narrow.mean - 0.2
-    is_standard = abs(one.mean) < 0.3 and 0.7 < one.spread < 1.4
-    if steps_differ:
-        return wide.spread > 1.7 * narrow.spread or abs(one.mean - other.mean) > wide.spread
-    return bool(sizes[1] > 20 * sizes[0] or (is_unit and is_centred) or (is_standard and sizes[1] > 10 * sizes[0]))
-
-
-def input_scale(evaluated: Split, ever: Sequence[Split]) -> Finding | None:
-    if not evaluated.inputs or (ours := _scale_of(evaluated)) is None:
-        return None
-    rank = len(evaluated.inputs[0].shape)
-    pairs = [(split, _scale_of(split)) for split in ever if split.inputs and len(split.inputs[0].shape) == rank]
-    causes = [_cause(split.scaling, evaluated.scaling) for split, _ in pairs]
-    if not pairs or not all(
-        scale and _plainly_differ(scale, ours, bool(cause)) for (_, scale), cause in zip(pairs, causes)
-    ):
-        return None
-    return Finding(
-        "input-scale",
-        f"the model's inputs have {ours} in evaluation, but had {pairs[-1][1]} in training",
-        origin=causes[-1],
-        help=("scale both alike, in the transforms and in the loop",),
-    )
-
-
-def _cause(trained: dict[str, str] | None, evaluated: dict[str, str] | None) -> str | None:
-    if trained is None or evaluated is None:
-        return None
-    # ToTensor and ToDtype do one job, so only a side that has neither lacks it.
-    for side, has, lacks in (("evaluation", trained, evaluated), ("training", evaluated, trained)):
-        for name in sorted(has, key=lambda name: "Normaliz" not in name):
-            if not any(("Normaliz" in name) == ("Normaliz" in other) for other in lacks):
-                return f"the {side} transforms lack {name}"
-    differing = [name for name in trained if evaluated.get(name, trained[name]) != trained[name]]
-    return f"{differing[0]} has other settings in evaluation" if differing else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from ..._core.history import Batch, EpochFacts
 from .. import compat
 from ..reporter import Reporter
 from ..step.record import Step
-from . import ranks, splits
+from ..weights import weights_of
+from . import ranks, scale, splits
 from .order import Progress, SameOrder, SortedLabels
 from .splits import Split
 
@@ -30,13 +31,14 @@ class _Epoch(Progress):
     labels: SortedLabels | None = None
     peers: ranks.Peers | None = None
     version = -1  # of the weight, when it began
+    batches = 0
 
-    def add(self, step: Step, batch: Batch, is_alone: bool = True) -> None:
+    def add(self, batch: Batch, first_input: torch.Tensor | None) -> None:
+        """Count a batch, and keep some values of the input that the model was given for it."""
         self.seen += batch.size or 1
-        if is_alone and self.split is not None and step.sketches:
-            first = step.sketches[0]
-            if first.dtype.is_floating_point and first.values is not None and batch.size in first.shape[:2]:
-                self.split.inputs.append(first)
+        self.batches += 1
+        if self.split is not None and first_input is not None:
+            self.split.inputs.add(first_input, batch)
 
 
 class PipelineWatch:
@@ -60,33 +62,45 @@ class PipelineWatch:
         self._has_evaluated = False
         self._training: dict[EpochFacts, _Epoch] = {}
         self._evaluation: _Epoch | None = None
+        self._unjudged: tuple[_Epoch, Batch] | None = None  # an evaluation whose values are still on their way
         self._order = SameOrder()
         self._compared: _Epoch | None = None  # with the other ranks
 
-    def see(self, step: Step, module: nn.Module) -> None:
+    def see(self, step: Step, module: nn.Module, tensors: Sequence[torch.Tensor]) -> None:
+        """Take note of an outermost call, whose inputs are `tensors`."""
+        if self._unjudged is not None:
+            self._judge_the_scale(*self._unjudged)
         trains = is_grad_enabled()
-        if (weight := self._weight()) is None:
-            weight = self._choose_a_weight(step)
-        if weight is not None and (version := compat.version(weight)) != self._version:
-            self._note_change(version, trains)
-        self._may_step |= trains
+        self._follow_the_weight(step, trains)
         if step.yielded == self._serial or (trains and not module.training):
             return
         serial, self._serial = self._serial, step.yielded
         if step.yielded == serial + 1 and step.newest is not None:
-            self._train(step, step.newest, True) if trains else self._evaluate(step, step.newest)
-            return
-        # Other models may have run whole epochs since this one was last called.
-        batches = [each for each in history.since(serial) if _is_current(each)]
+            batches, is_alone = [step.newest], True
+        else:  # other models may have run whole epochs since this one was last called
+            batches = [each for each in history.since(serial) if _is_current(each)]
+            is_alone = len(set(map(_facts, batches))) == 1
+        first_input = tensors[0] if tensors and is_alone else None
         if trains:
             for batch in batches:
-                self._train(step, batch, is_alone=_facts(batch) is _facts(batches[0]) is _facts(batches[-1]))
-        elif len(set(map(_facts, batches))) == 1:
-            self._evaluate(step, batches[0])
+                self._train(step, batch, is_alone, first_input)
+        elif is_alone:
+            self._evaluate(batches[0], first_input)
+
+    def _follow_the_weight(self, step: Step, trains: bool) -> None:
+        weight = self._weight()
+        if weight is None:
+            weight = self._choose_a_weight(step)
+        if weight is not None:
+            version = compat.version(weight)
+            if version != self._version:
+                self._note_change(version, trains)
+        self._may_step |= trains
 
     def _choose_a_weight(self, step: Step) -> torch.Tensor | None:
-        """The last one, since fine-tuning freezes the first."""
-        weights = list(module.parameters()) if (module := step.module()) is not None else []
+        """Return the last one, since fine-tuning freezes the first."""
+        module = step.module()
+        weights = [] if module is None else list(weights_of(module))
         if not weights or nn.parameter.is_lazy(weights[-1]):
             return None
         if self._weight is not history.NOTHING:  # the head has been replaced
@@ -103,10 +117,11 @@ class PipelineWatch:
         elif trains and not is_first and not self._usual_change:
             self._usual_change = change
 
-    def _train(self, step: Step, batch: Batch, is_alone: bool) -> None:
+    def _train(self, step: Step, batch: Batch, is_alone: bool, first_input: torch.Tensor | None) -> None:
         assert batch.samples is not None
         epoch = self._training.get(batch.samples.of_epoch) or self._begin_training(step, batch, is_alone)
-        epoch.add(step, batch, is_alone)
+        is_sampled = epoch.batches < scale.KEPT_BATCHES or epoch.batches.bit_count() == 1
+        epoch.add(batch, first_input if is_sampled else None)
         if epoch.labels is not None and epoch.labels.is_open:
             finding = epoch.labels.see(batch)
             if finding is not None and self._has_learnt_since(epoch.version):
@@ -119,9 +134,11 @@ class PipelineWatch:
         return self._version != version or ((weight := self._weight()) is not None and weight.grad is not None)
 
     def _begin_training(self, step: Step, batch: Batch, is_alone: bool) -> _Epoch:
-        epoch = _Epoch(facts := _facts(batch))
-        is_new = (signature := splits.signature_of(facts)) not in self._ever
-        epoch.split = self._ever[signature] = Split(facts) if is_new else self._ever.pop(signature)
+        facts = _facts(batch)
+        epoch, signature = _Epoch(facts), splits.signature_of(facts)
+        is_new = signature not in self._ever
+        epoch.split = Split(facts, self._ever.values()) if is_new else self._ever.pop(signature)
+        self._ever[signature] = epoch.split
         if self._has_evaluated:
             self._latest, self._has_evaluated = {}, False
         self._latest[signature], self._training[facts] = epoch.split, epoch
@@ -140,32 +157,44 @@ class PipelineWatch:
     def _trained_on(self) -> list[Split]:
         return list(self._ever.values()) or self._reloaded
 
-    def _evaluate(self, step: Step, batch: Batch) -> None:
-        assert batch.samples is not None
-        if (epoch := self._evaluation) is None or epoch.facts is not batch.samples.of_epoch:
-            epoch = self._evaluation = _Epoch(batch.samples.of_epoch)
+    def _evaluate(self, batch: Batch, first_input: torch.Tensor | None) -> None:
+        epoch, facts = self._evaluation, _facts(batch)
+        if epoch is None or epoch.facts is not facts:
+            epoch = self._evaluation = _Epoch(facts)
             epoch.split = self._begin_evaluation(batch)
-        if epoch.split is None or epoch.facts in self._training:
-            return
-        epoch.add(step, batch)
+        if epoch.split is not None and facts not in self._training:
+            epoch.add(batch, first_input)
+            self._judge_the_scale(epoch, batch)
+
+    def _judge_the_scale(self, epoch: _Epoch, batch: Batch) -> None:
+        """Compare the inputs of an evaluation, up to this batch, with those of the training. It never waits."""
+        assert batch.samples is not None and epoch.split is not None
+        self._unjudged = None
+        inputs = epoch.split.inputs
         is_last = epoch.is_over(batch.size or 1)
-        if len(epoch.split.inputs) >= _LEAST_BATCHES or is_last:
-            # Unshuffled data may begin with a quiet class. So where no transform explains it, all of it must differ.
-            finding = splits.input_scale(epoch.split, self._trained_on())
-            if not finding or finding.origin or is_last or not epoch.total or batch.samples.number >= _MOST_BATCHES:
-                epoch.split = None
-                self._say([finding], batch)
+        needed = min(_LEAST_BATCHES, len(inputs.given)) if is_last else _LEAST_BATCHES
+        if len(inputs.given.arrived()) < needed:
+            if len(inputs.given) >= needed:
+                self._unjudged = epoch, batch
+            return
+        finding = scale.input_scale(inputs, (split.inputs for split in self._trained_on()))
+        # Unshuffled data may begin with a quiet class. So where no transform explains it, all of it must differ.
+        has_seen_enough = is_last or not epoch.total or batch.samples.number >= _MOST_BATCHES
+        if finding is None or finding.origin or has_seen_enough:
+            epoch.split = None
+            self._say([finding], batch)
 
     def _begin_evaluation(self, batch: Batch) -> Split | None:
-        signature, ever = splits.signature_of(facts := _facts(batch)), self._trained_on()
+        facts = _facts(batch)
+        signature, ever = splits.signature_of(facts), self._trained_on()
         is_held_out = bool(ever) and signature not in self._ever
         self._has_evaluated |= is_held_out
-        if not is_held_out or not _is_new((signature, *self._latest), self._judged):
+        if not is_held_out or not _add_if_absent((signature, hash(tuple(self._latest))), self._judged):
             return None
-        split = Split(facts)
+        split = Split(facts, ())
         # What was scored before it joined the training is a pool, as in pseudo-labelling, and no held-out split.
-        if self._latest and _is_new(signature[1:], self._scored):
-            self._say([splits.overlap(split, list(self._latest.values()), ever)], batch)
+        if self._latest and _add_if_absent(signature.data, self._scored):
+            self._say([splits.overlap(split, facts, list(self._latest.values()), ever)], batch)
         self._say([splits.class_mismatch(split, ever)], batch)
         return split
 
@@ -186,11 +215,13 @@ def _is_current(batch: Batch) -> bool:
     newest = history.newest()
     if newest is not None and newest.samples is not None and _facts(batch) is _facts(newest):
         return True
-    return any(loader.facts.epoch is _facts(batch) for loader in tuple(history.live.values()))
+    assert batch.samples is not None
+    loader = batch.samples.loader
+    return loader.epoch is _facts(batch) and loader.is_live()
 
 
-def _is_new(key: Any, known: set[Any]) -> bool:
-    """From now on it is not."""
+def _add_if_absent(key: Any, known: set[Any]) -> bool:
+    """Add `key` to `known`. Return True if it was not there."""
     if key in known:
         return False
     if len(known) > _MOST_KNOWN:

@@ -1,6 +1,9 @@
 """Each silent fault, beside the right programs that resemble it."""
 
 import copy
+import gc
+import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -142,6 +145,108 @@ def test_the_transform_that_one_side_lacks_is_named(side, folder):
 def test_a_loop_that_changes_only_the_training_inputs(change, wrong):
     assert Run().train(images(), change).evaluate(images()).checks == ["input-scale"] * wrong
     assert Run().train(images(), change).evaluate(images(), change).checks == []
+
+
+def standardised(x):
+    return (x - 0.5) / 0.25
+
+
+def standardised_in_place(x):
+    return x.sub_(0.5).div_(0.25)
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_scaling_in_place_counts(context):
+    def checks(in_training, in_evaluation):
+        run = Run().train(images(), in_training)
+        with context():
+            return run.evaluate(images(), in_evaluation).checks
+
+    assert checks(standardised, standardised_in_place) == checks(standardised_in_place, standardised) == []
+    assert checks(standardised_in_place, torch.clone) == checks(torch.clone, standardised_in_place) == ["input-scale"]
+
+
+def test_an_input_that_needs_gradients_counts():
+    assert Run().train(images(), lambda x: (255 * x).requires_grad_()).evaluate(images()).checks == ["input-scale"]
+
+
+def test_a_loop_that_makes_up_for_a_transform(folder):
+    normalise = pytest.importorskip("torchvision").transforms.Normalize(0.5, 0.25)
+
+    def findings(in_training, in_evaluation):
+        run = Run().train(folder("train", "abcd", normalise), in_training)
+        return run.evaluate(folder("val"), in_evaluation).handle.findings
+
+    assert findings(torch.clone, standardised_in_place) == []
+    assert findings(lambda x: x + 2 * torch.randn_like(x), standardised) == []
+    assert [each.origin for each in findings(torch.clone, lambda x: 255 * x)] == [None]
+    assert [each.origin for each in findings(lambda x: 2 * x, lambda x: 2 * x)] == [
+        "the evaluation transforms lack Normalize"
+    ]
+
+
+def test_columns_of_many_sizes_in_batches_of_two_sizes():
+    def table():
+        return TensorDataset(torch.randn(256, 100) * torch.logspace(0, 4, 100))
+
+    run = Run(nn.Linear(100, 2)).train(SafeDataLoader(table(), 64, shuffle=True))
+    assert run.evaluate(table()).checks == []
+    assert run.evaluate(table(), lambda x: x / 100).checks == ["input-scale"]
+
+
+@pytest.mark.parametrize("size", [8, 96])
+def test_the_scale_on_a_device_is_judged_once_its_values_have_arrived(size, monkeypatch):
+    has_arrived = False
+    monkeypatch.setattr("safeloader._guard.compat.is_asynchronous", lambda tensor: True)
+    monkeypatch.setattr("safeloader._guard.compat.send_to_cpu", lambda tensor: (tensor.detach(), lambda: has_arrived))
+    run = Run().train(images()).evaluate(images(size=size), lambda x: 255 * x)
+    assert run.checks == []
+    has_arrived = True
+    assert run.train(images()).checks == ["input-scale"]
+
+
+def test_a_dataset_of_many_parts_takes_little_memory():
+    clips = [Made(64, lambda index: [torch.rand(3, 4, 4)]) for _ in range(1000)]
+    run = Run().train(images())
+    loader = SafeDataLoader(ConcatDataset(clips), 8, shuffle=True)
+    (x,) = next(batches := iter(loader))
+    tracemalloc.start()
+    try:
+        run.model(x)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 100 * len(loader.dataset)
+    assert run.evaluate(ConcatDataset([clips[7], Made(8, clips[0].make)])).checks == ["split-overlap"]
+    del batches
+
+
+def test_neither_a_dataset_nor_its_list_of_files_is_kept_alive(folder):
+    class Label(int):
+        def __del__(self):
+            freed.append(self)
+
+    freed = []
+    data = folder("all")
+    data.samples = data.imgs = [(path, Label(label)) for path, label in data.samples]
+    data.class_to_idx = {}
+    run, dataset = Run().train(part(data, 0, 20)), weakref.ref(data)
+    del data
+    gc.collect()
+    assert dataset() is None
+    assert len(freed) >= 28  # one label of each class may stand for its folder
+    assert run.evaluate(part(folder("all"), 16, 32)).checks == ["split-overlap"]
+
+
+def test_a_dataset_at_the_address_of_a_dead_one_is_another():
+    data = Made(96, lambda index: [torch.rand(3, 4, 4)])
+    run = Run().train(part(data, 0, 64))
+    for _ in range(20):
+        del data
+        gc.collect(0)
+        data = Made(96, lambda index: [torch.rand(3, 4, 4)])
+        run.evaluate(part(data, 56, 96))
+    assert run.checks == []
 
 
 @pytest.mark.parametrize("told", [False, True])
