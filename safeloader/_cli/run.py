@@ -5,8 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
-import gc
-import itertools
 import json
 import os
 import pathlib
@@ -14,13 +12,17 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 from torch.utils.data import get_worker_info
 
+from .._core.boundary import Boundary
+from .._core.errors import warn
 from .._core.text import count
 from .._guard.api import guard
+from .._guard.weights import children_of, has_weights, modules_of
 from .._loader.api import CheckedLoader, add_checks
 from .._loader.collate import CheckedCollate
 from .._loader.options import NAMES, read_options, start_log
@@ -28,10 +30,11 @@ from .scan import read_schema
 
 _COUNTER = "_SAFELOADER_RUN_COUNTER"
 _OPTIONS = "_SAFELOADER_RUN_OPTIONS"
+_GUARD = "_SAFELOADER_RUN_GUARD"  # `sitecustomize` reads it
 _LOADER, _MODEL = b".", b"m"
-_FORWARDED = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
-_EVERY_EPOCH = 32
-_epochs = itertools.count(1)
+_FROM_A_TERMINAL = ("SIGINT", "SIGQUIT")
+_FORWARDED = (*_FROM_A_TERMINAL, "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_boundary = Boundary()
 
 
 def cover(loader: Any) -> None:
@@ -49,24 +52,33 @@ def cover(loader: Any) -> None:
     loader._safe_state.counted = True
 
 
-def guard_models() -> None:
-    """In the script's processes, whenever a loader begins an epoch. By then a model has been built and wrapped."""
-    # A search takes a tenth of a second, and some scripts begin an epoch at every step.
-    number = next(_epochs)
-    if _asked().get("guard") and get_worker_info() is None and (number <= _EVERY_EPOCH or number.bit_count() == 1):
-        for module in _unguarded_roots():
+def guard_models(modules: Sequence[nn.Module]) -> None:
+    """Guard the models and losses among all of a script's modules.
+
+    This is called when a loader begins an epoch. By then a model has been built and wrapped.
+    """
+    if get_worker_info() is not None:
+        return
+    with _boundary.around("the search for the script's models"):
+        for module in _unguarded_roots(modules):
             guard(module)
             _count(_MODEL)
+    for finding in _boundary.take():
+        warn(finding)
 
 
-def _unguarded_roots() -> list[nn.Module]:
+def _unguarded_roots(modules: Sequence[nn.Module]) -> list[nn.Module]:
     from .._guard.reporter import guards
 
-    modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and "_modules" in vars(each)]
-    inner = {id(child) for module in modules for child in module.children()}
+    inner = {id(child) for module in modules for child in children_of(module)}
     guarded = {id(reporter.root()) for reporter in list(guards)}
-    roots = [each for each in modules if id(each) not in inner and guarded.isdisjoint(map(id, each.modules()))]
-    return [each for each in roots if type(each).__name__.endswith("Loss") or next(each.parameters(), None) is not None]
+    roots = []
+    for module in modules:
+        if id(module) in inner or not guarded.isdisjoint(map(id, modules_of(module))):
+            continue
+        if type(module).__name__.endswith("Loss") or has_weights(module):
+            roots.append(module)
+    return roots
 
 
 @functools.cache
@@ -84,7 +96,7 @@ def _count(mark: bytes) -> None:
 def main(options: argparse.Namespace) -> int:
     mode = start_log(read_options({})).mode
     read_schema(options.schema)  # a bad one is refused before the script starts
-    asked = json.dumps({name: getattr(options, name) for name in ("guard", "schema", "on_error")})
+    asked = json.dumps({name: getattr(options, name) for name in ("schema", "on_error")})
     if not options.module and not os.path.exists(options.script):
         raise FileNotFoundError(f"there is no script {options.script}")
     command = [sys.executable, *["-m"] * options.module, options.script, *options.arguments]
@@ -94,6 +106,7 @@ def main(options: argparse.Namespace) -> int:
         open(counter, "w").close()
         path = os.pathsep.join(filter(None, (boot, os.environ.get("PYTHONPATH"))))
         environment = {**os.environ, _COUNTER: counter, _OPTIONS: asked, "PYTHONPATH": path}
+        environment[_GUARD] = "1" if options.guard else ""
         status = _wait_for(command, environment if mode != "off" else None)
         loaders, models = map(pathlib.Path(counter).read_bytes().count, (_LOADER, _MODEL))
     guarded = f" and guarded {count(models, 'module')}" if options.guard else ""
@@ -103,12 +116,22 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _wait_for(command: list[str], environment: dict[str, str] | None) -> int:
+    """Run the script and pass signals on to it, so that its own handlers decide what they mean."""
     with subprocess.Popen(command, env=environment) as script:
-        # A terminal sends Ctrl-C to the script itself, and it must not get a second one.
-        signal.signal(signal.SIGINT, lambda number, frame: None if _has_terminal() else script.send_signal(number))
-        for name in (name for name in _FORWARDED if hasattr(signal, name)):
-            signal.signal(getattr(signal, name), lambda number, frame: script.send_signal(number))
-        return script.wait()
+
+        def forward(number: int, frame: object) -> None:
+            # A terminal sends Ctrl-C to the script itself, and it must not get a second one.
+            has_it_already = signal.Signals(number).name in _FROM_A_TERMINAL and _has_terminal()
+            if not has_it_already:
+                script.send_signal(number)
+
+        numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
+        earlier = {number: signal.signal(number, forward) for number in numbers}
+        try:
+            return script.wait()
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
 
 
 def _has_terminal() -> bool:

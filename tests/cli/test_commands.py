@@ -152,3 +152,71 @@ def test_run_takes_a_guard_a_schema_and_a_policy(flags, words, tmp_path):
     (tmp_path / "train.py").write_text(UNEDITED)
     result = python("-m", "safeloader", "run", *flags, "train.py", cwd=tmp_path)
     assert [each for each in words if each not in result.stderr] == []
+
+
+MODELS = """
+import copy, gc, torch
+from torch import nn
+
+class Learner(nn.Linear):
+    def parameters(self):
+        return [self.weight, self.bias]
+
+class Compiled(nn.Linear):
+    def forward(self, x):
+        return nn.ReLU()(super().forward(x))
+
+gc.get_objects = None
+loader = torch.utils.data.DataLoader(torch.rand(16, 9, 4), 8)
+next(iter(loader))
+learner, compiled = Learner(4, 2), torch.compile(Compiled(4, 2), fullgraph=True, backend="eager")
+for _ in range(3):
+    for x in loader:
+        learner(x).sum().backward()
+        compiled(x)
+rnn = copy.deepcopy(nn.GRU(4, 2))
+for x in loader:
+    rnn(x)
+"""
+
+
+def test_run_guards_models_that_are_made_later_without_a_search(tmp_path):
+    (tmp_path / "train.py").write_text(MODELS)
+    result = python("-m", "safeloader", "run", "--guard", "train.py", cwd=tmp_path)
+    assert "BatchAxisError: GRU reads the batch of 8 samples as time steps" in result.stderr
+    assert "guarded 3 modules" in result.stderr
+
+
+OWN_ENDS = """
+import faulthandler, os, signal, time, torch
+
+def on_signal(number, frame):
+    got.append(number)
+
+got, numbers = [], (signal.SIGTERM, signal.SIGQUIT, signal.SIGUSR1)
+for number in numbers:
+    signal.signal(number, on_signal)
+loader = torch.utils.data.DataLoader(torch.rand(16, 4), 8)
+loader.mode, loader.source = "train", "coco"
+model = torch.nn.Linear(4, 2)
+for x in loader:
+    model(x)
+assert (loader.mode, loader.source) == ("train", "coco")
+assert not faulthandler.is_enabled()
+for number in numbers:
+    assert signal.getsignal(number) is on_signal
+    if number == signal.SIGQUIT and any(map(os.isatty, (0, 1, 2))):
+        continue
+    os.kill(os.getppid(), number)
+    for _ in range(6000):
+        if number in got:
+            break
+        time.sleep(0.01)
+    assert number in got
+"""
+
+
+def test_run_leaves_the_script_its_attributes_and_signals(tmp_path):
+    (tmp_path / "train.py").write_text(OWN_ENDS)
+    result = python("-m", "safeloader", "run", "--guard", "train.py", cwd=tmp_path, PYTHONFAULTHANDLER="")
+    assert (result.returncode, result.stderr) == (0, "safeloader: covered 1 loader and guarded 1 module\n")

@@ -5,16 +5,57 @@ It imports nothing heavy: a script may set variables such as CUDA_VISIBLE_DEVICE
 
 from __future__ import annotations
 
+import functools
 import importlib.machinery
 import importlib.util
 import os
 import sys
+import weakref
+from collections.abc import Callable
 from typing import Any
 
-_MODULE = "torch.utils.data.dataloader"
+# The script's `nn.Module`s by their id, noted as they are built, copied or loaded.
+_modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_has_new_modules = False
 
 
-def _patch(loader_class: Any, iterator_class: Any) -> None:
+def _note(module: Any) -> None:
+    global _has_new_modules
+    _modules[id(module)] = module
+    _has_new_modules = True
+
+
+def _noting(stock: Callable[..., None], is_compiling: Callable[[], bool]) -> Callable[..., None]:
+    """Return a method that does what `stock` does, and notes its module."""
+
+    # The compiler traces this where a `forward` builds a module, so it may refer only to functions.
+    @functools.wraps(stock)
+    def method(self: Any, /, *arguments: Any, **options: Any) -> None:
+        stock(self, *arguments, **options)
+        if not is_compiling():
+            _note(self)
+
+    return method
+
+
+def _patch_modules(torch: Any) -> None:
+    for name in ("__init__", "__setstate__"):
+        setattr(torch.nn.Module, name, _noting(getattr(torch.nn.Module, name), torch.compiler.is_compiling))
+
+
+def _guard_new_models() -> None:
+    global _has_new_modules
+    if not _has_new_modules:
+        return
+    from safeloader._cli.run import guard_models
+
+    _has_new_modules = False
+    modules = [reference() for reference in _modules.valuerefs()]  # a copy: another thread may be building modules
+    guard_models([module for module in modules if module is not None])
+
+
+def _patch_loaders(source: Any) -> None:
+    loader_class, iterator_class = source.DataLoader, source._BaseDataLoaderIter
     stock, stock_start = loader_class.__setattr__, iterator_class.__init__
 
     # Every loader sets `collate_fn`, even one such as StatefulDataLoader that never calls `DataLoader.__init__`.
@@ -26,24 +67,32 @@ def _patch(loader_class: Any, iterator_class: Any) -> None:
             cover(self)
 
     def start(self: Any, *arguments: Any, **options: Any) -> None:
-        from safeloader._cli.run import guard_models
-
-        guard_models()
+        _guard_new_models()
         stock_start(self, *arguments, **options)
 
     loader_class.__setattr__, iterator_class.__init__ = set_attribute, start
 
 
+_PATCHES: dict[str, Callable[[Any], None]] = {"torch.utils.data.dataloader": _patch_loaders}
+if os.environ.get("_SAFELOADER_RUN_GUARD"):
+    _PATCHES["torch"] = _patch_modules
+
+
 class _Finder:
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != _MODULE or importlib.util.find_spec("safeloader") is None:
+        if name not in _PATCHES or importlib.util.find_spec("safeloader") is None:
             return None
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
+        # torch may come from another finder than that of `sys.path`, as in an editable install.
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
+        spec: Any = next(filter(None, specs), None)
+        if spec is None or spec.loader is None:
+            return None
         execute = spec.loader.exec_module
 
         def execute_and_patch(module: Any) -> None:
             execute(module)
-            _patch(module.DataLoader, module._BaseDataLoaderIter)
+            _PATCHES[name](module)
 
         spec.loader.exec_module = execute_and_patch
         return spec
