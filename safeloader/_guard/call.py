@@ -21,6 +21,7 @@ from .mode import Watcher
 from .reporter import Reporter, add_notes
 from .rules import FUSED_ATTENTION, Verdict, is_stock
 from .tracker import Tracker
+from .weights import children_of, modules_of
 
 
 class _Layer(NamedTuple):
@@ -88,9 +89,9 @@ class Call:
         self._tracker.note_weights(module)
         if compat.is_compiled(module) or compat.is_scripted(module):
             return
-        for child in module.children():
+        for child in children_of(module):
             if compat.may_be_fused(child):
-                for part in child.modules():
+                for part in modules_of(child):
                     self._tracker.note_weights(part)
             elif not self.follows(child):
                 owner = next((each.reporter for each in hooks_on(child) if hasattr(each, "reporter")), reporter)
@@ -107,7 +108,9 @@ class Call:
         """`arguments` is None if a pre-hook may yet change them."""
         is_compiled = compiling or compat.is_compiled(module)
         is_unwatched = not compiling and (is_compiled or _rounds_otherwise(module)) and self._watcher.stop()
-        self._layers.append(layer := _Layer(reporter, module, None, is_unwatched))
+        layer = _Layer(reporter, module, None, is_unwatched)
+        self._layers.append(layer)
+        self._note_mode()
         if is_compiled:  # it must run exactly as it would unguarded, and the axis is lost in it
             compiled.say_not_checked(reporter)
         elif arguments is not None:
@@ -117,12 +120,18 @@ class Call:
         if not self._layers or self._layers[-1].module is not module:
             return  # a pre-hook ahead of ours has raised
         layer = self._layers.pop()
+        self._note_mode()
         if layer.is_unwatched:
             self._watcher.start()
         if error is None and self._error is not None:  # the model caught it, or TorchScript would have
             raise self._error
         if error is None:
             self._tracker.after_layer(module, layer.like, result)
+
+    def _note_mode(self) -> None:
+        """Tell the rules whether the layer that is now running is in training mode."""
+        if self._layers:
+            self._tracker.scene = self._tracker.scene._replace(training=self._layers[-1].module.training)
 
     def finish(self, module: nn.Module, result: Any, error: BaseException | None) -> None:
         reporter, tracker = self._reporter, self._tracker

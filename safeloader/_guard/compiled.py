@@ -11,16 +11,20 @@ import torch
 
 from .._core import history
 from . import compat, rules
+from .copies import CopyTest
+from .evidence import is_shape_of_a_running_batch
 from .reporter import Reporter
 
 entries: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def say_not_checked(reporter: Reporter) -> None:
-    reporter.not_checked(
-        "under torch.compile the guard checks only that convolution modules are given batches",
-        "for the other checks, call the uncompiled model once on a real batch",
-    )
+    problem = "under torch.compile the guard checks only that convolution modules are given batches"
+    advice = "for the other checks, call the uncompiled model once on a real batch"
+    if not reporter.has_convolutions:
+        problem = "under torch.compile the guard cannot follow the batch axis"
+        advice = "to check it, call the uncompiled module once on a real batch"
+    reporter.not_checked(problem, advice)
 
 
 def while_tracing(token: torch.Tensor, is_batched: bool) -> None:
@@ -39,27 +43,47 @@ def between_graphs(entry: Any, arguments: Any) -> None:
         _judge(arguments[0], entry.number, torch.is_grad_enabled())
 
 
-def _judge(tensor: torch.Tensor, number: int, training: bool) -> None:
+def _judge(tensor: torch.Tensor, number: int, has_gradients: bool) -> None:
+    """Report a convolution's input that lacks an axis, unless it is likely to be one sample."""
     entry = entries.get(number)
-    module, size = entry and entry.module(), tensor.shape[0]
-    if entry is None or module is None or module.groups == size or size == 1:
+    module = None if entry is None else entry.module()
+    size = tensor.shape[0]
+    if entry is None or module is None or size in (1, module.groups):
         return
-    reporter, batches = entry.reporter, history.recent()
-    shapes = [field.shape for batch in batches if batch.stacked for field in batch.fields]
-    singles = [
-        field.shape for batch in batches for field in batch.fields if field.single is not None or batch.size is None
-    ]
-    known = tensor.shape in shapes
-    if not known:
-        reporter.takes_single_images |= tensor.shape in [*singles, *(shape[1:] for shape in shapes)]
-        known = size == reporter.batch_size or (training and any(batch.size == size for batch in batches))
-        is_preview = reporter.batch_size is not None or (reporter.has_taken_batches and not training)
-        if reporter.takes_single_images or (is_preview and not known):
+    reporter = entry.reporter
+    is_batch = _is_yielded(tensor)
+    if not is_batch:
+        reporter.takes_single_images |= _is_shaped_like_a_sample(tensor)
+        trains = has_gradients and module.training
+        has_batch_size = trains and any(batch.size == size for batch in history.recent())
+        is_batch = size == reporter.batch_size or has_batch_size
+        is_preview = reporter.batch_size is not None or (reporter.has_taken_batches and not has_gradients)
+        if reporter.takes_single_images or (is_preview and not is_batch):
             return
-    verdict = rules.unbatched_convolution(tensor, tensor.shape, size, guessed=not known)
+    verdict = rules.unbatched_convolution(tensor, tensor.shape, size, not is_batch, module.training)
     # The later layers of a model that is given one image have many channels, and must not be judged by that.
     reporter.takes_single_images |= verdict.level == "warning"
     reporter.report(verdict, module, size)
+
+
+def _is_yielded(tensor: torch.Tensor) -> bool:
+    """Return True for a field of a recent batch, or for what has its shape while its loader is running."""
+    fields = [field for batch in history.recent() if batch.stacked for field in batch.fields]
+    alike = [field for field in fields if field.shape == tensor.shape]
+    if not alike:
+        return False
+    return is_shape_of_a_running_batch(tensor.shape) or any(map(CopyTest(tensor).matching_axes, alike))
+
+
+def _is_shaped_like_a_sample(tensor: torch.Tensor) -> bool:
+    for batch in history.recent():
+        for field in batch.fields:
+            is_one_sample = field.single is not None or batch.size is None
+            if is_one_sample and tensor.shape == field.shape:
+                return True
+            if batch.stacked and tensor.shape == field.shape[1:]:
+                return True
+    return False
 
 
 @functools.cache

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._core.frames import users_line
+
 Shape = Sequence[int]
 
 
@@ -33,9 +35,14 @@ class Origin(NamedTuple):
     """The op that put the batch where it is, picked one sample, or lost the axis."""
 
     text: str
-    line: str | None
-    site: Any  # equal for ops that run within one call from Python
+    callers: tuple[tuple[str, int, str], ...]  # the file, line number and function of each, innermost first
+    site: Any  # the Python call that issued this op. The ops of one composite call share it.
     scrambles: bool = False
+
+    @property
+    def line(self) -> str | None:
+        """The user's line. It is read from its file only for a finding."""
+        return users_line(self.callers)
 
 
 class Label(NamedTuple):

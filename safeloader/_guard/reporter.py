@@ -14,10 +14,11 @@ from .._core.findings import Finding, amend
 from .._core.journal import Journal
 from .._core.options import Options
 from . import compat
-from .blindness import Blindness
+from .blindness import Blindness, enforces_the_axis, record_quietly
 from .growth import Growth
 from .labels import Origin
-from .rules import CONVOLUTIONS, SEQUENCE_LAYERS, Verdict
+from .rules import CONVOLUTIONS, SEQUENCE_LAYERS, Verdict, has_convolutions
+from .weights import has_weights
 from .where import current_function, current_line
 
 _SPEAK_FOR_THEMSELVES = (*CONVOLUTIONS, *SEQUENCE_LAYERS, nn.Linear)
@@ -41,8 +42,9 @@ class Reporter:
         self.has_taken_batches = False
         self.takes_single_images = False
         self.boundary = Boundary()
-        self.blindness, self.growth = Blindness(self.journal, options), Growth()
-        self.has_weights = next(root.parameters(), None) is not None
+        self.blindness, self.growth = Blindness(self.journal, options, batch_size), Growth()
+        self.has_weights = has_weights(root)
+        self.has_convolutions = has_convolutions(root)
         self.passed = 0  # how many outermost calls have returned
         self.watches_values = "non-finite-step" not in options.ignore
 
@@ -64,13 +66,19 @@ class Reporter:
         self.journal.warn_once(not_checked(problem, advice), self.options)
 
     def lost(self, origin: Origin) -> None:
+        """Put on record that the axis was lost. Right models do that, so it warns only under `enforce=`."""
+        # After a misread, or a compiled part, the loss is no news.
+        if any(each.check.startswith(("batch-as", "not-checked")) for each in self.findings):
+            return
         finding = not_checked(
             f"the guard lost the batch axis in {origin.text}, so most of the model's weights are not checked",
             "to check the layers after it, guard that part of the model by itself and call it once on a batch",
         )
-        # After a misread, or a compiled part, the loss is no news.
-        if not any(each.check.startswith(("batch-as", "not-checked")) for each in self.findings):
-            self.journal.warn_once(amend(finding, at=origin.line), self.options, "lost")
+        finding = amend(finding, at=origin.line)
+        if enforces_the_axis(self.options):
+            self.journal.warn_once(finding, self.options, "lost")
+        else:
+            record_quietly(finding, self.journal, self.options, "lost")
 
     def non_finite(self, finding: Finding, partners: Iterable[Reporter]) -> None:
         """One warning serves for a model and its loss. A guard that enforces the check goes on raising."""

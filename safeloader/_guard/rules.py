@@ -11,13 +11,25 @@ from torch import nn
 
 from .._core.fields import dtype_name
 from .._core.findings import Level
+from .._core.text import count
+from .evidence import is_shape_of_a_running_batch
 from .flow import Op, broadcast_labels, factors
 from .labels import Kind, Label, Origin, axis_of, inner, varies
+from .weights import modules_of
 from .where import in_loss_function, site
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 SEQUENCE_LAYERS = (nn.RNNBase, nn.MultiheadAttention, nn.TransformerEncoderLayer)
 FUSED_ATTENTION = "scaled_dot_product_attention"
+AXIS_CHECKS = (
+    "batch-as-channels",
+    "batch-as-time",
+    "batch-as-features",
+    "loss-broadcast",
+    "mispaired-rows",
+    "softmax-over-batch",
+    "one-sample-output",
+)
 
 _ATTENTION_KERNELS = (
     "flash_attention",
@@ -49,6 +61,15 @@ class Scene(NamedTuple):
     size: int
     guessed: bool  # nothing says that axis 0 of the input is a batch
     shuffled: bool
+    is_certain: Callable[[], bool]  # False if only sizes say that the input is the batch
+    training: bool = True  # the mode of the layer that is running
+
+    def is_sure_of(self, label: Label) -> bool:
+        return not label.assumed and self.is_certain()
+
+
+def has_convolutions(module: nn.Module) -> bool:
+    return any(isinstance(part, CONVOLUTIONS) for part in modules_of(module))
 
 
 def is_stock(module: nn.Module) -> bool:
@@ -60,22 +81,25 @@ def typed(tensor: torch.Tensor, shape: Sequence[int] | None = None) -> str:
     return f"{dtype_name(tensor.dtype)}{list(tensor.shape if shape is None else shape)}"
 
 
-def unbatched_convolution(tensor: torch.Tensor, shape: Sequence[int], size: int, guessed: bool) -> Verdict:
+def unbatched_convolution(
+    tensor: torch.Tensor, shape: Sequence[int], size: int, guessed: bool, training: bool
+) -> Verdict:
+    """Return the verdict on a convolution's input that lacks an axis. If `guessed`, it may be one sample."""
     rank = len(shape) + 1
-    samples = f"the batch of {size} sample{'s' * (size != 1)}"
-    problem = f"reads {samples} as {shape[0]} channel{'s' * (shape[0] != 1)} of one {_INPUTS[rank]}"
-    advice = ["give each sample a channel axis (x.unsqueeze(1)) and set in_channels=1"]
-    doubtful = guessed and shape[0] <= _MOST_COLOURS
-    if guessed:
-        advice.append(f"if this is one {_INPUTS[rank]} and not a batch, pass x.unsqueeze(0)")
-    if doubtful:
-        problem = (
-            f"takes its input as one {_INPUTS[rank]} of {shape[0]} channels; if it is a batch, it mixes the samples"
-        )
+    noun = _INPUTS[rank]
     got = f"{typed(tensor, shape)}; a batch has {rank} axes here: {_LAYOUTS[rank]}"
-    return Verdict(
-        "batch-as-channels", problem, got, tuple(advice), "warning" if doubtful else "error", None, f"conv{rank - 2}d"
-    )
+    advice = ["give each sample a channel axis (x.unsqueeze(1)) and set in_channels=1"]
+    if guessed:
+        advice.append(f"if this is one {noun} and not a batch, pass x.unsqueeze(0)")
+
+    # torch allows one unbatched sample, and inference often passes one.
+    may_be_inference = not training and not is_shape_of_a_running_batch(shape)
+    level: Level = "error"
+    problem = f"reads the batch of {count(size, 'sample')} as {count(shape[0], 'channel')} of one {noun}"
+    if guessed and (may_be_inference or shape[0] <= _MOST_COLOURS):
+        level = "warning"
+        problem = f"takes its input as one {noun} of {shape[0]} channels; if it is a batch, it mixes the samples"
+    return Verdict("batch-as-channels", problem, got, tuple(advice), level, None, f"conv{rank - 2}d")
 
 
 def _convolution(op: Op, scene: Scene) -> Verdict | None:
@@ -93,7 +117,8 @@ def _convolution(op: Op, scene: Scene) -> Verdict | None:
         return None
     function = f"conv{'_transpose' * op.named['transposed']}{len(shape) - 2}d"
     if any(channels) and label.origin is not None and label.origin.site == site():  # torch added the axis itself
-        return unbatched_convolution(op.tensors[0], shape[1:], op.size, scene.guessed)._replace(function=function)
+        verdict = unbatched_convolution(op.tensors[0], shape[1:], op.size, not scene.is_sure_of(label), scene.training)
+        return verdict._replace(function=function)
     if scene.guessed:
         return None
     problem = (
@@ -103,7 +128,8 @@ def _convolution(op: Op, scene: Scene) -> Verdict | None:
     )
     got = f"{typed(op.tensors[0])}, read as {_LAYOUTS[len(shape)]}"
     advice = "keep the batch on axis 0: a channel axis comes from x.unsqueeze(1), not unsqueeze(0), with in_channels=1"
-    return Verdict("batch-as-channels", problem, got, (advice,), origin=label.origin, function=function)
+    level: Level = "error" if scene.is_sure_of(label) else "warning"
+    return Verdict("batch-as-channels", problem, got, (advice,), level, label.origin, function)
 
 
 def _product(op: Op, scene: Scene) -> Verdict | None:

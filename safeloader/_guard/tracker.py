@@ -16,7 +16,8 @@ from .label_table import LabelTable
 from .labels import FIXED, INPUT, LEARNED, LOST, MIXED, Kind, Label, Origin, is_astray, merged, moved, spared
 from .mode import operands
 from .rules import Scene, Verdict
-from .where import current_line, in_loss_function, site
+from .weights import weights_of
+from .where import current_callers, in_loss_function, site
 
 _TRACKING = "part of the guard's tracking of the batch axis"
 _UNSEEN = "code that it cannot see into, such as NumPy or a compiled function"
@@ -25,14 +26,14 @@ _WEIGHTED = ("convolution", "linear", "mm", "addmm", "bmm", "baddbmm", "embeddin
 
 
 def _origin(text: str) -> Origin:
-    return Origin(text, current_line(), site())
+    return Origin(text, current_callers(), site())
 
 
 class Tracker:
     """Follows the labels through one call, and tells `report` each verdict."""
 
     def __init__(self, evidence: Evidence, report: Callable[[Verdict], None], boundary: Boundary) -> None:
-        self.scene = Scene(evidence.size, evidence.guessed, evidence.shuffled)
+        self.scene = Scene(evidence.size, evidence.guessed, evidence.shuffled, evidence.is_certain)
         self.saw_a_batched_convolution = self._has_picked = False
         self._is_counted = False  # the weights of the layer that is running
         self._report, self._boundary = report, boundary
@@ -44,6 +45,7 @@ class Tracker:
 
     def close(self) -> None:
         self._report = lambda verdict: None
+        self.scene = self.scene._replace(is_certain=lambda: False)  # it may hold an input
 
     def note_inputs(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
@@ -53,11 +55,11 @@ class Tracker:
     def _note_if_unseen(self, tensor: torch.Tensor, shape: torch.Size) -> None:
         """One of the batch's size that no op was seen to make has come from NumPy, a subclass or compiled code."""
         if len(shape) > 1 and self.scene.size in shape[:2] and not self._labels.knows(tensor):
-            self._labels[tensor] = Label(Kind.LOST, origin=Origin(_UNSEEN, current_line(), None))
+            self._labels[tensor] = Label(Kind.LOST, origin=Origin(_UNSEEN, current_callers(), None))
 
     def note_weights(self, module: nn.Module) -> None:
         """Those of a replica, of `functional_call` and of `weight_norm` are plain tensors."""
-        parameters = dict(module.named_parameters(recurse=False))
+        parameters = dict(nn.Module.named_parameters(module, recurse=False))
         for name, value in vars(module).items():
             if isinstance(value, torch.Tensor) and (
                 compat.is_replica(module) or any(other.startswith(f"{name}_") for other in parameters)
@@ -65,7 +67,7 @@ class Tracker:
                 self._labels[value] = LEARNED
             elif isinstance(value, torch.Tensor) and not self._labels.knows(value):
                 self._labels[value] = LOST
-        for buffer in module.buffers(recurse=False):
+        for _, buffer in nn.Module.named_buffers(module, recurse=False):
             self._labels[buffer] = FIXED
         for parameter in parameters.values():
             if not isinstance(parameter, nn.Parameter):
@@ -121,7 +123,7 @@ class Tracker:
             return verdict
         if verdict is None and flow.pairs_rows(op.function):
             verdict = rules.mispairing(op, self.scene)
-        return _softened(verdict, batches)
+        return self._softened(verdict, batches)
 
     def _pass_on(self, op: flow.Op, outputs: list[torch.Tensor]) -> None:
         has_batch = any(label.kind is Kind.BATCH for label in op.labels)
@@ -131,7 +133,7 @@ class Tracker:
         default = merged(op.labels)
         if op.name in ("empty", "empty_strided"):
             is_batch = op.name == "empty_strided" and self.scene.size in outputs[0].shape[:2]
-            default = Label(Kind.LOST, origin=Origin(_UNSEEN, current_line(), None)) if is_batch else LOST
+            default = Label(Kind.LOST, origin=Origin(_UNSEEN, current_callers(), None)) if is_batch else LOST
         if default.kind is Kind.LOST and default != LOST and op.name in ("select", "unbind") and op.axis() == 0:
             default = default._replace(kind=Kind.MIXED)  # probably one sample, whose channels are not the batch
         has_samples = has_batch or any(label.kind is Kind.ONE for label in op.labels)
@@ -139,7 +141,7 @@ class Tracker:
             label = LOST if output.is_nested else rule(op, output.shape, number) if rule else default
             self._has_picked |= label.kind is Kind.ONE
             if has_samples and label.kind in (Kind.LOST, Kind.MIXED) and label.origin is None:
-                label = Label(label.kind, origin=Origin(op.name, current_line(), None))
+                label = Label(label.kind, origin=Origin(op.name, current_callers(), None))
             if compat.mutates(op.function) and op.tensors and output is op.tensors[0]:
                 self._labels.write(output, label)
             else:
@@ -161,11 +163,11 @@ class Tracker:
                 like, mixed = rules.sequence_inputs(module, arguments, options) or (None, None)
                 if isinstance(module, nn.RNNBase) and (data := tensors_in(like)):  # its kernels have no rule
                     self._note_if_unseen(data[0], data[0].shape)
-                    weights = sum(each.numel() for each in module.parameters())
+                    weights = sum(each.numel() for each in weights_of(module))
                     self._count([self.label(data[0])], weights, is_safe=data[0] is not like)
                     self._is_counted = True
                 if isinstance(mixed, torch.Tensor) and (label := self.label(mixed)).kind is Kind.BATCH:
-                    verdict = _softened(rules.sequence_layer(module, mixed, label, self.scene), [label])
+                    verdict = self._softened(rules.sequence_layer(module, mixed, label, self.scene), [label])
                     if verdict is not None:
                         self._labels[mixed] = MIXED  # or the attention inside a layer would say it again
         if verdict is not None:
@@ -177,12 +179,17 @@ class Tracker:
         size = self.scene.size
         if tensor.dim() != len(module.kernel_size) + 1 or tensor.shape[0] != size or not rules.is_stock(module):
             return None
+        label = self.label(tensor)
         if size == 1:  # harmless unless torch is about to refuse it
-            wrong = module.in_channels > 1 and self.label(tensor).kind is Kind.BATCH and not self.scene.guessed
+            wrong = module.in_channels > 1 and label.kind is Kind.BATCH and not self.scene.guessed
         else:
             is_sample = self._has_picked or compat.is_mapped()
-            wrong = self.label(tensor).kind is Kind.LOST and module.groups != size and not is_sample
-        return rules.unbatched_convolution(tensor, tensor.shape, size, self.scene.guessed) if wrong else None
+            wrong = label.kind is Kind.LOST and module.groups != size and not is_sample
+        if not wrong:
+            return None
+        is_made_from_the_batch = label.kind is Kind.BATCH or is_astray(label)
+        guessed = not (is_made_from_the_batch and self.scene.is_sure_of(label))
+        return rules.unbatched_convolution(tensor, tensor.shape, size, guessed, module.training)
 
     def after_layer(self, module: Any, like: Any, result: Any) -> None:
         self._is_counted = False
@@ -215,8 +222,8 @@ class Tracker:
                 )
         return None
 
-
-def _softened(verdict: Verdict | None, batches: list[Label]) -> Verdict | None:
-    """An input that merely has as many rows as the batch is no ground for an error."""
-    doubtful = verdict is not None and any(label.assumed for label in batches) and not in_loss_function()
-    return verdict._replace(level="warning") if verdict is not None and doubtful else verdict
+    def _softened(self, verdict: Verdict | None, batches: list[Label]) -> Verdict | None:
+        """An input that merely has the sizes of the batch is no ground for an error, outside torch's losses."""
+        if verdict is None or in_loss_function() or all(map(self.scene.is_sure_of, batches)):
+            return verdict
+        return verdict._replace(level="warning")

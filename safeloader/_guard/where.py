@@ -35,14 +35,27 @@ def _callers() -> Iterator[FrameType]:
     return (frame for frame in frames() if not is_plumbing(frame))
 
 
+def _outside_torch(steps: Iterable[tuple[FrameType, int]]) -> tuple[tuple[str, int, str], ...]:
+    """Return the file, line number and function of each step that is not torch's."""
+    lines = []
+    for frame, number in steps:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package != "torch":
+            lines.append((frame.f_code.co_filename, number, frame.f_code.co_name))
+    return tuple(lines)
+
+
 def line_among(steps: Iterable[tuple[FrameType, int]]) -> str | None:
     """The innermost of these lines that is the user's, or else that is not torch's."""
-    outside = [step for step in steps if step[0].f_globals.get("__name__", "").partition(".")[0] != "torch"]
-    return users_line((frame.f_code.co_filename, number, frame.f_code.co_name) for frame, number in outside)
+    return users_line(_outside_torch(steps))
+
+
+def current_callers() -> tuple[tuple[str, int, str], ...]:
+    return _outside_torch((frame, frame.f_lineno) for frame in _callers())
 
 
 def current_line() -> str | None:
-    return line_among((frame, frame.f_lineno) for frame in _callers())
+    return users_line(current_callers())
 
 
 def current_function() -> str | None:

@@ -122,11 +122,11 @@ def test_losing_the_batch_before_most_weights_names_the_op_and_line():
         shuffled = x[torch.tensor([2, 0, 3, 1])]
         return model.head(shuffled)
 
-    guard(model := Net(run, head=nn.Linear(5, 2)))
-    with warned() as findings:
-        for (x,) in loader((5,), batches=3):
-            model(x)
-    (finding,) = findings
+    model = Net(run, head=nn.Linear(5, 2))
+    handle = guard(model)
+    for (x,) in loader((5,), batches=3):
+        model(x)
+    (finding,) = handle.findings
     assert (finding.check, "in index" in finding.problem, "shuffled = x[" in finding.at) == ("not-checked", True, True)
 
 
@@ -201,8 +201,11 @@ def test_safe_collate_gives_evidence(hidden):
 def test_batches_that_were_fetched_long_before():
     samples = [torch.rand(5 + number // B, 3) for number in range(8 * B)]
     batches = SafeDataLoader(samples, B, ignore="drift")
+    rnn = nn.LSTM(3, 3)
+    guard(rnn)
     first, *_ = [batch.clone() for batch in batches]
-    assert checks(nn.LSTM(3, 3), [[first]]) == ["batch-as-time"]
+    with pytest.raises(BatchAxisError):
+        rnn(first)
 
 
 MEAN = torch.rand(B, 1, 1)

@@ -194,6 +194,35 @@ def test_a_model_that_is_entered_below_its_root(model):
     assert is_guarded(model.forward)
 
 
+class Learner(nn.Linear):
+    """It hands out its weights as a meta-learner does, or as groups for an optimizer."""
+
+    def __init__(self, hand_out):
+        super().__init__(8, 3)
+        self.hand_out = hand_out
+
+    def parameters(self):
+        return self.hand_out([self.weight, self.bias])
+
+    def buffers(self):
+        return []
+
+
+@pytest.mark.parametrize("is_a_part", [False, True])
+@pytest.mark.parametrize("hand_out", [list, nn.ParameterList, lambda weights: [{"params": weights}]])
+def test_a_model_that_overrides_parameters(hand_out, is_a_part):
+    learner = Learner(hand_out)
+    model = nn.Sequential(learner) if is_a_part else learner
+    handle = guard(model)
+    optimizer = torch.optim.SGD(learner.parameters(), 0.1)
+    for x in SafeDataLoader(torch.rand(24, 8), 4):
+        model(x).sum().backward()
+        optimizer.step()
+    assert handle.findings == []
+    with pytest.raises(BatchAxisError):
+        model(next(iter(SafeDataLoader(torch.rand(8), 8))))
+
+
 def test_the_handle(model):
     first = guard(model)
     with guard(model, ignore="batch-as-time") as second:
