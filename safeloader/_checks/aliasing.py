@@ -13,167 +13,215 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
-from .._core.copies import copy_containers
 from .._core.datasets import innermost, length
 from .._core.faults import Fault
-from .._core.fields import ARRAYS, FieldPath, TooDeep, field_name, is_numbers, leaves, type_of
-from .._core.findings import Finding
+from .._core.fields import ARRAYS, NUMBERS, FieldPath, bounded_leaves, field_name, is_numbers, type_of
+from .._core.findings import Finding, Level
 from .._schema.values import as_numpy
 from .._workers.batch import MISSING, LoadedBatch
 
 HUGE = 1 << 30
-_CHECKED = 256
-_WATCHED_BATCHES = 8  # of a stream
+_CHECKED = 256  # values along each of the last two axes
+_FIRST_BATCHES = 8
+_MOST_RUNS = 4
 
 
 def address(value: Any) -> int | None:
-    """Where a non-empty array starts in memory."""
-    if isinstance(value, torch.Tensor):
-        dense = value.layout is torch.strided and not value.is_nested and torch._C._has_storage(value)
-        return (value.data_ptr() or None) if dense else None
-    return value.ctypes.data if isinstance(value, np.ndarray) and value.size else None
+    """Return where a non-empty array starts in memory, and None for anything else."""
+    if isinstance(value, np.ndarray):
+        return value.ctypes.data if value.size else None
+    if not isinstance(value, torch.Tensor) or value.layout is not torch.strided or value.is_nested:
+        return None
+    if not torch._C._has_storage(value):
+        return None
+    return value.data_ptr() or None
 
 
-def memory_of(sample: Any) -> dict[FieldPath, Any]:
-    """The memory of each array field. Comparable only while the samples are alive."""
-    try:
-        return {
-            path: (start, tuple(value.shape), value.strides if isinstance(value, np.ndarray) else value.stride())
-            for path, value in leaves(sample)
-            if (start := address(value)) is not None
-        }
-    except TooDeep:
-        return {}
+def _arrays_in(sample: Any) -> dict[FieldPath, Any]:
+    return {path: value for path, value in bounded_leaves(sample) if address(value) is not None}
 
 
-def all_alike(samples: Sequence[Any]) -> bool:
-    first = memory_of(samples[0])
-    return bool(first) and all(memory_of(sample) == first for sample in samples[1:])
+def _memory_of(array: Any) -> tuple[Any, ...]:
+    strides = array.strides if isinstance(array, np.ndarray) else array.stride()
+    return address(array), tuple(array.shape), strides
 
 
 def bytes_in(sample: Any) -> int:
-    try:
-        return sum(value.nbytes for _, value in leaves(sample) if address(value) is not None)
-    except TooDeep:
-        return 0
+    return sum(array.nbytes for array in _arrays_in(sample).values())
 
 
-def same_object(sample: Any, batch_size: int, stream: bool) -> Fault:
-    arrays = [(path, value) for path, value in leaves(sample) if address(value) is not None]
-    fields = ", ".join(f"{field_name(path)} {type_of(value)}" for path, value in arrays[:3])
-    size = bytes_in(sample) * batch_size
-    if stream:
-        problem = f"__iter__ yields the same memory again and again ({fields})"
-        advice = ["yield a copy of a buffer that is filled anew: by now, every sample of a batch holds the last values"]
-    else:
-        problem = f"__getitem__ returns the same memory for different indices ({fields})"
-        advice = [
-            "if it returns the whole array, index it: return self.x[i], not self.x; __len__ is then len(self.x)",
-            "if it fills one buffer each time, return a copy: otherwise every row of a batch is the last sample",
-        ]
-    if size > HUGE:
-        problem += f"; a batch of {batch_size} would take {size / HUGE:.1f} GiB"
-    return Fault(Finding("same-object", problem, "error" if size > HUGE else "warning", help=tuple(advice)))
+class _Seen:
+    """What the check needs of one sample. It keeps the arrays alive, so that no new one gets their address."""
 
+    def __init__(self, sample: Any, key: Any, is_stacked: bool) -> None:
+        self.key = key
+        self.arrays: dict[FieldPath, Any] = {}
+        self.contents: list[Any] = []  # Samples that differ in these may well share a constant array.
+        for path, value in bounded_leaves(sample):
+            if address(value) is not None:
+                self.arrays[path] = value
+            elif isinstance(value, (str, bytes)) or is_numbers(value):
+                self.contents.append(copy.copy(value))
+            elif isinstance(value, NUMBERS) and not is_stacked:
+                self.contents.append(value)  # It may tell a custom collate which part of the array to cut out.
+        self.memory = {path: _memory_of(array) for path, array in self.arrays.items()}
 
-class SameObject:
-    """Watches for a dataset that ignores its index. Neighbours may rightly share one cached array, so samples that are
-    alike prove it only with further evidence."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-        self._runs: dict[int, _Run | None] = {}  # for each part of the dataset; None once it is settled
-        while isinstance(dataset, Subset):
-            dataset = dataset.dataset
-        self._single = not isinstance(dataset, ConcatDataset)
-        self._batches = 0
-        self.done = False
-
-    def __call__(self, batch: LoadedBatch) -> list[Fault]:
-        if self.done or (batch.keys is None and batch.start is None):
-            return []  # without keys, these may be draws of one index
-        entries = [entry for entry, sample in enumerate(batch.samples) if sample is not MISSING]
-        keys = None if batch.keys is None else [batch.keys[entry] for entry in entries]
-        fault = self._look([batch.samples[entry] for entry in entries], keys, len(batch.samples)) if entries else None
-        return [fault] if fault else []
-
-    def _look(self, samples: Sequence[Any], keys: Sequence[Any] | None, batch_size: int) -> Fault | None:
-        """`keys` is None for a stream."""
-        self._batches += 1
-        if keys is None:
-            alike = (
-                len(samples) > 1
-                and all_alike([samples[0], samples[-1]])
-                and all_alike(samples)
-                and _contents(samples[0]) == _contents(samples[-1])
-            )
-            self.done = alike or self._batches >= _WATCHED_BATCHES
-            return same_object(samples[0], batch_size, stream=True) if alike else None
-        ends = [(keys[0], samples[0]), (keys[-1], samples[-1])]
-        settled = all(self._runs.get(id(innermost(self._dataset, key)[0]), True) is None for key, _ in ends)
-        for key, sample in () if settled else zip(keys, samples):
-            part, place = innermost(self._dataset, key)
-            if id(part) not in self._runs:
-                self._runs[id(part)] = _Run(part, sample, place)
-            if (run := self._runs[id(part)]) is not None and not run.extend(sample, place):
-                self._runs[id(part)] = None
-            if self._runs[id(part)] is None and self._single:
-                self.done = True
-                return None
-        for name, run in self._runs.items():
-            if run is not None and run.is_evident():
-                fault = same_object(run.sample, batch_size, stream=False)
-                fault.amend(problem=f"{type(run.dataset).__name__}.{fault.finding.problem}")
-                if fault.finding.level == "warning":
-                    self._runs[name], self.done = None, self._single
-                return fault
-        return None
+    def is_the_memory_of(self, other: _Seen) -> bool:
+        return bool(self.memory) and self.memory == other.memory
 
 
 class _Run:
     """The samples of one dataset, for as long as they are all one memory."""
 
-    def __init__(self, dataset: Any, sample: Any, key: Any) -> None:
-        # The sample is kept alive, so that a new one cannot be at its address by chance.
-        self.dataset, self.sample, self._memory = dataset, copy_containers(sample), memory_of(sample)
-        self._first = self._lowest = self._highest = key
-        self._others = 0  # how many loads were for another key than the first
+    def __init__(self, dataset: Any, first: _Seen) -> None:
+        self.dataset, self.first = dataset, first
+        self._lowest = self._highest = first.key
+        self._other_keys = 0  # how many loads were for another key than the first
         self._checksum: int | None = None
-        self._contents, self._rows_differ = _contents(sample) if self._memory else [], False
+        self._contents_differ = False
 
-    def extend(self, sample: Any, key: Any) -> bool:
-        self._others += type(key) is not type(self._first) or key != self._first
-        if type(key) is int and type(self._first) is int:
-            self._lowest, self._highest = min(self._lowest, key), max(self._highest, key)
-        if not self._memory or memory_of(sample) != self._memory:
-            return False
-        self._rows_differ = self._rows_differ or _contents(sample) != self._contents
-        return True
+    def extend(self, seen: _Seen) -> None:
+        first_key = self.first.key
+        if type(seen.key) is not type(first_key) or seen.key != first_key:
+            self._other_keys += 1
+        if type(seen.key) is int and type(first_key) is int:
+            self._lowest = min(self._lowest, seen.key)
+            self._highest = max(self._highest, seen.key)
+        self._contents_differ |= seen.contents != self.first.contents
 
     def is_evident(self) -> bool:
-        size = length(self.dataset)
-        arrays = [value for _, value in leaves(self.sample) if address(value) is not None]
-        earlier, self._checksum = self._checksum, _checksum(arrays)
-        if not self._others:
+        """Neighbours may rightly share one cached array, so a run is a fault only with further evidence."""
+        is_refilled = self._has_new_values()
+        if not self._other_keys:
             return False
-        reach = self._highest - self._lowest if type(self._first) is int else self._others
-        refilled = earlier is not None and earlier != self._checksum
-        # `__len__` counts the rows, or the elements, of the very array that is returned whole.
-        whole = any(size in itertools.accumulate(array.shape, operator.mul) for array in arrays)
-        held = {address(value) for value in getattr(self.dataset, "__dict__", {}).values() if type(value) in ARRAYS}
-        whole = whole and any(address(array) in held or array.shape[:1] == (size,) for array in arrays)
-        return refilled or whole or (size is not None and 2 * reach > size and not self._rows_differ)
+        return is_refilled or self._returns_the_whole_array() or self._spans_the_dataset()
+
+    def _has_new_values(self) -> bool:
+        earlier, self._checksum = self._checksum, _checksum(list(self.first.arrays.values()))
+        return earlier is not None and earlier != self._checksum
+
+    def _returns_the_whole_array(self) -> bool:
+        """Return True if `__len__` counts the rows, or the elements, of the very array that is returned."""
+        size, arrays = length(self.dataset), self.first.arrays.values()
+        if not any(size in itertools.accumulate(array.shape, operator.mul) for array in arrays):
+            return False
+        attributes = getattr(self.dataset, "__dict__", {}).values()
+        held = {address(value) for value in attributes if type(value) in ARRAYS}
+        return any(address(array) in held or array.shape[:1] == (size,) for array in arrays)
+
+    def _spans_the_dataset(self) -> bool:
+        size = length(self.dataset)
+        if size is None or self._contents_differ:
+            return False
+        reach = self._highest - self._lowest if type(self.first.key) is int else self._other_keys
+        return bool(2 * reach > size)
 
 
-def _contents(sample: Any) -> list[Any]:
-    """The texts and lists of numbers. Rows that differ in these may well share a constant array."""
-    return [copy.copy(value) for _, value in leaves(sample) if isinstance(value, (str, bytes)) or is_numbers(value)]
+class SameObject:
+    """Watches for a dataset that ignores its index, or a stream that refills one buffer.
+
+    Each part of a `ConcatDataset` is judged on its own. So that the cost does not grow with the parts, it compares
+    neighbours only, and after the first batches just the two ends of a batch.
+    """
+
+    def __init__(self, dataset: Any, is_stacked: bool) -> None:
+        """`is_stacked` means that the default collate copies each sample into the batch."""
+        self._dataset, self._is_stacked = dataset, is_stacked
+        while isinstance(dataset, Subset):
+            dataset = dataset.dataset
+        self._has_parts = isinstance(dataset, ConcatDataset)
+        self._runs: dict[int, _Run] = {}  # by the id of a part
+        self._settled: set[int] = set()
+        self._previous: tuple[Any, Any, Any] = None, None, None  # a part, a key in it, and that sample
+        self._batches = 0
+        self.done = False
+
+    def __call__(self, batch: LoadedBatch) -> list[Fault]:
+        if self.done or (batch.keys is None and batch.start is None):
+            return []  # Without keys, these may be draws of one index.
+        self._batches += 1
+        if batch.keys is None:
+            return self._of_a_stream(batch)
+        entries: Sequence[int] = range(len(batch.samples))
+        if self._batches > _FIRST_BATCHES and len(entries) > 2:
+            entries = 0, entries[-1]
+        for entry in entries:
+            if batch.samples[entry] is not MISSING and not self.done:
+                self._see(batch.keys[entry], batch.samples[entry])
+        return self._evident_fault(len(batch.samples))
+
+    def _of_a_stream(self, batch: LoadedBatch) -> list[Fault]:
+        self.done = self._batches >= _FIRST_BATCHES
+        samples = [sample for sample in batch.samples if sample is not MISSING]
+        if len(samples) < 2:
+            return []
+        first, last = _Seen(samples[0], None, self._is_stacked), _Seen(samples[-1], None, self._is_stacked)
+        if not last.is_the_memory_of(first) or last.contents != first.contents:
+            return []
+        if not all(_Seen(sample, None, self._is_stacked).is_the_memory_of(first) for sample in samples):
+            return []
+        self.done = True
+        advice = "yield a copy of a buffer that is filled anew: by now, every sample of a batch holds the last values"
+        return [self._fault("__iter__ yields the same memory again and again", first, len(batch.samples), advice)]
+
+    def _see(self, outer_key: Any, sample: Any) -> None:
+        part, key = innermost(self._dataset, outer_key)
+        if id(part) in self._settled:
+            return
+        previous_part, previous_key, previous_sample = self._previous
+        self._previous = part, key, sample
+        if id(part) not in self._runs:
+            if part is not previous_part:
+                return
+            self._runs[id(part)] = _Run(part, _Seen(previous_sample, previous_key, self._is_stacked))
+        run, seen = self._runs[id(part)], _Seen(sample, key, self._is_stacked)
+        if not seen.is_the_memory_of(run.first):
+            self._settle(part)
+            return
+        run.extend(seen)
+        if len(self._runs) > _MOST_RUNS:
+            del self._runs[next(iter(self._runs))]
+
+    def _settle(self, part: Any) -> None:
+        del self._runs[id(part)]
+        self._settled.add(id(part))
+        self._previous = None, None, None
+        self.done = not self._has_parts
+
+    def _evident_fault(self, batch_size: int) -> list[Fault]:
+        run = next((run for run in self._runs.values() if run.is_evident()), None)
+        if run is None:
+            return []
+        fault = self._fault(
+            f"{type(run.dataset).__name__}.__getitem__ returns the same memory for different indices",
+            run.first,
+            batch_size,
+            "if it returns the whole array, index it: return self.x[i], not self.x; __len__ is then len(self.x)",
+            "if it fills one buffer each time, return a copy: otherwise every row of a batch is the last sample",
+        )
+        if fault.finding.level == "warning":
+            self._settle(run.dataset)
+        return [fault]
+
+    def _fault(self, statement: str, seen: _Seen, batch_size: int, *advice: str) -> Fault:
+        """It is an error only where the default collate is sure to make a huge batch of it."""
+        fields = [f"{field_name(path)} {type_of(array)}" for path, array in seen.arrays.items()]
+        problem = f"{statement} ({', '.join(fields[:3])})"
+        level: Level = "warning"
+        size = batch_size * sum(array.nbytes for array in seen.arrays.values())
+        if self._is_stacked and size > HUGE:
+            problem += f"; a batch of {batch_size} would take {size / HUGE:.1f} GiB"
+            level = "error"
+        return Fault(Finding("same-object", problem, level, help=advice))
 
 
 def _checksum(arrays: Sequence[Any]) -> int:
-    """Of the first values of each array."""
-    heads = [
-        array[tuple(slice(_CHECKED) if n >= array.ndim - 2 else slice(1) for n in range(array.ndim))]
-        for array in arrays
-    ]
-    return zlib.crc32(b"".join(values.tobytes() for head in heads if (values := as_numpy(head)) is not None))
+    """Return a checksum of the first values of each array."""
+    checksum = 0
+    for array in arrays:
+        outer_axes = max(array.ndim - 2, 0)
+        corner = (slice(1),) * outer_axes + (slice(_CHECKED),) * (array.ndim - outer_axes)
+        values = as_numpy(array[corner])
+        if values is not None:
+            checksum = zlib.crc32(values.tobytes(), checksum)
+    return checksum

@@ -11,17 +11,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from .._core.census import Census, comparable, expected
-from .._core.copies import copy_containers, copy_faithfully
+from .._core.copies import copy_of
 from .._core.exceptions import PAGE_FILE, SHARED_MEMORY, machine_advice
 from .._core.faults import Fault
-from .._core.fields import Layout, TooDeep, field_name, layout_of, leaves, read_out
+from .._core.fields import Layout, TooDeep, bounded_layout_of, field_name, layout_of, leaves, read_out
 from .._core.findings import Finding
 from .._core.foreign import may_fail
 from .._core.frames import line_of
 from .._core.randomness import random_state_kept
 from .._core.text import count, error_text
 from .._workers.transport import Unsendable, pickling_error
-from .mismatch import Disagreement, difference, odd_samples, variable_field
+from .mismatch import Disagreement, difference, fault_of_the_field, odd_samples
 from .samples import uncollatable
 
 _MOST_LEFT_OUT_SINGLY = _MOST_FULL_BATCHES = 64  # each of these tries collates a whole batch
@@ -33,27 +33,42 @@ def attribute(fault: Fault, name: str | None, error: Exception) -> None:
     fault.amend(check="collate", level="error", cause=type(error).__name__, details=(detail,), at=line_of(error))
 
 
-def layouts_of(samples: Mapping[int, Any], lazy_too: bool = False) -> dict[int, Layout]:
+def layouts_of(samples: Mapping[int, Any], is_stacked: bool) -> dict[int, Layout]:
+    """The default collate reads all of a sample, lazy containers included. A custom one may read only a part."""
     layouts = {}
     for entry, sample in samples.items():
         try:
-            layouts[entry] = layout_of(read_out(sample) if lazy_too else sample)
+            layouts[entry] = layout_of(read_out(sample)) if is_stacked else bounded_layout_of(sample)
         except TooDeep:
             layouts[entry] = {}
     return layouts
 
 
+def odd_beside(
+    census: Census, layouts: Mapping[int, Layout], share: float, others: str = "other samples"
+) -> list[Fault]:
+    """Return a fault for each sample that differs in something that more than `share` of the census have in common."""
+    usuals = {path: field.usual(share) for path, field in census.fields.items()}
+    faults = []
+    for entry, layout in layouts.items():
+        for path, got in layout.items():
+            usual = usuals.get(path)
+            wanted = got if usual is None else expected(got, usual)
+            if comparable(wanted) != comparable(got):
+                fault = difference(path, got, wanted, others)
+                fault.entry = entry
+                faults.append(fault)
+                break
+    return faults
+
+
 def _contrast(faults: Sequence[Fault], layouts: Mapping[int, Layout]) -> None:
     """Say how each sample that breaks a custom collate differs from the others."""
-    census, bad = Census(), {fault.entry for fault in faults}
-    for layout in (layout for entry, layout in layouts.items() if entry not in bad):
-        census.add(tuple(layout.items()))
-    usuals = {path: usual for path, field in census.fields.items() if (usual := field.usual(0.99))}
-    for fault in faults:
-        for path, got in layouts[fault.entry].items() if fault.entry is not None else ():
-            if path in usuals and comparable(wanted := expected(got, usuals[path])) != comparable(got):
-                fault.add_detail(f"{field_name(path)} {difference(path, got, wanted, 'the others').finding.problem}")
-                break
+    by_entry = {fault.entry: fault for fault in faults}
+    census = Census.of(layout for entry, layout in layouts.items() if entry not in by_entry)
+    bad_layouts = {entry: layout for entry, layout in layouts.items() if entry in by_entry}
+    for odd in odd_beside(census, bad_layouts, 0.99, "the others"):
+        by_entry[odd.entry].add_detail(f"{field_name(odd.path)} {odd.finding.problem}")
 
 
 @dataclasses.dataclass
@@ -73,7 +88,7 @@ class CollateBisector:
         """Faults of single samples, or else one fault of the batch."""
         if machine_advice(self._cause):
             return [self.of_the_batch()]
-        layouts = layouts_of(self.samples, lazy_too=self.name is None)
+        layouts = layouts_of(self.samples, is_stacked=self.name is None)
         if isinstance(self.error, Unsendable):
             found = self._alone()
         elif self.name is None:
@@ -101,7 +116,7 @@ class CollateBisector:
         if self.full_size:
             with may_fail():
                 repeated = itertools.islice(itertools.cycle(self.samples.values()), self.full_size)
-                self.collate(list(map(copy_faithfully, repeated)))
+                self.collate(list(map(copy_of, repeated)))
                 return True
         return False
 
@@ -147,9 +162,11 @@ class CollateBisector:
         return fault
 
     def _failure(self, entries: Sequence[int]) -> Exception | None:
-        copy = copy_faithfully if self.name else copy_containers
+        samples = [self.samples[entry] for entry in entries]
+        if self.name is not None:
+            samples = list(map(copy_of, samples))
         try:
-            batch = self.collate([copy(self.samples[entry]) for entry in entries])
+            batch = self.collate(samples)
         except Exception as error:
             self._retries.append(error)
             return error
@@ -183,7 +200,7 @@ class CollateBisector:
         disagreement = odd[0][0]
         found = [fault for _, fault in odd]
         if disagreement.variable and not self.rescuing:
-            found = [variable_field(disagreement.path, disagreement.field_types.values())]
+            found = [fault_of_the_field(disagreement)]
         for fault in found if self.name else ():
             attribute(fault, self.name, self.error)
         return found

@@ -42,6 +42,13 @@ class Steadiness:
         self._samples = 0
         self._varied = False
 
+    @property
+    def shapes(self) -> Shapes:
+        """The shapes that all batches so far have had. It is empty if there has been none, or they have varied."""
+        if self._shapes is None or self._varied:
+            return {}
+        return self._shapes
+
     def confirms(self, shapes: Shapes | None, size: int) -> bool:
         """Count one batch, whose `shapes` are None if they are those of its worker's last. True if it drifts."""
         self._samples += size

@@ -10,15 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
 
-from .._core.code import usage_of
 from .._core.datasets import holdings
 from .._core.findings import Finding
+from .._core.randomness import is_seeded_generator
 
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _REACH = 1 << 18
-_SPLITTING = frozenset({"%", "islice", "shuffle", "permutation", "randperm", "shard"})
 
 
 class Drawn(NamedTuple):
@@ -60,11 +57,6 @@ def _continues(start: Any, now: Any) -> bool:
         return False
 
 
-def _needs_one_seed(holder: Any) -> bool:
-    """Workers that all make one sequence, and each keep their part of it, must draw the same numbers."""
-    return isinstance(holder, IterableDataset) and not _SPLITTING.isdisjoint(usage_of(holder.__iter__).names)
-
-
 def _advice(holder: type) -> str:
     if any(cls.__module__.startswith("albumentations") for cls in holder.__mro__):
         return (
@@ -89,8 +81,7 @@ class HeldGenerators:
     def look(self) -> None:
         """Call it again for those that are made on first use."""
         for name, holder, value in holdings(self._dataset):
-            is_seeded = issubclass(type(value), _GENERATORS) and not isinstance(value, random.SystemRandom)
-            if is_seeded and name not in self._last and not _needs_one_seed(holder):
+            if is_seeded_generator(value) and name not in self._last:
                 state = _state(value)
                 self._last[name] = _digest(state)
                 self._held.append((name, type(holder), value, state, self._last[name]))

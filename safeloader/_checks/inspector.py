@@ -21,7 +21,8 @@ _UNTOLD = "samples are not checked: __getitems__ returns a batch whose samples c
 class Inspector:
     """One for each reader. A check that fails is given up, with a `not-checked` finding, and the others go on."""
 
-    def __init__(self, options: Options, dataset: Any, boundary: Boundary) -> None:
+    def __init__(self, options: Options, dataset: Any, boundary: Boundary, is_stacked: bool = True) -> None:
+        """`is_stacked` means that the default collate makes the batches."""
         self._options, self._boundary = options, boundary
         self._checks: dict[str, dict[Check, Callable[..., list[Fault]]]] = collections.defaultdict(dict)
         off = options.ignore | {
@@ -31,7 +32,9 @@ class Inspector:
         for check in checks:
             with boundary.around(f"the {check.id} check"):
                 function: Any = check.function
-                self._checks[check.scope][check] = function(dataset) if check.scope == "batch" else function
+                if check.scope == "batch":
+                    function = function(dataset, is_stacked)
+                self._checks[check.scope][check] = function
         self.can_screen = all(check.screened for check in checks if check.scope in ("sample", "collated"))
         self.needs_samples = not all(check.screened for check in checks if check.scope != "layout")
         self.watches_batches = True

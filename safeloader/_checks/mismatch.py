@@ -13,6 +13,7 @@ from .._core.findings import Finding
 from .._core.text import brief, shape_text
 
 _SURE_HISTORY = 64
+_SCAN = "safeloader.scan(dataset) shows what is usual, and lists the odd samples; a schema= names them at once"
 
 
 class Opinion(NamedTuple):
@@ -21,7 +22,7 @@ class Opinion(NamedTuple):
     usual: FieldType | None  # None if the field varies
 
 
-# The last argument is True if two forms are tied, so that nothing else can tell which is the odd one.
+# The last argument is True if nothing else can tell which form is the odd one.
 AskOthers = Callable[[FieldPath, Mapping[int, FieldType], bool], Opinion | None]
 
 
@@ -32,10 +33,16 @@ class Disagreement(NamedTuple):
     field_types: dict[int, FieldType]
     usual: FieldType
     variable: bool
+    is_undecided: bool = False  # One form may well be the odd one, but nothing shows which.
 
 
 class ShapeCensus(Census):
     """The census of one epoch's earlier samples, which judges a batch that disagrees."""
+
+    def __init__(self, trusts_majority: bool = True) -> None:
+        """Bad files often lie side by side, so the majority of a batch in the dataset's order is not to be trusted."""
+        super().__init__()
+        self._trusts_majority = trusts_majority
 
     def disagreements(
         self, layouts: Mapping[int, Layout], misfits: Collection[int | None], ask: AskOthers
@@ -57,25 +64,34 @@ class ShapeCensus(Census):
             if len({comparable(field_type) for field_type in set(field_types.values())}) < 2:
                 continue
             plain = {entry: comparable(field_type) for entry, field_type in field_types.items()}
-            usual = self._usual(path, field_types, misfits, ask)
+            opinion = self._opinion(path, field_types, misfits, ask)
+            usual = opinion.usual if opinion else None
             reference = comparable(usual) if usual else collections.Counter(plain.values()).most_common(1)[0][0]
             explained.update((entry, path) for entry, field_type in plain.items() if field_type != reference)
             alike = (field_types[entry] for entry, field_type in plain.items() if field_type == reference)
-            yield Disagreement(path, field_types, next(alike, usual or reference), usual is None)
+            yield Disagreement(path, field_types, next(alike, usual or reference), usual is None, opinion is None)
 
-    def _usual(
+    def _opinion(
         self, path: FieldPath, types: dict[int, FieldType], misfits: Collection[int | None], ask: AskOthers
-    ) -> FieldType | None:
+    ) -> Opinion | None:
+        """Return what is usual for this field, or None if that is not known."""
         fitting = {comparable(each): each for entry, each in types.items() if entry not in misfits}
         if misfits and len(fitting) == 1:
-            return fitting.popitem()[1]
-        history, here = self.fields.get(path), types.values()
-        guess = history.settle(here) if history else FieldCensus.of(here).settle(here, 0.74)
-        if guess is not None and history and history.count >= _SURE_HISTORY:
-            return guess
-        # A short history may itself come from adjacent bad files, which can also outvote the good ones in a batch.
-        others = ask(path, types, guess is None and len(set(map(comparable, here))) == 2)
-        return guess if others is None else others.usual
+            return Opinion(fitting.popitem()[1])
+        here = types.values()
+        history = self.fields.get(path)
+        own_opinion = self._of_the_batch(here) if history is None else Opinion(history.settle(here))
+        if history is not None and history.count >= _SURE_HISTORY and own_opinion != Opinion(None):
+            return own_opinion
+        # A short history may itself come from adjacent bad files.
+        return ask(path, types, own_opinion is None) or own_opinion
+
+    def _of_the_batch(self, field_types: Collection[FieldType]) -> Opinion | None:
+        commonest = FieldCensus.of(field_types).settle(field_types, 0.74)
+        if commonest is not None:
+            return Opinion(commonest) if self._trusts_majority else None
+        has_two_forms = len(set(map(comparable, field_types))) == 2
+        return None if has_two_forms else Opinion(None)
 
 
 def difference(path: FieldPath, got: FieldType, usual: FieldType, others: str = "other samples") -> Fault:
@@ -116,6 +132,19 @@ def odd_samples(disagreement: Disagreement) -> list[Fault]:
                 fault.amend(help=advice, blame="nothing")
             faults.append(fault)
     return faults
+
+
+def fault_of_the_field(disagreement: Disagreement) -> Fault:
+    """Return the one fault for a disagreement in which no sample can be called the odd one."""
+    fault = variable_field(disagreement.path, disagreement.field_types.values())
+    if disagreement.is_undecided:
+        problem = (
+            f"{field_name(disagreement.path)} differs between the samples of a batch ({fault.finding.got}), "
+            "and nothing yet shows which are the odd ones"
+        )
+        fault.amend(problem=problem, help=(_SCAN, f"if it is meant to vary, {fault.finding.help[0]}"))
+        fault.rivals = disagreement.field_types
+    return fault
 
 
 def variable_field(path: FieldPath, field_types: Collection[FieldType]) -> Fault:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 import pickle
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
-from .._core.fields import ARRAYS, family, leaves
+from .._core.fields import ARRAYS, bounded_walk, family, is_wide
 from .._core.findings import Finding
 from .._core.foreign import may_fail
 from .._schema.values import as_numpy
@@ -15,22 +16,33 @@ from .._schema.values import as_numpy
 # Rightly sharded streams may share a header or begin with constants, so a short or dull match proves nothing.
 COMPARED = 32
 _LEAST_VARIETY = 2
+_MOST_ITEMS = 4096  # of a wide container
 _VARIETY_OF_A_PREFIX = 8
 
 
 def digest(sample: Any) -> int | None:
+    """Return a checksum of a sample's values, or None if some cannot be read without cost or consequence."""
     total = 0
-    with may_fail():  # a value may not pickle
-        for _, value in leaves(sample):
+    with may_fail():  # A value may not pickle.
+        for _, value, inside in bounded_walk(sample):
             if family(value) == "lazy":
                 return None
-            if isinstance(value, ARRAYS) and (array := as_numpy(value)) is not None:
-                data = array.tobytes()
-            else:
-                data = value.tobytes() if family(value) == "image" else pickle.dumps(value)
-            total = zlib.crc32(data, total)
+            if not inside:
+                total = zlib.crc32(_bytes_of(value), total)
         return total
     return None
+
+
+def _bytes_of(value: Any) -> bytes:
+    array = as_numpy(value) if isinstance(value, ARRAYS) else None
+    if array is not None:
+        return array.tobytes()
+    if family(value) == "image":
+        return bytes(value.tobytes())
+    if is_wide(value):
+        items = value.items() if isinstance(value, Mapping) else value
+        return pickle.dumps(list(itertools.islice(items, _MOST_ITEMS)))
+    return pickle.dumps(value)
 
 
 def duplicates(digests: dict[int, list[int | None]], ended: bool) -> Finding | None:

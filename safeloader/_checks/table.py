@@ -20,7 +20,7 @@ class Check(NamedTuple):
 
     sample:    `function(sample, options)`, for each sample, before the collate
     layout:    `function(layout)`, for each new layout that all the samples of a stacked batch share
-    batch:     `function(dataset)` once, and what that returns with each `LoadedBatch`, until it has a true `.done`
+    batch:     `function(dataset, is_stacked)` once, and what that returns with each `LoadedBatch`, until it is `.done`
     collated:  `function(collated)`, after the collate
 
     A check of another scope has no function, since it is raised where the event happens.

@@ -25,7 +25,10 @@ class WorkerProbe:
 
     def __init__(self, dataset: Any, inherited: Sequence[handles.Handle], ignore: frozenset[str]) -> None:
         self._dataset, self._stream = dataset, isinstance(dataset, IterableDataset)
-        self._generators = None if "shared-rng" in ignore else generators.HeldGenerators(dataset)
+        self._generators: generators.HeldGenerators | None = None
+        # A stream's workers may rightly draw the same numbers, to make one order of which each keeps its part.
+        if not self._stream and "shared-rng" not in ignore:
+            self._generators = generators.HeldGenerators(dataset)
         self._positions = [(handle, handle.position()) for handle in inherited]
         self._undigested = streams.COMPARED if self._stream and "duplicate-stream" not in ignore else 0
         self._batches = 0
@@ -39,10 +42,7 @@ class WorkerProbe:
         digests = [streams.digest(sample) for sample in samples[: self._undigested]]
         self._undigested -= len(digests)
         drawn = self._generators.drawn() if self._generators and self._batches <= _WATCHED_BATCHES else []
-        # A stream rightly shuffles its shards with the same seed in every worker, before its first sample.
-        if self._stream and self._batches == 1:
-            drawn = []
-        elif self._generators and self._batches == 1:
+        if self._generators and self._batches == 1:
             self._generators.look()
         return WorkerSnapshot(digests, drawn, self._moved_handle())
 

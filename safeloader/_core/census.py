@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Hashable, Iterable
 from typing import Any, TypeVar
 
-from .fields import LONGEST_RECORD, FieldPath, FieldType
+from .fields import LONGEST_RECORD, FieldPath, FieldType, Layout
 
 MOST_FIELDS = 200
 USUAL_SHARE = 2 / 3  # a field varies when a third or more of the samples differ
@@ -113,6 +113,13 @@ class Census:
     def __init__(self) -> None:
         self._fields: dict[FieldPath, FieldCensus] = {}
         self._pending: dict[tuple[tuple[FieldPath, FieldType], ...], int] = {}
+
+    @classmethod
+    def of(cls, layouts: Iterable[Layout]) -> Census:
+        census = cls()
+        for layout in layouts:
+            census.add(tuple(layout.items()))
+        return census
 
     def add(self, layout: tuple[tuple[FieldPath, FieldType], ...], number: int = 1) -> None:
         """`layout` is the items of a `Layout`."""

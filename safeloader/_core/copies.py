@@ -1,92 +1,102 @@
-"""Copies of samples. A custom collate may change those that it is given, and then fail."""
+"""Copies of a sample, for a custom collate that may change what it is given.
+
+A healthy batch is never copied. These serve substitutes, the search for the sample that breaks a collate, and `scan`.
+"""
 
 from __future__ import annotations
 
 import collections
 import copy
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
-from .fields import ARRAYS, children, family, leaves
+from .fields import ARRAYS, bounded_leaves, children, family, is_a_graph, is_numbers, is_wide
 from .foreign import may_fail
 
 _DEEPEST = 6
 _LARGEST = 1 << 24  # bytes; a larger array may be a view of a file, of which the collate reads a part
 
 
-def copy_containers(value: Any, arrays: bool = False) -> Any:
-    """New dicts and lists, for a `collate_fn` that pops from its samples. The `arrays` in them may be copied too."""
-    return _copied(value, _array if arrays else None, 0)
+def copy_of(sample: Any, exactly: bool = True) -> Any:
+    """Return a copy of a sample. A wide container, a large array and an unknown object are shared with the original.
+
+    With `exactly`, so is an array whose copy a collate could tell from it, so that the collate fails as it did before.
+    """
+    return _copy(sample, exactly, 0)
 
 
-def copy_faithfully(value: Any) -> Any:
-    """With the arrays whose copies a collate cannot tell from them, so that it fails on the copy as it did before."""
-    return _copied(value, _faithful, 0)
+def _copy(value: Any, exactly: bool, depth: int) -> Any:
+    if is_numbers(value):
+        return copy.copy(value)
+    if depth == _DEEPEST or is_wide(value):
+        return value
+    with may_fail():  # A subclass may be read-only, or need arguments.
+        if isinstance(value, ARRAYS):
+            return _copy_of_array(value, exactly)
+        return _copy_of_container(value, functools.partial(_copy, exactly=exactly, depth=depth + 1))
+    return value
 
 
-def differ(one: Any, other: Any) -> bool:
-    """For a sample and a copy of it."""
-    with may_fail():
-        pairs = itertools.zip_longest(leaves(one), leaves(other))
-        return not all(ours[0] == theirs[0] and _are_equal(ours[1], theirs[1]) for ours, theirs in pairs)
+def _copy_of_container(value: Any, copy_item: Callable[[Any], Any]) -> Any:
+    kind = family(value)
+    if type(value) in (list, tuple):
+        return type(value)(map(copy_item, value))
+    if kind == "namedtuple" and not hasattr(value, "__dict__"):
+        return value._make(map(copy_item, value))
+    if kind == "mapping" and isinstance(value, (dict, collections.UserDict)):
+        clone = copy.copy(value)
+        for key, item in value.items():
+            clone[key] = copy_item(item)
+        return clone
+    if kind == "dataclass" and not hasattr(value, "__del__"):
+        clone = copy.copy(value)
+        for name, item in (children(value) or {}).items():
+            object.__setattr__(clone, name, copy_item(item))
+        return clone
+    if is_a_graph(value):
+        return value.clone()
+    return value
+
+
+def _copy_of_array(array: Any, exactly: bool) -> Any:
+    if array.nbytes > _LARGEST:
+        return array
+    clone: Any
+    if isinstance(array, torch.Tensor):
+        clone = array.clone()
+        is_alike = array.is_cpu and not array.requires_grad and clone.stride() == array.stride()
+    elif type(array) is np.ndarray:
+        clone = array.copy("K")
+        is_alike = array.flags.writeable and clone.strides == array.strides
+    else:
+        return array
+    if exactly and not is_alike:
+        return array
+    return clone
+
+
+def differ(sample: Any, other: Any) -> bool:
+    """Return True unless a sample and a copy of it surely still hold the same fields and values."""
+    pairs = itertools.zip_longest(bounded_leaves(sample), bounded_leaves(other), fillvalue=(None, None))
+    with may_fail():  # A user's object may refuse to be compared.
+        for (path, value), (other_path, other_value) in pairs:
+            if path != other_path or not _are_equal(value, other_value):
+                return True
+        return False
     return True
 
 
 def _are_equal(one: Any, other: Any) -> bool:
-    if one is other or not isinstance(one, ARRAYS):
-        return one is other or bool(one == other)
-    return one.shape == other.shape and bool(((one == other) | ((one != one) & (other != other))).all())
-
-
-def _array(value: Any) -> Any:
-    return value.copy("K") if type(value) is np.ndarray else value.clone()
-
-
-def _faithful(value: Any) -> Any:
-    if value.nbytes > _LARGEST:
-        return value
-    if type(value) is np.ndarray:
-        return made if value.flags.writeable and (made := _array(value)).strides == value.strides else value
-    is_plain = value.is_cpu and not value.requires_grad
-    return made if is_plain and (made := _array(value)).stride() == value.stride() else value
-
-
-def _copied(value: Any, array: Callable[[Any], Any] | None, depth: int) -> Any:
-    """Without `array`, it does only what is quick."""
-    cls, depth = type(value), depth + 1
-    if depth > _DEEPEST or cls in (int, float, str):
-        return value
-    if cls is dict:
-        return {key: _copied(item, array, depth) for key, item in value.items()}
-    if cls is list or cls is tuple:
-        is_flat = len(value) > 16 and type(value[0]) in (int, float, str)
-        return cls(value) if is_flat else cls([_copied(item, array, depth) for item in value])
-    if array is None and not isinstance(value, (tuple, dict, collections.UserDict)):
-        return value
-    with may_fail():  # a subclass may be read-only, or need arguments
-        return _copied_object(value, array, depth)
-    return value
-
-
-def _copied_object(value: Any, array: Callable[[Any], Any] | None, depth: int) -> Any:
-    kind = family(value)
-    if kind == "namedtuple" and not hasattr(value, "__dict__"):
-        return value._make(_copied(item, array, depth) for item in value)
-    if kind == "mapping" and isinstance(value, (dict, collections.UserDict)):
-        clone = copy.copy(value)
-        for key, item in value.items() if array else ():
-            clone[key] = _copied(item, array, depth)
-        return clone
-    if array is None:
-        return value
-    if kind == "dataclass" and not hasattr(value, "__del__"):
-        clone = copy.copy(value)
-        for name, item in (children(value) or {}).items():
-            object.__setattr__(clone, name, _copied(item, array, depth))
-        return clone
-    if kind == "mapping" and hasattr(value, "stores"):
-        return value.clone()  # a graph
-    return array(value) if kind == "tensor" or type(value) is np.ndarray else value
+    if one is other:
+        return True
+    if not isinstance(one, ARRAYS):
+        return bool(one == other)
+    if one.shape != other.shape:
+        return False
+    are_both_nan = (one != one) & (other != other)
+    return bool(((one == other) | are_both_nan).all())

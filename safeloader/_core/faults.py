@@ -34,6 +34,8 @@ class Fault:
     is_settled: bool = False  # its finding is complete, and its sample must not be loaded again
     recurs: Callable[[Any], bool] | None = None  # does this whole sample show the fault?
     listed: str | None = None  # the sample's file in its dataset's listing
+    rivals: dict[int, FieldType] | None = None  # where it is not known which samples are odd: each entry's type
+    nan_key: tuple[Any, ...] | None = None  # for NaN or infinity: its field, as the history of such values knows it
 
     def amend(self, **changes: Any) -> None:
         self.finding = amend(self.finding, **changes)

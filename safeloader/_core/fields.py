@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import collections
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +19,9 @@ NUMBERS = (int, float, bool, complex, np.number, np.bool_)
 ARRAYS = (torch.Tensor, np.ndarray)
 ARRAY_KINDS = ("tensor", "ndarray", "number", "numbers")
 LONGEST_RECORD = 4  # more numbers than this are an array, and not fields such as those of a box
+WIDEST = 512  # a container with more items is rather a table that the sample refers to, such as a vocabulary
 
+_MOST_PER_SAMPLE = 512  # containers and leaves
 _COMMON_LEAVES = frozenset({torch.Tensor, np.ndarray, int, float, str})
 _EAGER_PACKAGES = ("builtins", "collections", "transformers", "tensordict", "torch_geometric")
 
@@ -173,6 +176,42 @@ def leaves(sample: Any) -> Iterator[tuple[FieldPath, Any]]:
     return ((path, value) for path, value, inside in walk(sample) if inside is None)
 
 
+def is_wide(value: Any, widest: int = WIDEST) -> bool:
+    """Return True for a mapping or sequence that has too many items to look at, unless something else reads them."""
+    return family(value) in ("mapping", "sequence") and len(value) > widest
+
+
+def bounded_walk(value: Any, samples: int = 1) -> Iterator[tuple[FieldPath, Any, dict[Any, Any] | None]]:
+    """Walk a sample, or a batch of so many `samples`, in a time that does not grow with what it only refers to.
+
+    A wide container counts as empty, and the walk ends after a fixed number of steps. Shallow fields come first.
+    """
+    waiting: collections.deque[tuple[FieldPath, Any]] = collections.deque([((), value)])
+    widest = max(WIDEST, samples)
+    for _ in range(_MOST_PER_SAMPLE * samples):
+        if not waiting:
+            return
+        path, item = waiting.popleft()
+        inside = _bounded_children(item, widest)
+        yield path, item, inside
+        if inside and len(path) < MAX_DEPTH:
+            waiting.extend(((*path, key), child) for key, child in inside.items())
+
+
+def _bounded_children(value: Any, widest: int) -> dict[Any, Any] | None:
+    if type(value) in _COMMON_LEAVES:
+        return None
+    if not is_wide(value, widest):
+        return children(value)
+    if isinstance(value, (list, tuple)) and isinstance(value[0], NUMBERS):
+        return None  # It is one array, such as a list of tokens.
+    return {}
+
+
+def bounded_leaves(value: Any, samples: int = 1) -> Iterator[tuple[FieldPath, Any]]:
+    return ((path, leaf) for path, leaf, inside in bounded_walk(value, samples) if inside is None)
+
+
 def read_out(value: Any, depth: int = 0) -> Any:
     """A sample with its lazy containers read into plain ones. It is for samples whose collate reads them whole."""
     if depth > MAX_DEPTH or not any(family(leaf) == "lazy" for _, leaf in leaves(value)):
@@ -217,3 +256,9 @@ def type_of(value: Any, inside: dict[Any, Any] | None = None) -> FieldType:
 
 def layout_of(sample: Any) -> Layout:
     return {path: type_of(value, inside) for path, value, inside in walk(sample)}
+
+
+def bounded_layout_of(sample: Any) -> Layout:
+    """Return the layout of a sample of which a custom collate may read only a part."""
+    steps = bounded_walk(sample)
+    return {path: type_of(value, inside) for path, value, inside in steps if inside is None or not is_wide(value)}

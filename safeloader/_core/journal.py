@@ -101,7 +101,9 @@ class EpochReport:
             )
             key = finding.check, finding.problem if finding.check == "not-checked" else finding.field
             if finding.action != "delivered" or not general or self._journal.is_news(key):
-                placed = amend(self._options.enforced(finding), epoch=self.number, batch=batch)
+                placed = amend(self._options.enforced(finding), epoch=self.number)
+                if batch is not None:
+                    placed = amend(placed, batch=batch)
                 news.append(with_source(placed, self._options.source))
         return self._journal.record(news, self._options, self._dataset)
 

@@ -1,13 +1,18 @@
-"""The global random state, which no check may disturb."""
+"""The random state, which no check may disturb: the global generators, and those that a dataset holds."""
 
 from __future__ import annotations
 
 import contextlib
 import random
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
+
+from .datasets import holdings
+
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 
 
 class RandomState:
@@ -22,10 +27,27 @@ class RandomState:
         torch.set_rng_state(self._states[2])
 
 
+def is_seeded_generator(value: Any) -> bool:
+    return issubclass(type(value), _GENERATORS) and not isinstance(value, random.SystemRandom)
+
+
 @contextlib.contextmanager
-def random_state_kept() -> Iterator[None]:
-    state = RandomState()
-    try:
+def random_state_kept(holder: Any = None) -> Iterator[None]:
+    """Put the global generators back after the block, and those that `holder`, such as a dataset, holds."""
+    with contextlib.ExitStack() as restorers:
+        restorers.callback(RandomState().restore)
+        for _, _, value in holdings(holder):
+            if is_seeded_generator(value):
+                _restore_at_exit(restorers, value)
         yield
-    finally:
-        state.restore()
+
+
+def _restore_at_exit(restorers: contextlib.ExitStack, generator: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        restorers.callback(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    elif isinstance(generator, np.random.RandomState):
+        restorers.callback(generator.set_state, generator.get_state(legacy=False))
+    elif isinstance(generator, random.Random):
+        restorers.callback(generator.setstate, generator.getstate())
+    else:
+        restorers.callback(generator.set_state, generator.get_state())

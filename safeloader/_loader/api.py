@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import pickle
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader, Dataset, default_collate, default_convert
 
@@ -20,10 +19,11 @@ from .collate import CheckedCollate
 from .link import or_torchs
 from .options import NAMES, read_options, start_log
 from .state import LoaderState
-from .trainers import innermost_loader, sampler_id, share_on_rebuild
+from .trainers import innermost_loader, sampler_id, share_on_rebuild, shuffles
 
 _T_co = TypeVar("_T_co", covariant=True)
 _Loader = TypeVar("_Loader")
+_Value = TypeVar("_Value")
 
 
 def _unwrapped(collate: Any) -> tuple[Any, CheckedCollate | None]:
@@ -37,22 +37,47 @@ def _state_for(dataset: Any, earlier: CheckedCollate | None) -> LoaderState:
     return LoaderState(Journal(shared=earlier.findings if earlier else None), dataset)
 
 
+def _is_surely_meant_for_us(name: str, value: Any) -> bool:
+    """Return True if a bad value is a slip. The other options have names that programs use for ends of their own."""
+    return name in ("on_error", "max_errors") or (name == "schema" and isinstance(value, str))
+
+
+def _without_the_programs_own(given: dict[str, Any], earlier: CheckedCollate | None) -> dict[str, Any]:
+    """Lightning rebuilds a loader from its attributes, and so passes the program's own ones back in as options."""
+    if earlier is None or earlier.owner is None:
+        return given
+    own = earlier.owner.own_attributes
+    return {name: value for name, value in given.items() if name not in own or own[name] is not value}
+
+
+class _Fallback(Generic[_Value]):
+    """A read-only property that gives way to an attribute of the same name, which a program may set for its own use."""
+
+    def __init__(self, read: Callable[[Any], _Value]) -> None:
+        self._read = read
+        self.__doc__ = read.__doc__
+
+    def __get__(self, loader: Any, owner: type | None = None) -> _Value:
+        if loader is None:
+            return self  # type: ignore[return-value]
+        return self._read(loader)
+
+
 class CheckedLoader(DataLoader[_T_co]):
     """What `SafeDataLoader` and a wrapped loader have in common."""
 
     _safe_options: Options
     _safe_state: LoaderState
-    _foreign_names: Collection[str] = ()  # of options, which a wrapped loader uses for attributes of its own
-    _own_names: Collection[str] = ()  # of options, for which a bad value raises in a subclass too
+    _foreign_names: Collection[str] = ()  # of options, which the program uses for attributes of its own
     _iterator: Any
     collate_fn: Any
 
-    @property
+    @_Fallback
     def findings(self) -> list[Finding]:
         """What this loader has reported: all of it, or the first and the latest 500."""
         return self._safe_state.journal.findings
 
-    @property
+    @_Fallback
     def indices(self) -> list[Any] | None:
         """The dataset indices in the batch last yielded, substitutes included. None where they are not known."""
         if self._safe_options.mode == "off":
@@ -63,23 +88,29 @@ class CheckedLoader(DataLoader[_T_co]):
         return fetched.before if is_ahead else fetched.last
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in NAMES and name not in self._foreign_names:
-            # Someone else's class may have its own use for the name, and then the value is no option's.
-            is_ours = type(self) is SafeDataLoader or name in self._own_names
-            with contextlib.nullcontext() if is_ours else contextlib.suppress(TypeError, ValueError):
-                self._set_option(name, value)
-        elif name == "collate_fn":
-            value = _unwrapped(value)[0]
-            if self._safe_options.mode != "off":
-                self._safe_state.sampler_ids.add(sampler_id(self))
-                value = CheckedCollate(value, self._safe_options, self._safe_state, self.findings)
-            else:
-                value = or_torchs(value, self.batch_sampler is not None)
+        if name == "collate_fn":
+            value = self._with_checks(_unwrapped(value)[0])
+        elif name in NAMES and name not in self._foreign_names and hasattr(self, "_safe_options"):
+            self._set_option(name, value)
         super().__setattr__(name, value)
 
+    def _with_checks(self, collate: Any) -> Any:
+        if self._safe_options.mode == "off":
+            return or_torchs(collate, self.batch_sampler is not None)
+        self._safe_state.sampler_ids.add(sampler_id(self))
+        return CheckedCollate(collate, self._safe_options, self._safe_state, self._safe_state.journal.findings)
+
     def _set_option(self, name: str, value: Any) -> None:
-        options = start_log(read_options({name: value}, self._safe_options, resets=True))
-        if hasattr(self, "_stock"):
+        """A value that is no option's is the program's own, such as `loader.mode = "train"`, and changes nothing."""
+        try:
+            options = read_options({name: value}, self._safe_options, resets=True)
+        except (TypeError, ValueError):
+            if type(self) is SafeDataLoader and _is_surely_meant_for_us(name, value):
+                raise
+            self._safe_state.own_attributes[name] = value
+            return
+        start_log(options)
+        if hasattr(type(self), "_stock"):
             type(self)._safe_options = options
         else:
             self._safe_options = options
@@ -126,8 +157,9 @@ class SafeDataLoader(CheckedLoader[_T_co]):
     """
 
     __module__ = "safeloader"
-    _own_names = ("schema", "mode", "on_error", "max_errors", "source", "ignore")
-    replay = validate = retries = None
+    schema: Any = None
+    on_error = max_errors = source = replay = validate = retries = None
+    ignore: Any = ()
     enforce: Any = ()
 
     def __init__(
@@ -163,13 +195,12 @@ class SafeDataLoader(CheckedLoader[_T_co]):
         if isinstance(enforce, Iterator):
             enforce = tuple(enforce)
         values = schema, mode, on_error, max_errors, source, ignore, replay, validate, enforce, retries
-        given = dict(zip(NAMES, values))
         earlier = _unwrapped(collate_fn)[1]
-        self._safe_options = start_log(read_options(given, earlier.options if earlier else None))
+        given = _without_the_programs_own(dict(zip(NAMES, values)), earlier)
         self._safe_state = _state_for(dataset, earlier)
-        # Lightning rebuilds a loader from its attributes. A default must not hide a subclass's `validate` method.
-        stated = {name: value for name, value in given.items() if name in self._own_names or value not in (None, ())}
-        vars(self).update(stated, mode=self._safe_options.mode)
+        inherited = None if earlier is None else earlier.options_for(dataset, bool(shuffle))
+        self._safe_options = start_log(read_options(given, inherited))
+        self._show_options(given | {"mode": self._safe_options.mode})
         try:
             super().__init__(
                 dataset,
@@ -194,6 +225,16 @@ class SafeDataLoader(CheckedLoader[_T_co]):
             raise
         share_on_rebuild(self)
 
+    def _show_options(self, given: dict[str, Any]) -> None:
+        """Lightning rebuilds a loader from its attributes. A subclass's own attributes and methods stay as they are."""
+        for name, value in given.items():
+            is_the_subclasses = getattr(type(self), name, None) != getattr(SafeDataLoader, name, None)
+            is_default = value is None or (type(value) is tuple and not value)
+            if name in vars(self):
+                self._safe_state.own_attributes[name] = vars(self)[name]
+            elif not is_the_subclasses and not is_default:
+                vars(self)[name] = value
+
 
 def _wrapped_class(stock: Any, options: Options, state: LoaderState, foreign: Collection[str]) -> Any:
     """The checks live on the class, so that they survive a rebuild even where the constructor drops `collate_fn`."""
@@ -208,6 +249,9 @@ def _wrapped_class(stock: Any, options: Options, state: LoaderState, foreign: Co
         "_foreign_names": foreign,
         "__reduce_ex__": reduce,
     }
+    for name in ("indices", "findings"):
+        if hasattr(stock, name):  # The class has its own use for the name.
+            body[name] = inspect.getattr_static(stock, name)
     return type(stock)(stock.__name__, (CheckedLoader, stock), {**body, "__module__": stock.__module__})
 
 
@@ -217,26 +261,32 @@ def _rewrapped(stock: type, options: Options, foreign: Collection[str]) -> Any:
 
 def wrap(loader: _Loader, **options: Any) -> _Loader:
     """Put the checks on a loader that someone else built, and return it. The options are `SafeDataLoader`'s."""
-    inner = innermost_loader(loader)
+    inner: Any = innermost_loader(loader)
     if inner is None:
         raise TypeError(f"wrap takes a DataLoader, not a {type(loader).__name__}; for a dataset, use SafeDataLoader")
     add_checks(inner, options)
     if "base_dataloader" in vars(loader):
         vars(inner)["_ahead_of"] = weakref.ref(loader)
     elif inner is not loader:
-        vars(loader)["findings"] = getattr(inner, "findings", [])
+        vars(loader).setdefault("findings", inner._safe_state.journal.findings)
     return loader
 
 
 def add_checks(loader: Any, given: dict[str, Any], foreign: Collection[str] = ()) -> None:
     """The loader's attributes that are named as options stay its own, and so do those in `foreign`."""
     earlier, ours = _unwrapped(loader.collate_fn)[1], isinstance(loader, CheckedLoader)
-    inherited = loader._safe_options if ours else earlier.options if earlier else None
+    inherited = None
+    if ours:
+        inherited = loader._safe_options
+    elif earlier is not None:
+        inherited = earlier.options_for(loader.dataset, shuffles(loader))
     options = start_log(read_options(given, inherited))
     if getattr(loader, "_initial_iter_for_state_dict", False):  # a StatefulDataLoader that has started early
         loader.load_state_dict(loader.state_dict())
     if isinstance(loader, SafeDataLoader):
-        vars(loader).update(given, _safe_options=options, mode=options.mode)
+        own = loader._safe_state.own_attributes
+        shown = {name: value for name, value in (given | {"mode": options.mode}).items() if name not in own}
+        vars(loader).update(shown, _safe_options=options)
     else:
         state = loader._safe_state if ours else _state_for(loader.dataset, earlier)
         foreign = loader._foreign_names if ours else {*foreign, *(name for name in NAMES if hasattr(loader, name))}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._checks.finite import are_surely_finite
+from .._checks.finite import is_surely_finite, non_finite_fields
 from .._core.foreign import may_fail
-from .._workers.batch import MISSING, LoadedBatch
+from .._workers.batch import MISSING, LoadedBatch, as_given
 from .._workers.transport import Unsendable
 from .context import FetchContext
 from .explain import explain
@@ -33,13 +33,12 @@ def assemble(context: FetchContext, batch: LoadedBatch) -> BatchResult:
 
 
 def _checked(context: FetchContext, batch: LoadedBatch) -> BatchResult:
-    ends = {}
-    if context.is_rescuing and batch.whole is None and batch.samples:
-        ends = {entry: batch.only(entry, not context.default) for entry in dict.fromkeys((len(batch.samples) - 1, 0))}
     if context.inspector.watches_batches:
         batch.faults += context.inspector.of_batch(batch)
     if context.default and context.stacker.has_a_handler(batch.samples):
         context.default = False  # that handler may pad, so samples may differ
+    if context.is_rescuing and not context.default:
+        context.replacements.keep_a_spare(batch)
     result = None
     if not batch.faults and batch.whole is None and batch.samples and context.inspector.can_screen:
         result = _stacked(context, batch) if context.default else _collated(context, batch)
@@ -47,10 +46,17 @@ def _checked(context: FetchContext, batch: LoadedBatch) -> BatchResult:
         result = CarefulBatch(context, batch).run()
     if batch.opened is not None:
         batch.opened.settle()
-    for entry, single in ends.items():
-        if entry not in batch.faulty and result.size and single.samples[0] is not MISSING:
-            context.replacements.last_good = single
+    if context.is_rescuing and result.size and batch.whole is None:
+        _remember_a_good_sample(context, batch)
+    result.nan_fields = context.nans.finish_batch()
     return result
+
+
+def _remember_a_good_sample(context: FetchContext, batch: LoadedBatch) -> None:
+    for entry, sample in enumerate(batch.samples):
+        if entry not in batch.faulty and sample is not MISSING:
+            context.replacements.remember(batch, entry, is_stacked=context.default)
+            return
 
 
 def _stacked(context: FetchContext, batch: LoadedBatch) -> BatchResult | None:
@@ -64,28 +70,33 @@ def _stacked(context: FetchContext, batch: LoadedBatch) -> BatchResult | None:
 
 def _collated(context: FetchContext, batch: LoadedBatch) -> BatchResult | None:
     """A custom collate runs once. If that goes wrong, the careful path is handed what came of it."""
-    size, screen = len(batch.samples), context.screen
-    if (columns := screen.columns(batch.samples)) is None:
+    if not context.screen.passes(batch.samples):
         return None
-    originals = context.originals(batch.samples)
+    samples, size = batch.samples, len(batch.samples)
+    batch.samples = as_given(samples)
     try:
-        made = context.collate(batch.samples)
+        made = context.collate(samples)
     except Exception as error:
-        batch.samples = originals or screen.samples(columns)
         return CarefulBatch(context, batch, Outcome(error=error)).run()
     result = None
-    with may_fail():  # it may contain itself, or be unfit to send
-        if not context.checks_values or are_surely_finite(made if type(made) is tuple else (made,)):
+    with may_fail():  # It may be unfit to send, or refuse to be read.
+        if _has_no_new_nan(context, made, size):
             result = BatchResult(context.serialize(made), batch.keys, size, size)
-    is_guarded = context.is_guarded
-    if originals or result is None or is_guarded:
-        batch.samples = context.as_they_were(originals, screen.samples(columns))
     if result is None:
         return CarefulBatch(context, batch, Outcome(made)).run()
-    if is_guarded:
+    if context.is_guarded:
         context.take_notes(result, batch.samples, made)
+    context.count_collated(batch.samples)
     context.diagnoser.saw_good(batch.keys)
     return result
+
+
+def _has_no_new_nan(context: FetchContext, made: Any, size: int) -> bool:
+    if not context.checks_values:
+        return True
+    if context.nans.skipped:
+        return not non_finite_fields(made, size, context.nans.skipped)
+    return is_surely_finite(made, size)
 
 
 def passed(context: FetchContext, batch: LoadedBatch, serialized: Any, plan: Plan) -> BatchResult:
@@ -94,6 +105,6 @@ def passed(context: FetchContext, batch: LoadedBatch, serialized: Any, plan: Pla
     context.census.add(plan.key, size)
     if faults := context.inspect_layout(result, plan.layout, plan.declared):
         batch.faults += faults
-        result.findings = explain(context, batch)
+        explain(context, batch, result)
     context.diagnoser.saw_good(batch.keys)
     return result

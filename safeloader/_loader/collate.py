@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import mmap
 import os
 import threading
 from collections.abc import Hashable
@@ -26,7 +25,7 @@ from .recorder import EpochRecorder
 from .replacements import Replacements
 from .start import start_epoch
 from .state import LoaderState
-from .trainers import Start, rebuild_key, sampler_id, split_collate
+from .trainers import SourceDataset, Start, rebuild_key, sampler_id, shuffles, split_collate
 
 _MOST_LOADERS = 64
 _BYPASSED = (
@@ -43,7 +42,7 @@ class CheckedCollate:
 
     def __init__(self, collate: Any, options: Options, owner: LoaderState | None, findings: list[Finding]) -> None:
         vars(self).update(collate=collate, options=options, owner=owner, findings=findings)
-        vars(self).update(_states={}, _direct=None, _said=mmap.mmap(-1, 1))  # forked workers share this byte
+        vars(self).update(_states={}, _direct=None, _has_said_bypassed=False, _source_dataset=SourceDataset())
         boundary = Boundary()
         with boundary.around("the set-up of the checks"):
             compat.extend_iterators(_adopt)
@@ -56,7 +55,8 @@ class CheckedCollate:
     findings: list[Finding]
     _states: dict[Hashable, LoaderState]
     _direct: _Direct | None
-    _said: mmap.mmap
+    _has_said_bypassed: bool
+    _source_dataset: SourceDataset
 
     def state_for(self, loader: DataLoader[Any] | None) -> LoaderState:
         if (owner := self.owner) is not None and loader is not None:
@@ -72,6 +72,16 @@ class CheckedCollate:
             del self._states[next(iter(self._states))]
         return state
 
+    def options_for(self, dataset: Any, shuffles: bool) -> Options:
+        """Return the options for a loader of this dataset. `source=` knows the files of only one dataset."""
+        if self.options.source is None:
+            return self.options
+        if self.owner is not None:
+            applies = self.owner.dataset_id == id(dataset)
+        else:
+            applies = self._source_dataset.may_be(dataset, shuffles)
+        return self.options if applies else dataclasses.replace(self.options, source=None)
+
     def __call__(self, samples: Any) -> Any:
         """Only code that bypasses our fetcher gets here."""
         batched, in_charge = isinstance(samples, (list, tuple)), running.options
@@ -80,8 +90,9 @@ class CheckedCollate:
         if in_charge == self.options:
             return self._direct.link(samples)
         batch = self._direct.run(samples)
-        if self.owner is None and in_charge is None and not self._said[0] and getattr(get_worker_info(), "id", 0) == 0:
-            self._said[0] = 1
+        is_bypassed = self.owner is None and in_charge is None
+        if is_bypassed and not self._has_said_bypassed and getattr(get_worker_info(), "id", 0) == 0:
+            self._has_said_bypassed = True
             advice = "pass it as collate_fn with nothing around it, or use safeloader.wrap(loader)"
             self.state_for(None).journal.warn_once(not_checked(_BYPASSED, advice), self.options)
         return batch
@@ -109,7 +120,10 @@ def _adopt(iterator: Any, loader: DataLoader[Any]) -> None:
     if isinstance(checked, CheckedCollate):
         state, boundary = checked.state_for(loader), Boundary()
         with boundary.around("the set-up of the checks"):
-            start_epoch(iterator, loader, checked.collate, prepare, checked.options, state)
+            options = checked.options
+            if not state.is_loaders_own(loader):
+                options = checked.options_for(loader.dataset, shuffles(loader))
+            start_epoch(iterator, loader, checked.collate, prepare, options, state)
         for finding in boundary.take():
             state.journal.warn_once(finding, checked.options)
 

@@ -14,12 +14,13 @@ from .._checks.inspector import Inspector
 from .._checks.mismatch import ShapeCensus
 from .._core import history
 from .._core.boundary import Boundary
-from .._core.copies import copy_faithfully, differ
 from .._core.faults import Fault
-from .._core.fields import FieldPath, Layout
+from .._core.fields import FieldPath, Layout, bounded_layout_of
 from .._diagnose.culprit import Diagnoser
 from .._diagnose.patterns import Survey
+from .._workers.batch import LoadedBatch
 from .._workers.buffers import Pool
+from .._workers.recycling import Recycler
 from .._workers.status import WorkerStatus
 from .._workers.transport import Sender
 from .link import Link
@@ -29,7 +30,7 @@ from .result import BatchResult
 from .screen import Screen
 from .stacker import Stacker
 
-_COMPARED = 4  # samples
+_COUNTED = 16  # of the first samples under a custom collate, for the census
 
 
 @dataclasses.dataclass
@@ -38,7 +39,7 @@ class FetchContext:
     dataset: Any  # None where only the samples are known
     status: WorkerStatus
     replacements: Replacements
-    pool: Pool | None = None
+    pool: Pool | Recycler | None = None
     sender: Sender | None = None  # None in the main process
     worker: int | None = None
     workers: int = 1
@@ -46,17 +47,19 @@ class FetchContext:
     def __post_init__(self) -> None:
         self.options = self.link.options
         self.boundary = Boundary()
-        self.inspector = Inspector(self.options, self.dataset, self.boundary)
-        self.diagnoser = Diagnoser(self.dataset, self.boundary)
-        self.census = ShapeCensus()
-        self.drift = DriftWatch(self.workers)
         self.default = self.link.batched and self.link.collate is default_collate
-        self.stacker = Stacker(self.options, self.pool)
+        self.inspector = Inspector(self.options, self.dataset, self.boundary, is_stacked=self.default)
+        self.diagnoser = Diagnoser(self.dataset, self.boundary)
+        self.census = ShapeCensus(trusts_majority=self.link.shuffles)
+        self.drift = DriftWatch(self.workers)
+        self.enforces_values = "non-finite" in self.options.enforce
+        self.nans = self.link.nans.for_a_fetcher(self.enforces_values, is_a_worker=self.sender is not None)
+        self.stacker = Stacker(self.options, self.pool, self.nans)
         self.screen = Screen(self.options.schema)
         self.checks_values = "non-finite" not in self.options.ignore
         self.is_rescuing = self.options.rescue != "raised"
         self.survey: Survey = []
-        self.spoils: bool | None = None  # the collate changes more than a copy of the containers keeps; None: unknown
+        self._uncounted = _COUNTED
 
     @property
     def is_guarded(self) -> bool:
@@ -64,7 +67,7 @@ class FetchContext:
 
     @functools.cached_property
     def collate_watch(self) -> CollateWatch:
-        return CollateWatch(self.link.collate)
+        return CollateWatch()
 
     def take_notes(self, result: BatchResult, samples: list[Any], made: Any) -> None:
         """For the guard, on what a custom collate has made of these samples."""
@@ -79,15 +82,18 @@ class FetchContext:
     def collate(self, samples: list[Any]) -> Any:
         return self.link.collate(samples if self.link.batched else samples[0])
 
-    def originals(self, samples: list[Any]) -> list[Any] | None:
-        """Whole copies, until a batch has shown that the custom collate needs none."""
-        return None if self.spoils is False else list(map(copy_faithfully, samples))
+    def full_size_if_short(self, batch: LoadedBatch) -> int:
+        """Return the size of the other batches if this one is shorter, and else 0."""
+        if len(batch.samples) < self.link.batch_size:
+            return self.link.batch_size
+        return 0
 
-    def as_they_were(self, originals: list[Any] | None, kept: list[Any]) -> list[Any]:
-        """The samples, after the collate has run on them all. `kept` are copies of just their containers."""
-        if originals and self.spoils is None:
-            self.spoils = any(map(differ, originals[-_COMPARED:], kept[-_COMPARED:]))
-        return originals or kept
+    def count_collated(self, samples: list[Any]) -> None:
+        """Add the first few samples that a custom collate has taken to the census, to show later what is usual."""
+        if self._uncounted > 0:
+            for sample in samples[: self._uncounted]:
+                self.census.add(tuple(bounded_layout_of(sample).items()))
+            self._uncounted -= len(samples)
 
     def serialize(self, batch: Any) -> Any:
         return batch if self.sender is None else self.sender.serialize(batch)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import threading
@@ -13,7 +12,7 @@ from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
 from .._checks.workers import WorkerProbe
 from .._core.boundary import Boundary
-from .._core.copies import copy_containers
+from .._core.copies import copy_of
 from .._core.datasets import hashable_key, loads_in_bulk, plain_key
 from .._core.errors import warn
 from .._core.findings import amend
@@ -22,8 +21,10 @@ from .._core.options import Options
 from .._core.randomness import RandomState, random_state_kept
 from .._workers.attempts import Attempts
 from .._workers.batch import MISSING, LoadedBatch
+from .._workers.buffers import Pool
 from .._workers.lookahead import SavedIterator, is_stateful
 from .._workers.readers import BulkReader, MapReader
+from .._workers.recycling import Recycler
 from .._workers.status import COLLATING, ENTRY, IDLE, INTERRUPTED, LOADING, STAGE, WorkerStatus
 from .._workers.stream import StreamReader
 from .._workers.transport import Sender
@@ -34,7 +35,6 @@ from .link import Link
 from .notes import with_sources
 from .plan import Unplanned
 from .replacements import Replacements
-from .rescue import prepared
 from .result import BatchResult, contents_of
 
 _BETWEEN_STATES = 0.02  # seconds of loading; enough to hide a snapshot of the random state, for a replay to start from
@@ -71,9 +71,13 @@ class Fetcher:
         self._lock = threading.RLock()  # threads that share an iterator load side by side, and stack one at a time
         self._probe: WorkerProbe | None = None
         info = get_worker_info() if link.prefetch else None
-        status, pool = link.worker_end(info.id, info.num_workers) if info else (WorkerStatus.unwatched(), link.pool)
-        sender = Sender(link.token, info.id, pool) if info and pool else None
-        replacements = Replacements(self._make_reader(status), dataset, link.sampler, link.batched)
+        pool: Pool | Recycler | None
+        if info is None:
+            status, pool, sender = WorkerStatus.unwatched(), link.recycler, None
+        else:
+            status, pool = link.worker_end(info.id, info.num_workers)
+            sender = Sender(link.token, info.id, pool)
+        replacements = Replacements(self._make_reader(status), dataset, link.sampler, link.batched, link.prepare)
         self._context = FetchContext(
             link,
             dataset,
@@ -140,16 +144,19 @@ class MapFetcher(Fetcher):
         self._state: RandomState | None = None
         self._since: list[Any] = []
         self._spent = math.inf
-        self._gather: Gather | None = None
-        if (
-            context.default
-            and context.pool
-            and not context.inspector.needs_samples
-            and (parts := Gather.parts(dataset))
-        ):
-            with contextlib.suppress(Unplanned):
-                if not context.stacker.has_a_handler([sample := parts[1][0]]):
-                    self._gather = Gather(*parts, context.stacker.make_plan(sample), context.pool)
+        self._gather = self._make_gather()
+
+    def _make_gather(self) -> Gather | None:
+        context = self._context
+        if not context.default or context.pool is None or context.inspector.needs_samples:
+            return None
+        parts = Gather.parts(self.dataset)
+        if parts is None or context.stacker.has_a_handler([parts[1][0]]):
+            return None
+        try:
+            return Gather(*parts, context.stacker.make_plan(parts[1][0]), context.pool)
+        except Unplanned:
+            return None
 
     def _make_reader(self, status: WorkerStatus) -> MapReader | BulkReader:
         link = self._link
@@ -184,8 +191,10 @@ class MapFetcher(Fetcher):
             self._collate_singly(batch)
         batch.state, batch.since = self._state, self._since
         result = self._assemble(batch)
+        if self._gather is not None:  # NaN in one of its fields may have turned out to be meant.
+            self._gather = self._make_gather()
         if batch.retried:
-            result.findings = [*(amend(each, worker=self._context.worker) for each in batch.retried), *result.findings]
+            result.retried = [amend(finding, worker=self._context.worker) for finding in batch.retried]
         if self._rewinds:
             self._since += keys
             self._spent += seconds if (seconds := time.perf_counter() - began) > _QUICK else seconds / 10
@@ -200,9 +209,8 @@ class MapFetcher(Fetcher):
         for status.words[ENTRY], sample in enumerate(batch.samples):
             with may_fail(), random_state_kept():
                 if sample is not MISSING:
-                    self._context.collate(
-                        prepared(self._link.prepare, [copy_containers(sample, arrays=True) for _ in batch.samples[:2]])
-                    )
+                    copies = [copy_of(sample, exactly=False) for _ in batch.samples[:2]]
+                    self._context.collate(self._link.prepare(copies) if self._link.prepare else copies)
 
     def _gathered(self, gather: Gather, keys: list[Any]) -> BatchResult | None:
         context, serialized = self._context, None
@@ -213,7 +221,9 @@ class MapFetcher(Fetcher):
                 return None
             if context.is_rescuing:
                 context.replacements.last_good = LoadedBatch([self.dataset[keys[0]]], keys[:1])
-            return passed(context, LoadedBatch(keys, keys), serialized, gather.plan)
+            result = passed(context, LoadedBatch(keys, keys), serialized, gather.plan)
+            result.nan_fields = context.nans.finish_batch()
+            return result
 
 
 class StreamFetcher(Fetcher):

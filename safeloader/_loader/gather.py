@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 from .._core.datasets import is_plain_subset
 from .._workers.buffers import LARGE, Pool
+from .._workers.recycling import Recycler
 from .plan import Plan, Unplanned, standard_strides
 
 
@@ -21,7 +22,7 @@ def _is_ordinary(tensor: Any) -> bool:
 
 
 class Gather:
-    def __init__(self, subsets: list[Any], inner: TensorDataset, plan: Plan, pool: Pool) -> None:
+    def __init__(self, subsets: list[Any], inner: TensorDataset, plan: Plan, pool: Pool | Recycler) -> None:
         self.plan = plan
         self._subsets, self._inner, self._pool = subsets, inner, pool
         self._tensors = inner.tensors

@@ -16,7 +16,7 @@ from .link import Link
 from .recorder import EpochRecorder
 from .result import BatchResult
 from .state import LoaderState
-from .trainers import EPOCH_KEY, Start, ahead_test, sampler_id, shuffles, start_of
+from .trainers import EPOCH_KEY, Start, ahead_test, sampler_id, start_of
 
 _BYPASSED = "the samples are not checked: torch has not used safeloader's fetcher"
 
@@ -28,7 +28,7 @@ class CheckedIterator:
 
     def _adopt(self, loader: DataLoader[Any], state: LoaderState, link: Link, start: Start, plain: bool) -> None:
         """It is called in the middle of the stock `__init__`."""
-        self._state, self._link, self._plain, self._shuffles = state, link, plain, shuffles(loader)
+        self._state, self._link, self._plain = state, link, plain
         self._delivering, self._sampler_id = threading.RLock(), sampler_id(loader)
         self._is_ahead = ahead_test(loader) if state.is_loaders_own(loader) else NOTHING
         self._recorder: EpochRecorder | None = None
@@ -36,7 +36,7 @@ class CheckedIterator:
         self._begin(start)
 
     def _begin(self, start: Start) -> None:
-        in_order = not self._shuffles and not isinstance(self._dataset, IterableDataset)
+        in_order = not self._link.shuffles and not isinstance(self._dataset, IterableDataset)
         self._recorder = EpochRecorder(self._state, self._link.options, self._dataset, start, in_order)
         self._epoch = self._recorder.epoch.number
 
@@ -44,8 +44,8 @@ class CheckedIterator:
         with self._delivering:
             recorder, self._recorder = self._recorder, None
         if recorder is not None:
-            if self._link.pool is not None:
-                self._link.pool.clear()
+            if self._link.recycler is not None:
+                self._link.recycler.clear()
             recorder.finish() if finished else recorder.abandon()
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False, *arguments: Any, **options: Any) -> None:
@@ -80,7 +80,7 @@ class CheckedIterator:
                     batch = recorder.open(result)
                     if result.size:
                         self._state.history.note_keys(self._sampler_id, result.keys, self._is_ahead)
-                        recorder.remember(result, self._link.batched, self._shuffles)
+                        recorder.remember(result, self._link.batched, self._link.shuffles)
                         return batch
             except Exception:
                 del self, recorder  # or a notebook, which keeps its last error, would keep the workers alive

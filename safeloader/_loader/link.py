@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import signal
 import uuid
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -12,15 +11,14 @@ from typing import Any
 from torch.utils.data import default_collate, default_convert
 
 from .._checks.handles import Handle, own_position
+from .._checks.nan_history import NanHistory
 from .._core import history
 from .._core.findings import Finding
 from .._core.options import Options
 from .._workers.buffers import Pool
-from .._workers.status import IDLE, NEVER, NOT_YET, TURN, StatusTable, WorkerStatus
+from .._workers.recycling import Recycler
+from .._workers.status import NEVER, NOT_YET, TURN, StatusTable, WorkerStatus
 from .replacements import SamplerCopy
-
-# Tells a persistent worker that its epoch is over. A process that has no handler for this signal ignores it.
-EPOCH_OVER = getattr(signal, "SIGURG", None)
 
 
 @dataclasses.dataclass
@@ -31,6 +29,7 @@ class Link:
     sampler: SamplerCopy | None = None
     prepare: Callable[[Any], Any] | None = None  # what a trainer does to the samples before our collate gets them
     batch_size: int = 0  # 0 where it is not known
+    shuffles: bool = False
     skips_empty: bool = False
     stream_batches: tuple[int, ...] | None = ()
     token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
@@ -39,11 +38,12 @@ class Link:
     prefetch: int = 0
     persistent: bool = False
     handles: list[Handle] = dataclasses.field(default_factory=list)
-    pool: Pool | None = None
+    recycler: Recycler | None = None  # for a loader with no workers
     is_guarded: bool = dataclasses.field(default_factory=lambda: history.is_read)  # a spawned worker cannot see that
     convicted: Mapping[Hashable, Finding] = dataclasses.field(default_factory=dict)  # of bringing a worker down
     singly: frozenset[Hashable] = frozenset()  # batches in which a worker was lost, on no known sample
     reopened: Sequence[int] = ()  # files that the main process has opened since the first workers were forked
+    nans: NanHistory = dataclasses.field(default_factory=NanHistory)  # of the loader's earlier epochs
     _status: WorkerStatus | None = None
 
     def __call__(self, samples: Any) -> Any:
@@ -64,17 +64,10 @@ class Link:
             for descriptor in self.reopened:
                 own_position(descriptor)
             self._status = self.table.take_up(worker) if self.table else WorkerStatus.unwatched()
-            if self.persistent and EPOCH_OVER is not None and signal.getsignal(EPOCH_OVER) == signal.SIG_DFL:
-                signal.signal(EPOCH_OVER, self._drop_buffers)
         elif self._status.words[TURN] == NEVER:  # that was about the last epoch
             self._status.words[TURN] = NOT_YET
         # All workers together get two buffers more than they have batches in flight.
-        self.pool = Pool(self.prefetch + (2 if workers == 1 else worker < 2), shared=True)
-        return self._status, self.pool
-
-    def _drop_buffers(self, *details: object) -> None:
-        if self.pool is not None and self._status is not None and self._status.activity().stage == IDLE:
-            self.pool.clear()
+        return self._status, Pool(self.prefetch + (2 if workers == 1 else worker < 2))
 
 
 def or_torchs(collate: Any, batched: bool) -> Any:

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .._checks.rows import by_content, columns_of, may_reorder
+from .._checks.rows import RowFinder, columns_of
 from .._core.fields import ARRAYS, children
 from .._core.foreign import may_fail
 from .._core.history import FetchNotes
@@ -23,15 +23,13 @@ _shape = operator.attrgetter("shape")
 class CollateWatch:
     """A custom collate may pad its samples, and sort them."""
 
-    def __init__(self, collate: Any) -> None:
-        self._may_reorder = may_reorder(collate)
+    def __init__(self) -> None:
+        self._rows = RowFinder()
 
     def notes(self, samples: list[Any], made: Any) -> FetchNotes:
         rows = samples if set(map(type, samples)) == {tuple} else map(_fields, samples)
         shapes = list(map(_shapes, itertools.islice(zip(*rows), _MOST_FIELDS)))
-        size = len(samples)
-        order = by_content(columns_of(dict(enumerate(samples))), made, size) if self._may_reorder else range(size)
-        return FetchNotes(order=order or [None] * size, shapes=shapes)
+        return FetchNotes(order=self._rows.order(columns_of(samples), made), shapes=shapes)
 
 
 def _fields(sample: Any) -> Iterable[Any]:

@@ -6,6 +6,7 @@ looks at each sample.
 
 from __future__ import annotations
 
+import array
 import contextlib
 import copy
 import ctypes
@@ -21,8 +22,9 @@ from torch.utils.data import default_collate
 from .._core.fields import FieldPath, family, is_numbers, layout_of, named_fields, number_dtype, type_of
 from .._schema.match import Match, limits_on
 from .._schema.specs import Array, Positional, Spec
-from .._schema.values import FINITE, offenders, surely_fits
+from .._schema.values import FINITE, array_on, offenders, surely_fits
 from .._workers.buffers import LARGE, Pool
+from .._workers.recycling import Recycler
 
 Column = Sequence[Any]
 Stack = Callable[[Column], Any]
@@ -53,6 +55,13 @@ def default_is_cpu() -> bool:
     return torch.empty(0).is_cpu
 
 
+def _fill(batch: torch.Tensor, data: bytes) -> None:
+    """Copy bytes into a new tensor. Writing them through `batch.numpy()` would forbid the loop to resize it."""
+    if not batch.is_cpu:  # The default device has changed since the plan was made.
+        raise Unplanned
+    ctypes.memmove(batch.data_ptr(), data, len(data))
+
+
 def standard_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -60,14 +69,16 @@ def standard_strides(shape: Sequence[int]) -> tuple[int, ...]:
 class Plan:
     """Without a `pool`, arrays are stacked by `default_collate` itself."""
 
-    def __init__(self, sample: Any, spec: Spec, finite: bool, pool: Pool | None) -> None:
+    def __init__(
+        self, sample: Any, spec: Spec, must_be_finite: Callable[[FieldPath], bool], pool: Pool | Recycler | None
+    ) -> None:
         self.layout = layout_of(sample)
         self.key = tuple(self.layout.items())
         match = Match(spec, sample, values=False)
         if match.faults:
             raise Unplanned
         self.declared, self._described = match.arrays, match.described
-        self._finite, self._pool, self.on_cpu = finite, pool, default_is_cpu()
+        self._must_be_finite, self._pool, self.on_cpu = must_be_finite, pool, default_is_cpu()
         self.stack = self._node(sample, ())
 
     def _node(self, value: Any, path: FieldPath) -> Stack:
@@ -131,7 +142,7 @@ class Plan:
         bounded = rules and (rules[0].finite or (rules[0].ranges and np.isfinite(rules[0].ranges).all()))
         dtype = self.layout[path].dtype if path in self.layout else "float64"  # else it is a number in a list
         floats = (dtype or "").startswith(("float", "bfloat", "complex"))
-        if self._finite and floats and not bounded:
+        if floats and not bounded and self._must_be_finite(path):
             rules.append(FINITE)
         return rules
 
@@ -154,7 +165,7 @@ class Plan:
 
         def stack(column: Column) -> torch.Tensor:
             batch = torch.empty(len(column), dtype=torch.int64)
-            batch.numpy()[:] = column  # this raises if the default device is no longer the CPU
+            _fill(batch, array.array("q", column).tobytes())
             return batch if first is None or first <= min(column) <= max(column) <= last else check(batch)
 
         return stack
@@ -212,7 +223,7 @@ class Plan:
         ordinary = type(value) is np.ndarray and size > 0 and bool(shape) and wrappable and self.on_cpu
         ordinary = ordinary and (len(shape) <= 2 or tuple(steps) == standard_strides(shape))
         # The batch is in this core's cache, and torch would wake other cores to sum it. BLAS is kept out of forks.
-        rules, in_main = self._rules(path), pool is not None and not pool.shared
+        rules, in_main = self._rules(path), isinstance(pool, Recycler)
         by_dot = in_main and dtype is torch.float32 and bool(rules) and not any(rule.ranges for rule in rules)
 
         def checked(batch: torch.Tensor, values: np.ndarray[Any, Any]) -> torch.Tensor:
@@ -226,15 +237,14 @@ class Plan:
                 _require(list(map(_dtype, column)), form[2])
                 with contextlib.suppress(TypeError):  # one of them is not contiguous
                     data = b"".join(column)  # a third of the cost of NumPy's own loop over small arrays
-                    if not (batch := torch.empty(len(column), *shape, dtype=dtype)).is_cpu:
-                        raise Unplanned
-                    ctypes.memmove(batch.data_ptr(), data, len(data))
+                    batch = torch.empty(len(column), *shape, dtype=dtype)
+                    _fill(batch, data)
                     return checked(batch, np.frombuffer(data, form[2]))
             forms = list(map(_form, column))
             if pool is None or dtype is None or not ordinary or forms.count(form) != len(forms) or not default_is_cpu():
                 _require([(each[0], each[2]) for each in forms], (shape, form[2]))
                 return check(default_collate(column))  # type: ignore[arg-type]
             batch = pool.empty((len(column), *shape), dtype, size * len(column))
-            return checked(batch, np.concatenate(column, out=batch.numpy().reshape(-1, *shape[1:])))
+            return checked(batch, np.concatenate(column, out=array_on(batch).reshape(-1, *shape[1:])))
 
         return stack

@@ -13,18 +13,19 @@ from .._checks.workers import Comparison
 from .._core import history
 from .._core.boundary import Boundary
 from .._core.datasets import identity
-from .._core.errors import SafeLoaderWarning, sample_error
+from .._core.errors import Cause, SafeLoaderWarning, sample_error
 from .._core.findings import Finding, amend
 from .._core.journal import EpochReport
 from .._core.log import is_distributed
 from .._core.options import LEFT_OUT, Options
+from . import groups
 from .result import BatchResult
 from .state import LoaderState
 from .trainers import Start
 
 _POSITIONS = (
     "this loader does not shuffle, and its batches no longer match the sampler's indices (Lightning's batch_indices): "
-    "to pair predictions with samples, use loader.indices, or return the index in the sample"
+    "to pair predictions with samples, return the index in the sample, or use a SafeDataLoader's .indices"
 )
 _RANKS = (
     "the ranks' batches now differ in size, on which all_gather and gather_for_metrics abort or hang: "
@@ -49,21 +50,26 @@ class EpochRecorder:
         )
         self._facts = state.history.facts.epoch = start.facts or history.EpochFacts()
         self._facts.loader = state.history.token
-        self._comparison = Comparison()
+        self._comparison, self._nans = Comparison(), state.nans
         self.boundary = Boundary()
         self.batches = start.batch
         about = identity(dataset) if options.log and dataset is not None else None
         self.epoch = EpochReport(state.journal, options, state.next_epoch(start), about, ONCE)
 
     def open(self, result: BatchResult) -> Any:
-        findings = result.findings
         self.batches += 1
         self.epoch.seen += result.seen
         if result.snapshot is not None and result.worker is not None:
             with self.boundary.around("the checks between workers"):
                 self.warn(self._comparison.add(result.worker, result.snapshot))
+        findings = self._settled(result) if result.findings else []
+        released = self._nans.finish_batch(result.nan_fields)
+        if released:
+            self._report(released)
         if result.stacked and not self._steadiness.confirms(result.shapes, result.seen) and findings:
             findings = [finding for finding in findings if finding.check != "drift"]
+        if result.retried:
+            findings = [*result.retried, *findings]
         if findings:
             if self._comparison.shares_handle:
                 advice = f"the sample may be fine, as the workers share an open file: {handles.ADVICE}"
@@ -71,12 +77,24 @@ class EpochRecorder:
             findings = list(map(self._with_misalignment, findings))
             if findings[0].action == "raised" and findings[0].check in self._options.ignore and result.cause:
                 self._raise_as_torch_would(result)
-            if not self._owes_a_total:  # an epoch with no findings leaves no finalizer
-                self._owes_a_total = bool(weakref.finalize(self, _close_quietly, self.epoch, os.getpid()))
-            self.epoch.report(findings, self.batches - 1, result.cause, result.stuck)
+            self._report(findings, self.batches - 1, result.cause, result.stuck)
         if self.boundary.has_news:
             self.warn(self.boundary.take())
         return result.batch
+
+    def _settled(self, result: BatchResult) -> list[Finding]:
+        """Return the findings as they stand beside the batches of all workers and epochs."""
+        findings = [amend(finding, batch=self.batches - 1) for finding in result.findings]
+        for place, its_groups in (result.groups or {}).items():
+            findings[place] = groups.settled(findings[place], its_groups, self._steadiness.shapes, self._options.source)
+        return self._nans.sift(findings, result.nan_findings or {})
+
+    def _report(
+        self, findings: list[Finding], batch: int | None = None, cause: Cause | None = None, stuck: bool = False
+    ) -> None:
+        if not self._owes_a_total:  # an epoch with no findings leaves no finalizer
+            self._owes_a_total = bool(weakref.finalize(self, _close_quietly, self.epoch, os.getpid()))
+        self.epoch.report(findings, batch, cause, stuck)
 
     def remember(self, result: BatchResult, batched: bool, shuffled: bool) -> None:
         if not history.is_read and self.batches > _FOR_A_LATER_GUARD:
@@ -113,11 +131,13 @@ class EpochRecorder:
     def finish(self) -> None:
         self._stop()
         history.note_end()
+        self.epoch.record(self._nans.take_held())
         self.warn([*self._comparison.at_end(), *self.boundary.take()])
         self.epoch.close()
 
     def abandon(self) -> None:
         self._stop()
+        self.epoch.record(self._nans.take_held())
         _close_quietly(self.epoch, os.getpid())
 
 

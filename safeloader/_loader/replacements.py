@@ -6,10 +6,11 @@ import copy
 import io
 import itertools
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from .._core.datasets import plain_key
+from .._core.copies import copy_of
+from .._core.datasets import plain_key, spread
 from .._core.foreign import may_fail
 from .._core.randomness import random_state_kept
 from .._workers.batch import LoadedBatch
@@ -18,6 +19,7 @@ from .._workers.stream import StreamReader
 
 _FARTHEST = 4096  # batches
 _MOST_KEYS = 1 << 18
+_SURVEYED = 16  # samples
 
 Reader = MapReader | BulkReader | StreamReader
 
@@ -77,27 +79,74 @@ class SamplerCopy:
 
 
 class Replacements:
-    """One earlier good sample is kept. Only where there is none yet are further samples loaded."""
+    """The source of substitutes for a batch that has no good sample of its own."""
 
-    def __init__(self, reader: Reader | None, dataset: Any, sampler: SamplerCopy | None, batched: bool) -> None:
+    def __init__(
+        self,
+        reader: Reader | None,
+        dataset: Any,
+        sampler: SamplerCopy | None,
+        batched: bool,
+        prepare: Callable[[Any], Any] | None = None,
+    ) -> None:
+        self._prepare = prepare
         self._reader, self._dataset, self._sampler, self._batched = reader, dataset, sampler, batched
         self._drawn: list[list[Any]] | None = None
+        self._good_key: list[Any] = []
+        self._spare: LoadedBatch | None = None
         self.last_good: LoadedBatch | None = None
 
-    def further(self, batch: LoadedBatch, size: int) -> Iterator[LoadedBatch]:
-        if isinstance(self._reader, StreamReader):
-            yield from self._reader.look_ahead()
-        elif self._reader is not None:
-            for keys in self._replacement_keys(plain_key(batch.keys or [])):
-                with random_state_kept():  # later samples get the augmentations that they would have got
-                    loaded = self._reader.read(keys[:size], go_on=True)
-                yield loaded
+    def remember(self, batch: LoadedBatch, entry: int, is_stacked: bool) -> None:
+        """Remember a good sample. Unless the default collate has copied it, the collate or the loop may change it."""
+        if is_stacked:
+            self.last_good = batch.only(entry)
+        elif batch.keys is not None:
+            self._good_key = [batch.keys[entry]]
 
-    def _replacement_keys(self, besides: list[Any]) -> list[list[Any]]:
-        """The sampler's first few batches, and then single keys ever farther on, to get past a run of bad ones."""
+    def keep_a_spare(self, batch: LoadedBatch) -> None:
+        """Copy one sample of an epoch, before its collate runs, where samples cannot be loaded again."""
+        if self._spare is None and batch.keys is None and batch.samples and not batch.faults:
+            self._spare = batch.only(0)
+            self._spare.samples = [copy_of(batch.samples[0])]
+
+    def further(self, batch: LoadedBatch, size: int) -> Iterator[LoadedBatch]:
+        """Yield batches of samples from elsewhere, which have yet to be checked."""
+        if isinstance(self._reader, StreamReader):
+            for ahead in self._reader.look_ahead():
+                yield self._prepared(ahead)
+        elif self._reader is not None:
+            if self._good_key:
+                yield self._load(self._good_key)
+            for keys in self._replacement_keys(batch):
+                yield self._load(keys[:size])
+        if self._spare is not None:
+            yield self._spare.only(0)
+
+    def from_all_over(self, batch: LoadedBatch) -> Iterator[LoadedBatch]:
+        """Yield single samples from places that are spread over the sampler's order."""
+        others = self._other_batches(batch)
+        for place in spread(len(others), _SURVEYED):
+            yield self._load(others[place][-1:])
+
+    def _load(self, keys: list[Any]) -> LoadedBatch:
+        assert isinstance(self._reader, (MapReader, BulkReader))
+        with random_state_kept(self._dataset):  # Later samples get the augmentations that they would have got.
+            return self._prepared(self._reader.read(keys, go_on=True))
+
+    def _prepared(self, batch: LoadedBatch) -> LoadedBatch:
+        if self._prepare is not None:
+            batch.samples = self._prepare(batch.samples)
+        return batch
+
+    def _other_batches(self, batch: LoadedBatch) -> list[list[Any]]:
+        besides = plain_key(batch.keys or [])
         if self._drawn is None:
             most = max(8, min(_FARTHEST, _MOST_KEYS // max(len(besides), 1)))
             self._drawn = self._sampler.draw(self._dataset, self._batched, most) if self._sampler else []
-        others = [keys for keys in self._drawn if keys and keys != besides]
+        return [keys for keys in self._drawn if keys and keys != besides]
+
+    def _replacement_keys(self, batch: LoadedBatch) -> list[list[Any]]:
+        """The sampler's first few batches, and then single keys ever farther on, to get past a run of bad ones."""
+        others = self._other_batches(batch)
         far = [others[min(1 << power, len(others) - 1)][-1:] for power in range(1, len(others).bit_length() + 1)]
         return others[:2] + far

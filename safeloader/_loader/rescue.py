@@ -5,30 +5,28 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from .._checks import aliasing
-from .._checks.collating import CollateBisector, layouts_of
+from .._checks.collating import layouts_of
 from .._checks.finite import Collated
-from .._checks.mismatch import Disagreement, Opinion, odd_samples, variable_field
-from .._core.copies import copy_containers
-from .._core.datasets import plain_key
+from .._checks.mismatch import fault_of_the_field, odd_samples
+from .._core.copies import copy_of
 from .._core.errors import Cause, warn
 from .._core.faults import Fault
-from .._core.fields import FieldPath, FieldType, Layout
 from .._core.findings import Finding
 from .._core.foreign import may_fail
 from .._core.options import LEFT_OUT
-from .._core.text import function_name
-from .._diagnose.patterns import opinion
 from .._schema.match import Match
-from .._workers.batch import MISSING, LoadedBatch
+from .._workers.batch import LoadedBatch, as_given
 from .._workers.status import COLLATING, DIAGNOSING
 from .._workers.transport import Unsendable, pickling_error
 from .context import FetchContext
 from .explain import explain
+from .failed_collate import FailedCollate
 from .result import BatchResult
+from .second_opinion import SecondOpinion
 
 
 class Outcome(NamedTuple):
@@ -44,8 +42,7 @@ class CarefulBatch:
     def __init__(self, context: FetchContext, batch: LoadedBatch, outcome: Outcome | None = None) -> None:
         self._context, self._batch, self._outcome = context, batch, outcome
         self._options, self._faults = context.options, batch.faults
-        self._tried_further = self._surveyed = False
-        self._full_size = context.link.batch_size if len(batch.samples) < context.link.batch_size else 0
+        self._tried_further = False
 
     def run(self) -> BatchResult:
         context, batch = self._context, self._batch
@@ -58,7 +55,7 @@ class CarefulBatch:
         if self._faults:
             context.status.set_stage(DIAGNOSING)
             result.cause = self._cause(result.stuck)
-            result.findings = explain(context, batch, result.stuck)
+            explain(context, batch, result)
         context.diagnoser.saw_good(result.keys)
         return result
 
@@ -100,14 +97,11 @@ class CarefulBatch:
         # The passing path has already tried, unless there were faults or a check that it cannot screen for.
         untried = self._faults or not context.inspector.can_screen
         stacked = context.stacker.stack(samples) if result.stacked and untried else None
-        outcome, self._outcome, originals = self._outcome, None, None
+        outcome, self._outcome = self._outcome, None
+        given = samples
         if outcome is None and not context.default and batch.whole is None:
-            # The collate may sort the list or pop from the samples, and we may need them again.
-            originals, containers = context.originals(batch.samples), list(map(copy_containers, batch.samples))
-            batch.samples = originals or containers
+            given, batch.samples = as_given(samples), as_given(batch.samples)
             kept = {entry: batch.samples[entry] for entry in kept}
-        is_watched = context.is_guarded and not context.default
-        given = [copy_containers(sample) for sample in samples] if is_watched else None
         if outcome is not None and outcome.error is not None:
             return self._blame(kept, outcome.error)
         try:
@@ -119,10 +113,10 @@ class CarefulBatch:
                 made = context.link.collate(batch.whole(keys or [])) if batch.whole else context.collate(samples)
         except Exception as error:
             return self._blame(kept, error)
-        if originals and len(kept) == len(originals):
-            batch.samples = context.as_they_were(originals, containers)
         result.keys, result.size = keys, max(len(samples), 1)
-        if given is not None:
+        if not context.default and batch.whole is None:
+            context.count_collated(given)
+        if not context.default and context.is_guarded and given:
             context.take_notes(result, given, made)
         if stacked is not None and kept:
             context.census.add(stacked[1].key, len(kept))
@@ -130,9 +124,9 @@ class CarefulBatch:
         elif result.stacked and kept:
             self._compare(result, kept)
         custom = context.link.collate if context.link.is_custom else None
-        self._faults += context.inspector.of_collated(
-            Collated(kept, made, custom, entries, self._full_size > 0), self._faults
-        )
+        is_short = context.full_size_if_short(batch) > 0
+        collated = Collated(kept, made, custom, entries, is_short, given, context.nans)
+        self._faults += context.inspector.of_collated(collated, self._faults)
         try:
             if not self._options.enforce or self._kept().keys() == kept.keys():  # or a warning has left a sample out
                 result.batch = context.serialize(made)
@@ -144,11 +138,15 @@ class CarefulBatch:
 
     def _compare(self, result: BatchResult, kept: dict[int, Any]) -> None:
         """Samples that stack may still differ, in dtype or in keys."""
-        layouts, faulty = layouts_of(kept), {fault.entry for fault in self._faults}
-        found = [] if "mismatch" in self._options.ignore else list(self._disagreements(layouts, failed=False))
+        context = self._context
+        layouts, faulty = layouts_of(kept, is_stacked=False), {fault.entry for fault in self._faults}
+        found = []
+        if "mismatch" not in self._options.ignore:
+            ask = functools.partial(SecondOpinion(context, self._batch).ask, False)
+            found = list(context.census.disagreements(layouts, self._misfits(), ask))
         for disagreement in found:
             if disagreement.variable:
-                self._faults.append(variable_field(disagreement.path, disagreement.field_types.values()))
+                self._faults.append(fault_of_the_field(disagreement))
             else:
                 self._faults += [fault for fault in odd_samples(disagreement) if fault.entry not in faulty]
         for layout in layouts.values():
@@ -157,37 +155,17 @@ class CarefulBatch:
             declared = Match(self._options.schema, next(iter(kept.values())), values=False).arrays
             self._faults += self._context.inspect_layout(result, next(iter(layouts.values())), declared)
 
-    def _disagreements(self, layouts: Mapping[int, Layout], failed: bool = True) -> Iterable[Disagreement]:
-        """`failed` means that the samples cannot be collated."""
-        misfits = {f.entry for f in self._faults if f.finding.check == "schema" and f.aspect != "values"}
-        self._context.status.set_stage(DIAGNOSING)
-        return self._context.census.disagreements(layouts, misfits, functools.partial(self._ask_others, failed))
-
-    def _ask_others(self, failed: bool, path: FieldPath, types: Mapping[int, FieldType], tied: bool) -> Opinion | None:
-        context, keys = self._context, self._batch.keys
-        if keys is None:
-            return None
-        if not context.survey and not self._surveyed:
-            self._surveyed = True
-            if replays := context.may_replay(raising=failed and self._options.rescue == "raised"):
-                context.survey = context.diagnoser.survey(self._batch)
-            # The batch cannot be made, and only other samples can tell which of these is the odd one.
-            if failed and tied and not context.survey and (replays or self._options.rescue != "raised"):
-                for other in itertools.islice(context.replacements.further(self._batch, max(2, len(types))), 4):
-                    loaded = {n: sample for n, sample in enumerate(other.samples) if sample is not MISSING}
-                    layouts = layouts_of(loaded, context.default) if other.keys else {}
-                    context.survey += [((other.keys or [])[n], layout) for n, layout in layouts.items()]
-        return opinion(context.dataset, context.survey, path, [(plain_key(keys[n]), each) for n, each in types.items()])
+    def _misfits(self) -> set[int | None]:
+        """Return the entries whose shapes or types fail the schema."""
+        return {fault.entry for fault in self._faults if fault.finding.check == "schema" and fault.aspect != "values"}
 
     def _blame(self, kept: dict[int, Any], error: Exception) -> Literal[False]:
         context = self._context
         context.status.set_stage(DIAGNOSING)
-        name = None if context.default else function_name(context.link.collate)
-        rescuing = self._options.rescue != "raised"
-        bisector = CollateBisector(kept, error, context.collate, name, self._disagreements, rescuing, self._full_size)
-        found = [bisector.of_the_batch()]
+        failure = FailedCollate(context, self._batch, kept, error, self._misfits())
+        found = [failure.of_the_batch()]
         with context.boundary.around("the search for the sample that breaks the collate"):
-            found = bisector.culprits() if kept and self._batch.whole is None else found
+            found = failure.faults()
         misfits = {each.entry: each for each in reversed(self._faults) if each.finding.check in ("schema", "validate")}
         for fault in found:
             if fault.entry in misfits:
@@ -212,11 +190,14 @@ class CarefulBatch:
             fault.amend(substitute=donor[0].name(donor[1]) if donor else None)
         places = sorted(chosen.items(), key=lambda item: item[0])
         samples = [
-            source.samples[at] if n in kept else copy_containers(source.samples[at], not self._context.default)
-            for n, (source, at) in places
+            source.samples[at] if n in kept else self._substitute(source.samples[at]) for n, (source, at) in places
         ]
         keys = None if batch.keys is None else [source.keys[at] for _, (source, at) in places if source.keys]
         return samples, keys, [entry if entry in kept else None for entry, _ in places]
+
+    def _substitute(self, sample: Any) -> Any:
+        """A custom collate, or the loop, may change a sample in place, and must not do so twice."""
+        return sample if self._context.default else copy_of(sample, exactly=False)
 
     def _from_outside(self) -> list[tuple[LoadedBatch, int]]:
         """An earlier good sample, or else those of another batch, whose own faults wait for their own turn."""
@@ -225,7 +206,6 @@ class CarefulBatch:
             return [(replacements.last_good, 0)]
         for other in replacements.further(self._batch, len(self._batch.samples)):
             self._tried_further = True
-            other.samples = prepared(context.link.prepare, other.samples)
             failed = {fault.entry for fault in other.faults}
             other.faults.clear()
             good = {entry: sample for entry, sample in enumerate(other.samples) if entry not in failed}
@@ -233,22 +213,19 @@ class CarefulBatch:
                 if fault.entry is not None and self._options.action(fault) != "delivered":
                     good.pop(fault.entry, None)
             if context.default and good:
-                layouts = {entry: tuple(layout.items()) for entry, layout in layouts_of(good).items()}
+                layouts = {entry: tuple(layout.items()) for entry, layout in layouts_of(good, is_stacked=True).items()}
                 commonest = collections.Counter(layouts.values()).most_common(1)[0][0]
                 good = {entry: sample for entry, sample in good.items() if layouts[entry] == commonest}
             if other.whole is None:
                 good = {entry: sample for entry, sample in good.items() if self._collates(sample)}
-                replacements.last_good = next((other.only(entry, not context.default) for entry in good), None)
+                for entry in itertools.islice(good, 1):
+                    replacements.remember(other, entry, is_stacked=context.default)
             if good:
                 return [(other, entry) for entry in good]
         return []
 
     def _collates(self, sample: Any) -> bool:
         with may_fail():
-            made = self._context.collate([copy_containers(sample, arrays=True) for _ in self._batch.samples[:2]])
+            made = self._context.collate([copy_of(sample, exactly=False) for _ in self._batch.samples[:2]])
             return self._context.sender is None or pickling_error(made) is None
         return False
-
-
-def prepared(prepare: Callable[[Any], Any] | None, samples: list[Any]) -> list[Any]:
-    return samples if prepare is None else prepare(samples)

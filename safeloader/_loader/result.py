@@ -5,16 +5,18 @@ from __future__ import annotations
 import dataclasses
 import operator
 import pickle
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from .._checks.drift import Shapes
+from .._checks.nan_history import FieldKey
 from .._checks.workers import WorkerSnapshot
 from .._core.errors import Cause
 from .._core.findings import Finding
 from .._core.history import FetchNotes
 from .._core.text import error_text
 from . import compat
+from .groups import Group
 
 
 @dataclasses.dataclass(slots=True)
@@ -32,6 +34,10 @@ class BatchResult:
     worker: int | None = None
     device: str | None = None
     notes: FetchNotes | None = None
+    retried: Sequence[Finding] = ()  # loads that have succeeded, though not at once
+    nan_fields: Collection[FieldKey] = ()  # in which this batch holds NaN or infinity, or is taken to
+    nan_findings: dict[int, list[FieldKey]] | None = None  # by its place in `findings`: the fields that each is about
+    groups: dict[int, list[Group]] | None = None  # by its place in `findings`, where the odd samples are not known
 
     def pin_memory(self) -> BatchResult:
         """Called by torch's pinning, which would otherwise pass an unknown object through unpinned."""
@@ -54,5 +60,6 @@ def from_worker(contents: tuple[Any, ...], device: str | None) -> BatchResult:
         problem = f"a batch from worker {result.worker} cannot be unpickled in the main process: {error_text(error)}"
         finding = Finding("transfer", problem, cause=type(error).__name__, worker=result.worker, action="raised")
         result.batch, result.size, result.findings = None, 0, [finding]
+        result.nan_findings = result.groups = None
         result.cause = Cause.of(error, keep_class=False)
     return result

@@ -1,16 +1,11 @@
-"""The passing path under a custom collate: look at one field of all samples at a time, and then let the collate run.
-
-The collate may sort its list, or pop from the samples. So the columns are enough to make them again, should it fail.
-"""
+"""The passing path under a custom collate: hold one field of all samples at a time to the schema."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from operator import countOf, itemgetter
 from typing import Any
 
-from .._core.copies import copy_containers
-from .._core.fields import ARRAYS, FieldPath, children, family, is_a_graph, is_numbers
+from .._core.fields import ARRAYS, FieldPath, children, family, is_a_graph
 from .._core.foreign import may_fail
 from .._schema.columns import Column, ColumnTest
 from .._schema.match import Match
@@ -29,15 +24,12 @@ def _fields_of(value: Any) -> dict[Any, Any]:
 class _Field:
     """A container or a leaf of the sample that the plan is made from."""
 
-    __slots__ = ("cls", "copy", "inside", "is_described", "place", "read")
+    __slots__ = ("cls", "inside", "is_described", "place", "read")
 
     def __init__(self, place: int, value: Any, is_described: bool, inside: dict[Any, int]) -> None:
         """`inside` has the place of each key's column."""
         self.place, self.cls, self.is_described, self.inside = place, type(value), is_described, inside
         self.read = self.cls.to_dict if is_a_graph(value) else _fields_of
-        self.copy: Callable[[Any], Any] | None = None  # for what the collate could change, and no columns can rebuild
-        if not (inside and self.cls in _PLAIN) and copy_containers(value) is not value:
-            self.copy = list.copy if self.cls is list and is_numbers(value) else copy_containers
 
 
 class Screen:
@@ -48,34 +40,25 @@ class Screen:
         self._fields: list[_Field] = []  # outermost first, in the order of the columns
         self._test: ColumnTest | None = None
 
-    def columns(self, samples: list[Any]) -> list[Column] | None:
-        """Each field of all the samples, as it is now. None unless they surely fit the schema."""
+    def passes(self, samples: list[Any]) -> bool:
+        """Return True if the samples surely fit the schema."""
+        if self._spec is None:
+            return True
         with may_fail():  # samples that are not alike may raise anything, and the careful path finds out why
-            if self._fields and (columns := self._split(samples)):
-                return columns
+            if self._fields and self._fit_the_plan(samples):
+                return True
         with may_fail():
             self._make_plan(samples[0])
-            return self._split(samples)
-        return [list(map(copy_containers, samples))] if self._spec is None else None
+            return self._fit_the_plan(samples)
+        return False
 
-    def samples(self, columns: list[Column], place: int = 0) -> list[Any]:
-        """As they were before the collate ran."""
-        if len(columns) == 1 or not (field := self._fields[place]).inside or field.cls not in _PLAIN:
-            return list(columns[place])
-        rows = zip(*(self.samples(columns, each) for each in field.inside.values()))
-        return [dict(zip(field.inside, row)) for row in rows] if field.cls is dict else list(map(field.cls, rows))
-
-    def _split(self, samples: list[Any]) -> list[Column] | None:
+    def _fit_the_plan(self, samples: list[Any]) -> bool:
         size = len(samples)
         columns: list[Column] = [tuple(samples)]
         for field in self._fields:
-            column, cls, copy = columns[field.place], field.cls, field.copy
-            if countOf(map(type, column), cls) != size:
-                if field.is_described or field.inside:
-                    raise Unplanned
-                copy = copy_containers
-            if copy is not None:
-                columns[field.place] = list(map(copy, column))
+            column, cls = columns[field.place], field.cls
+            if (field.is_described or field.inside) and countOf(map(type, column), cls) != size:
+                raise Unplanned
             if not field.inside:
                 continue
             rows: Any = column if cls in _PLAIN else list(map(field.read, column))
@@ -85,7 +68,7 @@ class Screen:
                 columns += [list(map(itemgetter(key), rows)) for key in field.inside]
             else:
                 raise Unplanned
-        return columns if self._test is None or self._test(columns) else None
+        return self._test is None or self._test(columns)
 
     def _make_plan(self, sample: Any) -> None:
         self._fields, fields, match = [], [], Match(self._spec, sample, values=False)
@@ -98,7 +81,7 @@ class Screen:
                 is_split = (is_described := path not in aside) and path not in match.arrays
             else:
                 is_described = (spec := match.described.get(path)) is not None
-                is_split = isinstance(spec, (Keyed, Positional)) or (not path and type(value) in (dict, tuple))
+                is_split = isinstance(spec, (Keyed, Positional))
             inside = _fields_of(value) if is_split else {}
             if isinstance(value, tuple) and any(each[: len(path)] == path for each in match.arrays):
                 aside.update((*path, key) for key in list(inside)[1:])

@@ -5,22 +5,27 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from .._core.fields import TooDeep, walk
+from .._checks.nan_history import NanHistory, field_key
+from .._core.fields import FieldPath, TooDeep, walk
 from .._core.foreign import may_fail
 from .._core.options import Options
 from .._workers.buffers import Pool
+from .._workers.recycling import Recycler
 from . import compat
 from .plan import Plan, SuspectValues
 
 
 class Stacker:
-    def __init__(self, options: Options, pool: Pool | None) -> None:
-        self._options, self._pool = options, pool
+    def __init__(self, options: Options, pool: Pool | Recycler | None, nans: NanHistory) -> None:
+        self._options, self._pool, self._nans = options, pool, nans
         self._plan: Plan | None = None
         self._registered = compat.registered_types()
 
     def make_plan(self, sample: Any) -> Plan:
-        return Plan(sample, self._options.schema, "non-finite" not in self._options.ignore, self._pool)
+        return Plan(sample, self._options.schema, self._must_be_finite, self._pool)
+
+    def _must_be_finite(self, path: FieldPath) -> bool:
+        return "non-finite" not in self._options.ignore and field_key("sample", path) not in self._nans.skipped
 
     def stack(self, samples: list[Any]) -> tuple[Any, Plan] | None:
         """The batch, if its samples are alike, fit the schema and hold no NaN."""
@@ -34,6 +39,7 @@ class Stacker:
                     try:
                         return self._plan.stack(samples), self._plan
                     except SuspectValues:
+                        self._plan = None  # By the next batch, NaN in this field may have turned out to be meant.
                         return None
         return None
 

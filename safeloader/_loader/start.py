@@ -12,7 +12,7 @@ from .._checks.handles import open_handles
 from .._core.boundary import not_checked
 from .._core.log import is_distributed
 from .._core.options import Options
-from .._workers.buffers import Pool
+from .._workers.recycling import Recycler
 from .._workers.status import StatusTable
 from . import compat
 from .fetch import make_fetcher
@@ -22,7 +22,7 @@ from .replacements import SamplerCopy
 from .restarting import RestartingIterator
 from .state import LoaderState
 from .supervise import SupervisedIterator
-from .trainers import start_of
+from .trainers import shuffles, start_of
 
 
 class _PortableLink(Link):
@@ -53,10 +53,13 @@ def start_epoch(
     iterator: Any, loader: DataLoader[Any], collate: Any, prepare: Any, options: Options, state: LoaderState
 ) -> None:
     """`collate` is the user's own, or None for torch's."""
-    batched = loader.batch_sampler is not None
+    # A subclass may keep its batch sampler, and yet hand the dataset each list of indices whole.
+    batched = getattr(iterator, "_auto_collation", loader.batch_sampler is not None)
     link = _PortableLink(or_torchs(collate, batched), options, batched, prepare=prepare)
-    if type(size := getattr(loader.batch_sampler, "batch_size", None)) is int:
-        link.batch_size = size
+    batch_size = getattr(loader.batch_sampler, "batch_size", None)
+    if batched and type(batch_size) is int:
+        link.batch_size = batch_size
+    link.shuffles, link.nans = shuffles(loader), state.nans.history
     if reason := compat.why_not_extensible(iterator, loader):
         iterator._collate_fn = link.__call__
         state.journal.warn_once(not_checked(f"this loader is not checked: {reason}"), options)
@@ -72,7 +75,7 @@ def start_epoch(
         link.handles = [] if "shared-handle" in options.ignore else open_handles(loader.dataset)
         link.table = StatusTable(loader.num_workers)
     else:
-        link.pool = Pool(2, shared=False)
+        link.recycler = Recycler()
     stock: Any = type(iterator)
     mixin: Any = SupervisedIterator if loader.num_workers else CheckedIterator
     if options.rescue != "raised":

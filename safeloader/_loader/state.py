@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from .._checks.drift import Steadiness
+from .._checks.nan_history import NanReports
 from .._core.findings import Finding
 from .._core.history import LoaderHistory
 from .._core.journal import Journal
@@ -21,9 +22,11 @@ class LoaderState:
         self.journal = journal or Journal()
         self.history = LoaderHistory()
         self.steadiness = Steadiness()
+        self.nans = NanReports()
         self.dataset_id = id(dataset)
         self.sampler_ids: set[int] = set()
         self.convicted: dict[Hashable, Finding] = {}  # the samples that have brought a worker down
+        self.own_attributes: dict[str, Any] = {}  # what the program has set under the name of an option
         self.has_delivered = False
         self.counted = False  # by `safeloader run`
         self._next_epoch = self._declared = 0

@@ -21,7 +21,7 @@ from .._workers.status import Activity
 from .._workers.transport import Receiver
 from . import compat
 from .iterators import CheckedIterator
-from .link import EPOCH_OVER, Link
+from .link import Link
 from .result import from_worker
 from .state import LoaderState
 from .trainers import Start
@@ -96,13 +96,6 @@ class SupervisedIterator(CheckedIterator):
         super()._begin(start)
         self._set_turns(status.NOT_YET if self._waits_for_turns else status.NOW)
 
-    def _free_buffers(self) -> None:
-        """A trainer may stop at `len(loader)`, so this does not wait for the end of the iterator."""
-        self._receiver.close()
-        for process in self._workers if EPOCH_OVER is not None else ():
-            if process.exitcode is None:
-                os.kill(process.pid, signal.SIGURG)
-
     def _set_turns(self, turn: int) -> None:
         for each in self._statuses:
             each.words[status.TURN] = turn
@@ -130,7 +123,8 @@ class SupervisedIterator(CheckedIterator):
                     raise
                 raise self._died(worker) from None
             if self._link.persistent and self._watching and not self._task_info and self._recorder is not None:
-                self._free_buffers()
+                # A trainer may stop at `len(loader)`, so this does not wait for the end of the iterator.
+                self._receiver.release_buffers()
             return result
 
     @property

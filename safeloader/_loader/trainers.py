@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
@@ -74,15 +75,45 @@ class _Identity:
         return isinstance(other, _Identity) and self._id == other._id and self._value() is other._value()
 
 
+def _dataset_key(dataset: Any) -> Hashable:
+    """`datasets` copies a dataset to remove its columns, and gives equal copies one fingerprint."""
+    return getattr(dataset, "__dict__", {}).get("_fingerprint") or _Identity(dataset)
+
+
+def _is_the_trainer_evaluating() -> bool:
+    """The Hugging Face `Trainer` may evaluate before it trains, and nothing on its loader says which it is doing."""
+    frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "evaluation_loop"]
+    return any(frame.f_globals.get("__name__") == "transformers.trainer" for frame in frames)
+
+
+class SourceDataset:
+    """Which dataset the `source=` of a `safe_collate` describes. A trainer evaluates with its training collator too.
+
+    It is the first dataset that the collate serves, outside the `Trainer`'s evaluation. If that one was read in order
+    and another is then shuffled, it could be either, and `source=` is used for neither.
+    """
+
+    def __init__(self) -> None:
+        self._key: Hashable = None
+        self._was_shuffled = False
+        self._is_in_doubt = False
+
+    def may_be(self, dataset: Any, shuffles: bool) -> bool:
+        key = _dataset_key(dataset)
+        if self._key is None and not _is_the_trainer_evaluating():
+            self._key, self._was_shuffled = key, shuffles
+        if key != self._key and shuffles and not self._was_shuffled:
+            self._is_in_doubt = True
+        return key == self._key and not self._is_in_doubt
+
+
 def rebuild_key(loader: DataLoader[Any]) -> tuple[Any, ...]:
     """Equal for a loader and the one that a trainer makes anew, after a resume or for each evaluation."""
-    # `datasets` copies a dataset to remove its columns.
-    dataset = getattr(loader.dataset, "__dict__", {}).get("_fingerprint") or _Identity(loader.dataset)
     samplers = samplers_of(loader)
     held = [getattr(each, "__dict__", {}) for each in reversed(samplers)]
     size = next((size for each in held if type(size := each.get("batch_size")) is int), None)
     sampler = _Identity(samplers[-1]) if "indices" in held[0] else type(samplers[-1])
-    return dataset, type(loader.dataset), sampler, size
+    return _dataset_key(loader.dataset), type(loader.dataset), sampler, size
 
 
 def shuffles(loader: DataLoader[Any]) -> bool:

@@ -11,7 +11,8 @@ from torch.utils.data import default_collate
 from .._checks.collating import CollateBisector, attribute
 from .._checks.finite import Collated
 from .._checks.mismatch import ShapeCensus
-from .._core.copies import copy_faithfully
+from .._checks.nan_history import NanHistory
+from .._core.copies import copy_of
 from .._core.faults import Fault
 from .._core.text import function_name
 from .._workers.batch import MISSING, LoadedBatch
@@ -26,6 +27,7 @@ class Collator:
         self._job = job
         self._name = None if job.collate is default_collate else function_name(job.collate)
         self._has_worked = False
+        self._nans = NanHistory(searches_always=True)
 
     def _collate(self, samples: list[Any]) -> Any:
         return self._job.collate(samples if self._job.batched else samples[0])
@@ -46,14 +48,17 @@ class Collator:
             if batch.whole is not None:
                 made = self._job.collate(batch.whole(batch.keys or []))
             else:
-                made = self._collate([copy_faithfully(sample) for sample in samples.values()])
+                made = self._collate([copy_of(sample) for sample in samples.values()])
             if self._job.loader_workers and any(f and f.opaque for f in forms) and (error := pickling_error(made)):
                 raise Unsendable from error
         except Exception as error:
             return None, self._blame(samples if batch.whole is None else {}, error, real and len(samples) == len(forms))
+        if self._has_worked:
+            self._nans.finish_batch()  # The one before this has been inspected by now.
         self._has_worked = True
         is_short = len(samples) < self._job.batch_size
-        return Collated(samples, made, self._job.collate if self._name else None, list(samples), is_short), []
+        custom = self._job.collate if self._name else None
+        return Collated(samples, made, custom, list(samples), is_short, list(samples.values()), self._nans), []
 
     def _blame(self, samples: dict[int, Any], error: Exception, real: bool) -> list[Fault]:
         def disagreements(layouts: Any) -> Any:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import cmath
 import math
+import types
 from typing import Any
 
 import numpy as np
 import torch
+from torch.masked import MaskedTensor
 
-from .._core.fields import NUMBERS, is_numbers
+from .._core.fields import NUMBERS, dtype_name, is_numbers
 from .specs import Array
 
 FINITE = Array((), finite=True)
@@ -19,19 +21,45 @@ _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 _ORDERED = (*_NARROW, torch.float32, torch.float64, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
+def array_on(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    """Return a NumPy view of a plain CPU tensor. `tensor.numpy()` would forbid its storage to be resized, for good."""
+    dtype = np.dtype(dtype_name(tensor.dtype))
+    if not tensor.numel():
+        return np.empty(tuple(tensor.shape), dtype)
+    interface = {
+        "version": 3,
+        "typestr": dtype.str,
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * dtype.itemsize for stride in tensor.stride()),
+        "data": (tensor.data_ptr(), False),
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=tensor))
+
+
 def as_numpy(value: Any) -> np.ndarray[Any, Any] | None:
-    """The numbers in a field, if it has any that can be read."""
-    if isinstance(value, torch.Tensor):
-        if value.is_meta or value.is_nested or value.is_quantized:
-            return None
-        tensor = (
-            value.detach().as_subclass(torch.Tensor) if value.layout is torch.strided else value.detach().to_dense()
-        )
-        if tensor.is_floating_point() and tensor.dtype not in (torch.float16, *_WIDE):
-            tensor = tensor.float()
+    """Return the numbers in a field, or None if it has none that can be read."""
+    if not isinstance(value, torch.Tensor):
+        array = np.asarray(value)
+        return array if array.dtype.kind in "biufc" else None
+    if value.is_meta or value.is_nested or value.is_quantized:
+        return None
+    tensor = _plain(value.detach())
+    if tensor.layout is not torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.is_floating_point() and tensor.dtype not in (torch.float16, *_WIDE):
+        tensor = tensor.float()
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
         return tensor.numpy(force=True)
-    array = np.asarray(value)
-    return array if array.dtype.kind in "biufc" else None
+    return array_on(tensor)
+
+
+def without_masked(value: Any) -> Any:
+    """Return the values of a masked array that are not masked. Any other value is returned as it is."""
+    if isinstance(value, np.ma.MaskedArray):
+        return value.compressed()
+    if isinstance(value, MaskedTensor):
+        return value.get_data().to_dense()[value.get_mask().to_dense()]
+    return value
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -69,6 +97,7 @@ def _bound(bound: float, value: Any, array: np.ndarray[Any, Any]) -> float:
 
 def offenders(value: Any, spec: Array) -> np.ndarray[Any, Any] | None:
     """The values of a field that `spec` refuses; None if there are none."""
+    value = without_masked(value)
     if isinstance(value, torch.Tensor) and (value := _plain(value)).layout is torch.strided:
         readable = not (value.is_meta or value.is_nested or value.is_quantized)
         if not readable or surely_fits(value.detach(), spec):
@@ -87,6 +116,7 @@ def offenders(value: Any, spec: Array) -> np.ndarray[Any, Any] | None:
 
 def non_finite(value: Any) -> np.ndarray[Any, Any] | None:
     """`offenders` for the check that needs no schema, which looks only at floats on the CPU."""
+    value = without_masked(value)
     if isinstance(value, torch.Tensor):
         value = _plain(value)
         floats = value.is_cpu and value.layout is torch.strided and (value.is_floating_point() or value.is_complex())

@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from .._core.copies import copy_containers
 from .._core.datasets import plain_key
 from .._core.faults import Fault
+from .._core.fields import WIDEST
 from .._core.findings import Finding
 from .._core.randomness import RandomState
 from .._core.text import brief
@@ -40,9 +40,18 @@ class LoadedBatch:
             return f"the sample at position {self.start + entry} of the stream"
         return f"the sample at position {entry} of its batch"
 
-    def only(self, entry: int, arrays: bool) -> LoadedBatch:
-        """A batch of a copy of one sample, since a collate or the training loop may change the original."""
+    def only(self, entry: int) -> LoadedBatch:
+        """Return a batch of just this sample."""
+        keys = None if self.keys is None else [self.keys[entry]]
         start = None if self.start is None else self.start + entry
-        return LoadedBatch(
-            [copy_containers(self.samples[entry], arrays)], self.keys and [self.keys[entry]], start=start
-        )
+        return LoadedBatch([self.samples[entry]], keys, start=start)
+
+
+def as_given(samples: list[Any]) -> list[Any]:
+    """Note which samples a custom collate is given, and which fields each dict has, as it may sort or pop them.
+
+    No field is copied, and the cost does not grow with what the samples hold.
+    """
+    if not samples or type(samples[0]) is not dict:
+        return list(samples)
+    return [sample.copy() if type(sample) is dict and len(sample) <= WIDEST else sample for sample in samples]

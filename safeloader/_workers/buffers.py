@@ -1,4 +1,4 @@
-"""Reusing the memory of large batches: faulting in fresh pages costs more than the copy into them.
+"""Reusing the memory of the large batches that workers make: fresh pages cost more than the copy into them.
 
 A buffer is reused only after the storage that was made on it has been freed, so every tensor, view, NumPy array and
 DLPack export of it is gone. Its first byte holds its state, which the main process and a worker can both see.
@@ -28,8 +28,11 @@ Place = tuple[Hashable, int]
 # The state that each leased buffer returns to. A forked child may keep a batch after its parent has let go of it, so a
 # fork empties this table, and those buffers are retired.
 _after_lease: dict[int, int] = {}
+# Each of these references frees a buffer's pages when its last batch is gone. A fork cancels them for the same reason.
+_pending_releases: list[weakref.ref[Any]] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_after_lease.clear)
+    os.register_at_fork(before=_pending_releases.clear)
 
 
 class Buffer:
@@ -62,12 +65,20 @@ class Buffer:
         release = map(self.bytes.__setitem__, [0], map(_after_lease.pop, [self.address], [RETIRED]))
         vars(storage)["_lease"] = weakref.ref(storage, functools.partial(next, release))
 
+    def release_when_unused(self) -> None:
+        """Free the pages once no batch is on them, although an idle worker still has them mapped."""
+        if self.state != FREE and self.address not in _after_lease:
+            return  # A forked child may hold its batch.
+        release = shared.page_releaser(self.address - _HEADER, self.size + _HEADER)
+        _pending_releases[:] = [reference for reference in _pending_releases if reference() is not None]
+        _pending_releases.append(weakref.ref(self.bytes.obj, release))
+
 
 class Pool:
-    """Up to `depth` buffers for each large field of a batch."""
+    """A worker's shared buffers: up to `depth` for each large field of a batch."""
 
-    def __init__(self, depth: int, shared: bool) -> None:
-        self._depth, self.shared = depth, shared
+    def __init__(self, depth: int) -> None:
+        self._depth = depth
         self._shelves: dict[Hashable, dict[int, Buffer]] = {}
         self._field, self._are_kept = 0, False
         self.taken: dict[int, tuple[Place, Buffer]] = {}  # by address, for this batch
@@ -75,10 +86,6 @@ class Pool:
 
     def begin(self) -> None:
         self._field = 0
-        self.taken.clear()
-
-    def clear(self) -> None:
-        self._shelves.clear()
         self.taken.clear()
 
     def take(self, size: int, shelf: Hashable = None) -> Buffer | None:
@@ -105,8 +112,6 @@ class Pool:
         return buffer
 
     def _allocate(self, size: int, place: Place) -> torch.UntypedStorage | None:
-        if not self.shared:
-            return torch.UntypedStorage(size)
         if not shared.is_available() or (isinstance(place[0], int) and place[0] > shared.most_new_buffers()):
             return None
         try:
@@ -121,11 +126,8 @@ class Pool:
         return storage
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, size: int) -> torch.Tensor:
-        """Like `torch.empty`, for `size` bytes."""
+        """Return a tensor as `torch.empty` does. Its buffer, of `size` bytes, is leased where the batch arrives."""
         buffer = self.take(size) if size >= LARGE else None
         if buffer is None:
             return torch.empty(*shape, dtype=dtype, device=CPU)
-        tensor = buffer.tensor(size, dtype).resize_(shape)
-        if not self.shared:  # a shared buffer is leased where it arrives
-            buffer.lease_to(tensor.untyped_storage())
-        return tensor
+        return buffer.tensor(size, dtype).resize_(shape)

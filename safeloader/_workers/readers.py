@@ -16,6 +16,7 @@ from .._core.datasets import without_subsets
 from .._core.faults import Fault
 from .._core.fields import ARRAYS
 from .._core.foreign import may_fail
+from .._core.randomness import random_state_kept
 from .._core.text import error_text
 from .attempts import Attempts
 from .batch import MISSING, LoadedBatch
@@ -120,7 +121,8 @@ class BulkReader:
             return self._search(keys, None, go_on)
         may_search = go_on or (self._replay is not False and self._status.wait_for_turn())
         if failure.entry is None and may_search and not failure.fatal:
-            return self._search(keys, failure, go_on)
+            with random_state_kept(self._dataset):  # A loop that catches the error goes on from the same state.
+                return self._search(keys, failure, go_on)
         if failure.entry is None:
             failure.amend(problem=f"__getitems__ {failure.finding.problem}")
         return LoadedBatch([MISSING] * len(keys), keys, [failure], whole=self._load if self._finished else None)

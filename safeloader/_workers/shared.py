@@ -11,11 +11,12 @@ import functools
 import multiprocessing.reduction
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-_POPULATE_READ = 22
+_REMOVE, _POPULATE_READ = 9, 22  # advice for madvise
 
 
 @functools.cache
@@ -67,6 +68,15 @@ def populated(descriptor: int, size: int) -> torch.UntypedStorage:
     storage = mapped(descriptor)
     ctypes.CDLL(None).madvise(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(size), _POPULATE_READ)
     return storage
+
+
+def page_releaser(address: int, size: int) -> Callable[[Any], Any]:
+    """Return a callback for a weak reference, which frees these pages in every process that has them mapped.
+
+    It is put together from builtins. In a callback that runs Python code, a Ctrl-C would be raised and then ignored.
+    """
+    call = map(ctypes.CDLL(None).madvise, [ctypes.c_void_p(address)], [ctypes.c_size_t(size)], [_REMOVE])
+    return functools.partial(next, call)
 
 
 def handle_of(descriptor: int) -> Any:

@@ -18,11 +18,22 @@ from .._core.frames import users_line
 from . import compat, shared
 
 STARTING, IDLE, LOADING, LOADING_BULK, COLLATING, DIAGNOSING, WAITING, INTERRUPTED = range(8)
-STAGE, ENTRY, SERIAL, KEYS_SIZE, OPENED_ENTRY, OPENED_SIZE, TURN, OFFSET = range(8)
+STAGE, ENTRY, SERIAL, KEYS_SIZE, OPENED_ENTRY, OPENED_SIZE, TURN, OFFSET, GIVES_STACK = range(9)
 NOW, NOT_YET, NEVER = range(3)  # is the main process waiting for this worker's batch?
 
-_OPENED, _STACK, _KEYS = 64, 8 * 1024, 136 * 1024  # where each part starts; faulthandler writes at most 100 frames
+_OPENED, _STACK, _KEYS = 128, 8 * 1024, 136 * 1024  # where each part starts; faulthandler writes at most 100 frames
 _STACK_LINE = re.compile(r'File "(.*)", line (\d+),? in (.*)')
+_CRASHES = ("SIGSEGV", "SIGFPE", "SIGABRT", "SIGBUS", "SIGILL")  # the signals that faulthandler takes
+
+
+def _stack_signal() -> int:
+    """Return the signal that asks a worker on Linux for its stack. Programs have their own uses for the named ones."""
+    return signal.SIGRTMAX - 3
+
+
+def _program_handles_crashes() -> bool:
+    handlers = [signal.getsignal(getattr(signal, name)) for name in _CRASHES]
+    return faulthandler.is_enabled() or any(map(callable, handlers))
 
 
 def status_size() -> int:
@@ -96,13 +107,14 @@ class WorkerStatus:
         return words[TURN] == NOW
 
     def write_stacks_to(self, descriptor: int, slot_start: int) -> None:
-        """In the worker: `descriptor` is the table's file."""
+        """In the worker: write the stack of a crash or a stall to the table's file. The program's own handlers stay."""
         self._stack_file = descriptor, slot_start + _STACK
         self._clear_stack()
-        faulthandler.disable()  # an inherited one would not be installed again, in front of torch's handlers
-        faulthandler.enable(descriptor, all_threads=False)
-        # Trainers and schedulers have their own uses for SIGUSR1 and SIGUSR2.
-        faulthandler.register(signal.SIGVTALRM, descriptor, all_threads=False)
+        if not _program_handles_crashes():
+            faulthandler.enable(descriptor, all_threads=False)
+        if signal.getsignal(_stack_signal()) == signal.SIG_DFL:
+            faulthandler.register(_stack_signal(), descriptor, all_threads=False)
+            self.words[GIVES_STACK] = True
 
     def _clear_stack(self) -> None:
         if self._stack[0]:
@@ -121,10 +133,10 @@ class WorkerStatus:
     def last_line(self, ask: int | None = None) -> str | None:
         """The user's line in the stack that a dead worker left, or that the live process `ask` gives now."""
         known = 0
-        if ask is not None and shared.is_available():
+        if ask is not None and self.words[GIVES_STACK]:
             known, deadline = len(self._stack_text()), time.monotonic() + 1
             with contextlib.suppress(OSError):
-                os.kill(ask, signal.SIGVTALRM)
+                os.kill(ask, _stack_signal())
             while len(self._stack_text()) == known and time.monotonic() < deadline:
                 time.sleep(0.01)
             time.sleep(0.05)  # the stack is written piece by piece

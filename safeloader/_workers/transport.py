@@ -3,19 +3,24 @@
 torch makes one shared-memory file for each tensor and pickles in a thread that swallows errors. Here the worker pickles
 at once. Small tensors travel inside the pickle, large ones in reused buffers. A long pickle goes in a buffer too, so
 that what goes down the pipe is short enough to be written whole or not at all, even by a worker that is being killed.
+
+Tensors share memory in the loop when they would under `DataLoader`. Those on one storage arrive on one storage, and a
+storage that the loop could share with the worker, or with another batch, travels as torch sends it.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import ctypes
 import io
+import operator
 import pickle
 import threading
 import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -57,14 +62,32 @@ def pickling_error(value: Any) -> Exception | None:
     return None
 
 
+class _Undecided(NamedTuple):
+    """A small storage that may outlive its batch, as a dataset's table does. That shows once the batch is gone."""
+
+    storage: weakref.ref[torch.UntypedStorage]
+    contents: bytes
+
+    def pickled(self) -> bytes:
+        storage = self.storage()
+        if storage is not None:
+            with contextlib.suppress(OSError, RuntimeError):  # Shared memory or descriptors have run short.
+                return bytes(ForkingPickler.dumps(storage))
+        return pickle.dumps(_Call(_storage_from, self.contents))
+
+
 class _Packer(ForkingPickler):
     def __init__(self, file: io.BytesIO, pool: Pool, batch: Any) -> None:
         super().__init__(file)
         self._pool, self._unproven = pool, [batch]
-        self._storages: dict[tuple[int, int], _Call | None] = {}
+        self._storages: dict[torch.UntypedStorage, _Call | None] = {}
+        self.undecided: list[_Undecided] = []
         self.used: list[Buffer] = []
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.UntypedStorage:  # It is that of a tensor which torch sends, such as a subclass's.
+            call = self._storages.setdefault(value, None)
+            return NotImplemented if call is None else (operator.getitem, ([call], 0))
         if not isinstance(value, torch.Tensor):
             return NotImplemented
         packed = self._tensor(value)
@@ -79,20 +102,26 @@ class _Packer(ForkingPickler):
         if value.requires_grad or value.is_nested or value.is_quantized or value.is_conj() or value.is_neg():
             return NotImplemented
         storage = value.untyped_storage()
-        size, address = storage.nbytes(), storage.data_ptr()
-        if not size or (size >= LARGE and (storage.is_shared() or 2 * value.nbytes < size)):
-            return NotImplemented  # torch shares the storage once, where we would copy it for every batch
-        key = address, size
-        if key not in self._storages:  # tensors that share memory still do when they arrive
-            self._storages[key] = self._pack(address, size)
-        if self._storages[key] is None:
+        if storage not in self._storages:
+            self._storages[storage] = self._pack(storage, value.nbytes)
+        if self._storages[storage] is None:
             return NotImplemented
         form = value.dtype, value.storage_offset(), tuple(value.shape), value.stride()
-        return _tensor_on, (self._storages[key], *form)
+        return _tensor_on, (self._storages[storage], *form)
 
-    def _pack(self, address: int, size: int) -> _Call | None:
+    def _pack(self, storage: torch.UntypedStorage, size_in_use: int) -> _Call | None:
+        """Return the call that makes this storage in the main process, or None to leave it to torch."""
+        size, address = storage.nbytes(), storage.data_ptr()
+        if not size:
+            return None
         pool = self._pool
         if address not in pool.taken:
+            may_serve_others = size_in_use < size or storage.is_shared()
+            if may_serve_others and size >= LARGE:
+                return None
+            if may_serve_others:
+                self.undecided.append(_Undecided(weakref.ref(storage), ctypes.string_at(address, size)))
+                return _Call(_decided_storage, len(self.undecided) - 1)
             if size < LARGE:
                 return _Call(_storage_from, ctypes.string_at(address, size))
             if (spare := pool.take(size)) is None:
@@ -113,6 +142,11 @@ def _storage_from(data: bytes) -> torch.UntypedStorage:
     return storage
 
 
+def _decided_storage(number: int) -> torch.UntypedStorage:
+    storage: torch.UntypedStorage = pickle.loads(_opening.decided[number])
+    return storage
+
+
 def _leased_storage(place: Any, size: int) -> torch.UntypedStorage:
     buffer: Buffer = _opening.buffers[place]
     storage = buffer.tensor(size, torch.uint8).untyped_storage()
@@ -129,6 +163,7 @@ class Sender:
 
     def __init__(self, token: str, worker: int, pool: Pool) -> None:
         self._token, self._worker, self._pool = token, worker, pool
+        self._undecided: list[_Undecided] = []
 
     def serialize(self, batch: Any) -> bytes:
         try:
@@ -141,12 +176,18 @@ class Sender:
             self._pool.begin()
         for buffer in packer.used:
             buffer.state = LEASED
+        self._undecided = packer.undecided
         return file.getvalue()
 
     def send(self, contents: tuple[Any, ...]) -> Any:
-        """What the fetcher returns. When the main process takes it off the queue, `contents` go to the receiver."""
+        """Return what the fetcher hands to torch. In the main process, `contents` go to the receiver.
+
+        The caller has let go of the batch by now, so a storage that is still alive belongs to the dataset.
+        """
         pool = self._pool
-        data = pickle.dumps((self._announcements(), contents), 5)
+        decided = [storage.pickled() for storage in self._undecided]
+        self._undecided = []
+        data = pickle.dumps((self._announcements(), decided, contents), 5)
         size = max(_SMALLEST_MAILBOX, 1 << len(data).bit_length())
         if len(data) <= _ATOMIC or (mailbox := pool.take(size, shelf="mail")) is None:
             return _Call(_receive, self._token, self._worker, data)
@@ -174,22 +215,29 @@ class Receiver:
     def close(self) -> None:
         self._buffers.clear()
 
+    def release_buffers(self) -> None:
+        """Free the memory of an epoch whose last batch has arrived. Persistent workers make new buffers in the next."""
+        for buffers in self._buffers.values():
+            for buffer in buffers.values():
+                buffer.release_when_unused()
+        self.close()
+
     def open(self, worker: int, data: Any) -> Any:
         buffers = self._buffers[worker]
         if isinstance(data, bytes):
-            new, contents = pickle.loads(data)
+            new, decided, contents = pickle.loads(data)
         else:
             place, new, size = data
             buffers.update((place, Buffer(shared.receive(handle))) for place, handle in new)
-            new, contents = pickle.loads(buffers[place].data(size))
+            new, decided, contents = pickle.loads(buffers[place].data(size))
             buffers[place].state = FREE
         for place, handle in new:
             buffers[place] = Buffer(shared.receive(handle))
-        _opening.buffers = buffers
+        _opening.buffers, _opening.decided = buffers, decided
         try:
             return self._arrived(contents)
         finally:
-            _opening.buffers = None
+            _opening.buffers = _opening.decided = None
 
 
 def _receive(token: str, worker: int, data: Any) -> Any:

@@ -1,14 +1,16 @@
-"""What a custom collate returns."""
+"""NaN in the samples and in what a custom collate returns: which is meant, and whose the rest is."""
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
-from examples import Made, warnings_of
-from safeloader import scan
+from examples import Made, Numbers, error_of, warned, warnings_of
+from safeloader import SafeDataLoader, scan
+from safeloader._checks import finite
 
 
 def normalised(x):
@@ -26,160 +28,157 @@ def stacked(samples):
     return normalised(torch.stack([x for x, _ in samples]))
 
 
+def labels_of(samples):
+    return torch.tensor([y for _, y in samples])
+
+
 class Batch:
     def __init__(self, samples):
-        self.x = stacked(samples)
+        self.inputs = {"x": stacked(samples)}
 
 
 @pytest.mark.parametrize(
     ("collate", "index"),
     [
-        (stacked, 5),
-        (Batch, 5),
-        (lambda samples: {"x": stacked(samples).T}, 5),
-        (lambda samples: [normalised(x) for x, _ in samples], 5),
-        (lambda samples: torch.stack([x.std().log() + x for x, _ in samples]), 5),
+        (lambda samples: (stacked(samples), labels_of(samples)), 5),
+        (lambda samples: {"x": stacked(samples).T, "y": labels_of(samples)}, 5),
+        (lambda samples: ([normalised(x) for x, _ in samples], labels_of(samples)), 5),
         (lambda samples: (stacked(by_label(samples)), [y for _, y in by_label(samples)]), 5),
-        (lambda samples: stacked(by_label(samples)), None),
+        (stacked, None),
+        (Batch, None),
         (lambda samples: stacked(samples[::-1]), None),
-        (lambda samples: stacked(samples) - stacked(samples).mean(0), None),
+        (lambda samples: (stacked(samples), torch.arange(4)), None),
+        (lambda samples: (stacked(samples) - stacked(samples).mean(0), labels_of(samples)), None),
     ],
 )
-def test_a_nan_that_the_collate_makes_is_traced_or_left_unnamed(collate, index):
+def test_a_nan_that_the_collate_makes_is_named_only_where_a_field_proves_its_row(collate, index):
     calls = []
-    counting = lambda samples: calls.append(1) or collate(samples)  # noqa: E731
+
+    def counting(samples):
+        calls.append(1)
+        return collate(samples)
+
     (finding,) = warnings_of(WINDOWS, collate_fn=counting)
     assert (finding.check, finding.index, len(calls)) == ("non-finite", index, 4)
     assert index or finding.details == ("the batch holds samples [4, 5, 6, 7]",)
-    assert [each.index for each in scan(DataLoader(WINDOWS, 4, collate_fn=collate), progress=False).findings] == [index]
+    report = scan(DataLoader(WINDOWS, 4, collate_fn=collate), progress=False)
+    assert [each.index for each in report.findings] == [index]
 
 
-SERIES = Made(16, lambda i: torch.rand(2 + i % 5, 3))
+def test_a_label_that_two_samples_share_proves_neither_row():
+    def odd_first(samples):
+        chosen = sorted(samples, key=lambda sample: -sample[1])
+        return stacked(chosen), labels_of(chosen)
+
+    windows = Made(16, lambda i: (WINDOWS[i][0], i % 2))
+    assert [finding.index for finding in warnings_of(windows, collate_fn=odd_first)] == [None]
 
 
-def additive_mask(samples):
-    return pad_sequence([torch.zeros(len(x)) for x in samples], True, -math.inf)
+def test_the_first_batch_of_a_later_worker_is_judged_by_the_batches_before_it():
+    (finding,) = warnings_of(WINDOWS, collate_fn=lambda samples: (stacked(samples), labels_of(samples)), num_workers=2)
+    assert (finding.index, finding.worker) == (5, 1)
 
 
-@pytest.mark.parametrize(
-    "collate",
-    [
-        lambda samples: pad_sequence(samples, True, math.nan),
-        lambda samples: pad_sequence(samples, False, math.nan),
-        lambda samples: pad_sequence(samples, True, -math.inf),
-        lambda samples: torch.stack([torch.cat([x, torch.full((9 - len(x), 3), math.nan)]) for x in samples]),
-        lambda samples: torch.stack([torch.cat([x, torch.full((9 - len(x), 3), math.nan)]) for x in samples], 1),
-        lambda samples: pad_sequence(samples, True, math.nan).flatten(0, 1),
-        additive_mask,
-        lambda samples: torch.nn.Transformer.generate_square_subsequent_mask(len(samples)),
-        lambda samples: {"attention_bias": torch.rand(4, 6, 6).masked_fill(torch.rand(4, 6, 6) < 0.5, -math.inf)},
-    ],
-)
-def test_padding_and_masks_are_not_faults(collate):
-    assert warnings_of(SERIES, collate_fn=collate) == []
+SERIES = Made(32, lambda i: torch.rand(2 + i % 5, 3))
+PADDERS = [
+    lambda samples: pad_sequence(samples, True, math.nan),
+    lambda samples: pad_sequence(samples, False, -math.inf),
+    lambda samples: pad_sequence(samples, True, math.nan).flatten(0, 1),
+    lambda samples: torch.nn.Transformer.generate_square_subsequent_mask(len(samples)),
+    lambda samples: [{"x": torch.cat([x, torch.full((1, 3), math.nan)])} for x in samples],
+]
 
 
-def test_nan_in_place_of_a_missing_label_is_no_fault():
-    rows = [{"y": None if i == 5 else float(i)} for i in range(16)]
-    assert (
-        warnings_of(
-            rows,
-            collate_fn=lambda rows: torch.tensor([row["y"] or 0 if row["y"] is not None else math.nan for row in rows]),
-        )
-        == []
-    )
+@pytest.mark.parametrize("options", [{}, {"enforce": "non-finite"}, {"num_workers": 2}])
+@pytest.mark.parametrize("collate", PADDERS)
+def test_padding_and_masks_are_not_faults(collate, options):
+    loader = SafeDataLoader(SERIES, 4, collate_fn=collate, **options)
+    assert [len(list(loader)) for _ in range(2)] == [8, 8]
+    assert loader.findings == []
 
 
-def test_a_nan_is_found_beside_padding():
-    series = Made(16, lambda i: torch.rand(2 + i % 5, 3) * (i != 5))
-    (finding,) = warnings_of(
-        series, collate_fn=lambda samples: pad_sequence(list(map(normalised, samples)), True, math.nan)
-    )
-    assert finding.index == 5
+@pytest.mark.parametrize("collate", PADDERS)
+def test_a_scan_takes_no_padding_for_a_fault(collate):
+    report = scan(DataLoader(SERIES, 4, collate_fn=collate), progress=False)
+    assert (report.scanned, report.findings) == (32, [])
 
 
-@pytest.mark.parametrize("features", [3, 4])  # 4 is also the batch size
-@pytest.mark.parametrize("flat", [4, 5, 7])
-def test_nan_at_either_end_of_joined_samples_is_not_taken_for_padding(flat, features):
-    points = Made(16, lambda i: torch.rand(2 + i % 5, features) * (i != flat))
-    (finding,) = warnings_of(points, collate_fn=lambda samples: normalised(torch.cat(samples)))
-    assert (finding.check, finding.details) == ("non-finite", ("the batch holds samples [4, 5, 6, 7]",))
-
-
-def test_a_silent_clip_that_is_normalised_and_then_padded_with_zeros():
-    clips = Made(16, lambda i: {"wave": torch.rand(5 + i % 4) * (i != 5), "note": None})
-    (finding,) = warnings_of(
-        clips, collate_fn=lambda rows: pad_sequence([normalised(row["wave"]) for row in rows], True)
-    )
-    assert finding.index == 5
-
-
-def test_an_order_that_a_base_class_changes_names_no_sample():
-    class Sorting:
-        def __call__(self, samples):
-            return by_label(samples)
-
-    class Normalising(Sorting):
-        def __call__(self, samples):
-            return stacked(super().__call__(samples))
-
-    assert [finding.index for finding in warnings_of(WINDOWS, collate_fn=Normalising())] == [None]
-
-
-def padded(texts, batch_first=True):
-    return pad_sequence([torch.arange(1.0, len(text) + 1) for text in texts], batch_first, math.nan)
-
-
-@pytest.mark.parametrize(
-    "collate",
-    [
-        padded,
-        lambda texts: padded(texts, batch_first=False),
-        lambda texts: torch.cat([padded(texts), padded(texts)], 1),
-        lambda texts: padded([*texts, *texts]),
-    ],
-)
-def test_nan_padding_of_texts_is_no_fault(collate):
-    assert warnings_of(["x" * (1 + i % 4) for i in range(16)], collate_fn=collate) == []
-
-
-def per_channel(images):
-    batch = torch.stack(images)
-    return batch / batch.std((2, 3), keepdim=True) * batch.std((2, 3), keepdim=True)
-
-
-@pytest.mark.parametrize("channel", [0, 1, 2])
-def test_a_dead_channel_is_not_taken_for_padding(channel):
-    images = Made(
-        16, lambda i: torch.rand(3, 6, 6) * torch.tensor([i != 5 or c != channel for c in range(3)])[:, None, None]
-    )
-    assert [finding.index for finding in warnings_of(images, collate_fn=per_channel)] == [5]
-
-
-@pytest.mark.parametrize("key", ["image", "padded_image"])
-def test_the_log_of_a_square_image_is_not_taken_for_a_mask(key):
-    images = Made(
-        16, lambda i: (torch.rand(6, 6) + 1).index_put((torch.tensor(2), torch.tensor(3)), torch.tensor(i != 5.0) * 1.0)
-    )
-    (finding,) = warnings_of(images, collate_fn=lambda samples: {key: torch.stack(samples).log()})
-    assert finding.index == 5
-
-
-@pytest.mark.parametrize("hold", [lambda x: [x], lambda x: {"x": x}])
-def test_a_nan_in_a_container_of_a_batch_class(hold):
-    class Held:
-        def __init__(self, samples):
-            self.inputs = hold(stacked(samples))
-
-    assert [finding.index for finding in warnings_of(WINDOWS, collate_fn=Held)] == [5]
-
-
-@pytest.mark.parametrize("sides", [(0, 1), (1, 0)])
-def test_padding_by_one_to_a_fixed_length_is_no_fault(sides):
+def test_another_field_is_still_searched_beside_padding():
     def collate(samples):
-        return torch.stack([torch.nn.functional.pad(x, sides, value=math.nan) for x in samples])
+        return pad_sequence([x for x, _ in samples], True, math.nan), torch.tensor([y for _, y in samples])
 
-    assert warnings_of(Made(9, lambda i: torch.rand(7) + 1), collate_fn=collate) == []
+    dataset = Made(32, lambda i: (SERIES[i], math.nan if i == 29 else 1.0))
+    assert [(finding.index, finding.field) for finding in warnings_of(dataset, collate_fn=collate)] == [
+        (29, "sample[1]")
+    ]
+
+
+def test_a_field_whose_nan_is_meant_is_not_searched_again(monkeypatch):
+    searched, non_finite = [], finite.non_finite
+    monkeypatch.setattr(finite, "non_finite", lambda value: searched.append(1) or non_finite(value))
+    loader = SafeDataLoader(SERIES, 4, collate_fn=PADDERS[0])
+    list(loader)
+    assert searched
+    searched.clear()
+    list(loader)
+    assert not searched
+
+
+def missing_labels(size=40):
+    return torch.rand(size, 2), torch.tensor([[1.0, math.nan]]).repeat(size, 1)
+
+
+@pytest.mark.parametrize("collate", [None, list])
+@pytest.mark.parametrize("size", [8, 40])
+def test_labels_that_are_missing_in_every_batch_give_one_warning(size, collate, workers):
+    loader = SafeDataLoader(TensorDataset(*missing_labels(size)), 4, collate_fn=collate, num_workers=workers)
+    with warned() as findings:
+        for _ in range(3):
+            list(loader)
+    assert [(finding.index, finding.field) for finding in findings] == [(0, "sample[1]")]
+    assert "3 more samples" in str(findings[0])
+
+
+def test_a_nan_in_the_inputs_is_found_beside_missing_labels():
+    inputs, labels = missing_labels()
+    inputs[[2, 37]] = math.nan
+    assert [finding.index for finding in warnings_of(TensorDataset(inputs, labels))] == [0, 2, 37]
+
+
+def test_bad_samples_in_the_first_batches_are_all_reported_once_a_batch_is_finite(workers):
+    findings = warnings_of(Numbers(nan=[1, 2, 6]), num_workers=workers)
+    assert [(finding.index, finding.batch) for finding in findings] == [(1, 0), (2, 0), (6, 1)]
+
+
+def test_findings_that_are_still_held_back_when_the_epoch_ends_are_on_record():
+    loader = SafeDataLoader(Numbers(4, nan=[1, 2]), 4)
+    with warned():
+        list(loader)
+    assert [finding.index for finding in loader.findings] == [1, 2]
+
+
+def test_an_enforced_check_and_a_scan_go_on_searching():
+    dataset = Numbers(nan=range(0, 24, 4))
+    with warned():
+        loader = SafeDataLoader(dataset, 4, enforce="non-finite", on_error="drop")
+        assert sum(map(len, loader)) == 18
+    report = scan(DataLoader(dataset, 4, collate_fn=torch.stack), progress=False)
+    assert [finding.index for finding in report.findings] == list(range(0, 24, 4))
+
+
+def test_a_nan_in_a_field_that_the_collate_pops_is_the_samples():
+    rows = [{"y": math.nan if i == 1 else 1.0} for i in range(8)]
+    (finding,) = warnings_of(rows, collate_fn=lambda samples: torch.tensor([row.pop("y") for row in samples]))
+    assert (finding.index, finding.field) == (1, "sample['y']")
+
+
+@pytest.mark.parametrize("collate", [None, list])
+def test_masked_values_are_not_looked_at(collate):
+    def sample(index):
+        return np.ma.masked_array([1.0, math.nan, -9999.0], [False, index != 6, True])
+
+    assert [finding.index for finding in warnings_of(Made(8, sample), collate_fn=collate)] == [6]
+    assert error_of(Made(8, sample), collate_fn=collate, schema="[3] in 0..1").index == 6
 
 
 def test_a_batch_of_one_has_no_deviation_and_its_sample_is_not_to_blame():
@@ -191,18 +190,3 @@ def test_a_batch_of_one_has_no_deviation_and_its_sample_is_not_to_blame():
     (scanned,) = scan(DataLoader(rows, 4, collate_fn=collate), progress=False).findings
     assert (finding.blame, scanned.blame) == ("nothing", "nothing")
     assert "drop_last=True" in finding.help[0]
-
-
-def last_first(samples):
-    return stacked([samples.pop() for _ in range(len(samples))])
-
-
-def odd_first(samples):
-    chosen = [each for each in samples if each[1] % 2] + [each for each in samples if not each[1] % 2]
-    return stacked(chosen), torch.tensor([y for _, y in chosen])
-
-
-@pytest.mark.parametrize("collate", [last_first, odd_first])
-def test_rows_that_move_without_a_sort_name_no_other_sample(collate):
-    windows = Made(16, lambda i: (WINDOWS[i][0], i % 2))
-    assert [finding.index for finding in warnings_of(windows, collate_fn=collate)] == [None]

@@ -104,7 +104,7 @@ def test_a_numpy_view_outlives_sending_its_batch_elsewhere():
 
 def buffer_bytes(*processes):
     maps = (each for process in processes for each in process.memory_maps(grouped=False))
-    return sum(each.size for each in maps if "memfd:safeloader" in each.path and each.size < 2 << 20)
+    return sum(each.rss for each in maps if "memfd:safeloader" in each.path and each.size < 2 << 20)
 
 
 def test_an_idle_loader_holds_no_buffers_and_no_descriptors_of_its_own():

@@ -11,10 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
-from examples import Made, Numbers, assert_same, error_of, warned
+from examples import Made, Numbers, Stream, assert_same, error_of, warned
 from safeloader import SafeDataLoader, SampleError, Schema, scan
 from safeloader._loader.rescue import CarefulBatch
-from safeloader._loader.screen import Screen
 
 Pair = collections.namedtuple("Pair", "ids label")
 
@@ -100,31 +99,63 @@ def test_fields_that_the_schema_leaves_out_may_differ_on_the_quick_path(schema, 
     assert list(SafeDataLoader(samples, 4, collate_fn=list, schema=schema)) == [samples[:4], samples[4:]]
 
 
-def empty(value):
-    if isinstance(value, (dict, list, tuple)):
-        for each in value.values() if isinstance(value, dict) else value:
-            empty(each)
-    if isinstance(value, (dict, list)):
-        value.clear()
-
-
-@pytest.mark.parametrize("holder", HOLDERS)
-@pytest.mark.parametrize("is_described", [False, True])
-def test_the_screen_gives_the_samples_back_as_they_were(holder, is_described):
-    hold, describe = HOLDERS[holder]
-    samples = [hold([number] * (1 + number % 3), {"tags": [{"n": number}] * number}) for number in range(4)]
-    expected = copy.deepcopy(samples)
-    screen = Screen(Schema(describe("int[T]", dict))._spec if is_described else None)
-    columns = screen.columns(samples)
-    empty(samples)
-    assert (restored := screen.samples(columns)) == expected
-    assert list(map(type, restored)) == list(map(type, expected))
-
-
 @pytest.mark.parametrize("schema", [None, {"ids": "int[T]"}])
-def test_a_collate_that_has_spoiled_the_samples_before_it_fails(schema, workers):
-    error = error_of(rows({"y": torch.ones(3)}), collate_fn=destructive, schema=schema, num_workers=workers)
-    assert error.index == 5
+def test_a_collate_that_has_changed_the_samples_before_it_fails(schema, workers):
+    dataset = Made(12, lambda index: rows({"y": torch.ones(3)})[index])
+    assert error_of(dataset, collate_fn=destructive, schema=schema, num_workers=workers).index == 5
+
+
+def test_no_sample_is_named_where_the_collate_has_changed_the_datasets_own():
+    error = error_of(rows({"y": torch.ones(3)}), collate_fn=destructive)
+    assert (error.index, "changed the samples" in str(error)) == (None, True)
+
+
+def popping(samples):
+    labels = torch.tensor([sample.pop("label") for sample in samples])
+    return torch.stack([sample["x"] for sample in samples]), labels
+
+
+def labelled(unlabelled=()):
+    samples = [{"x": torch.full((2,), float(number)), "label": number} for number in range(12)]
+    for number in unlabelled:
+        del samples[number]["label"]
+    return samples
+
+
+def test_a_collate_that_pops_a_missing_key_blames_no_sample_before_it():
+    assert error_of(labelled(unlabelled=[6]), collate_fn=popping).index == 6
+    with warned():
+        batches = list(SafeDataLoader(Stream(labelled(unlabelled=[6])), 4, collate_fn=popping, on_error="drop"))
+    assert batches[1][1].tolist() == [4, 5, 7]
+
+
+def halving(samples):
+    for sample in samples:
+        sample /= 2
+    return torch.stack(samples)
+
+
+def test_the_rest_of_a_batch_is_not_changed_twice():
+    with warned():
+        batches = list(SafeDataLoader(Numbers(8, odd=[5]), 4, collate_fn=halving, on_error="drop"))
+    assert batches[1][:, 0].tolist() == [2, 3, 3.5]
+
+
+def test_changed_samples_of_a_stream_are_left_out_and_not_blamed():
+    with warned() as findings:
+        batches = list(SafeDataLoader(Stream(Numbers(8, odd=[5])), 4, collate_fn=halving, on_error="drop"))
+    assert len(batches) == 1
+    assert [(finding.position, finding.blame) for finding in findings] == [(n, "nothing") for n in range(4, 8)]
+
+
+@pytest.mark.parametrize("as_stream", [False, True])
+def test_a_substitute_from_an_earlier_batch_is_changed_just_once(as_stream):
+    dataset = Made(3, lambda index: torch.full((5 if index == 2 else 3,), 8.0))
+    loader = SafeDataLoader(
+        Stream(dataset) if as_stream else dataset, 1, collate_fn=halving, schema="[3]", on_error="replace"
+    )
+    with warned():
+        assert [batch.tolist() for batch in loader] == [[[4, 4, 4]]] * 3
 
 
 def test_the_collate_runs_once_on_a_batch_with_a_nan():

@@ -118,7 +118,6 @@ def test_a_collate_that_hides_ours_is_told_once(workers):
     with warned() as findings:
         assert [len(list(loader)) for _ in range(2)] == [6, 6]
     assert [finding.check for finding in findings] == ([] if workers else ["not-checked"])
-    assert checked._said[0]
 
 
 def test_a_safe_loaders_own_collate_may_be_called():

@@ -47,7 +47,7 @@ def test_safe_collate_refills_an_emptied_batch(workers):
 
 def test_called_directly_it_names_the_position():
     samples = [Numbers(odd=[2])[index] for index in range(5)]
-    with pytest.raises(SampleError, match="position 2 of its batch"):
+    with pytest.raises(SampleError, match=r"float32\[5\] in position 2"):
         safe_collate(default_collate)(samples)
 
 

@@ -8,11 +8,11 @@ import resource
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import TensorDataset, default_collate
 
-from examples import Made, error_of
+from examples import Made, error_of, warned
 from safeloader import SafeDataLoader
-from safeloader._workers import buffers
+from safeloader._workers import buffers, compat
 
 SHAPE = (3, 128, 128)
 DATASETS = {
@@ -62,6 +62,8 @@ def test_a_kept_batch_never_changes(dataset, keeper, workers):
 
 @pytest.mark.parametrize("keeper", ["view", "numpy", "dlpack", "autograd"])
 def test_that_test_catches_a_planted_lifetime_bug(keeper, workers, monkeypatch):
+    monkeypatch.setattr(compat, "has_tensors", lambda storage: False)
+    monkeypatch.setattr(compat, "share_until_written", lambda storage: storage)
     monkeypatch.setattr(buffers.Buffer, "lease_to", lambda self, storage: setattr(self, "state", buffers.FREE))
     assert changed_batches(DATASETS["tensors"](), KEEPERS[keeper], workers) != []
 
@@ -99,7 +101,8 @@ def live_buffers():
     return sum(type(each) is buffers.Buffer and each.size >= buffers.LARGE * 2 for each in gc.get_objects())
 
 
-def test_buffers_are_reused_bounded_and_freed_with_an_abandoned_iterator(workers):
+def test_buffers_are_reused_bounded_and_freed_with_an_abandoned_iterator():
+    workers = 2
     gc.collect()
     before = live_buffers()
     batches = iter(SafeDataLoader(DATASETS["tensors"](), 4, num_workers=workers))
@@ -110,6 +113,42 @@ def test_buffers_are_reused_bounded_and_freed_with_an_abandoned_iterator(workers
     assert live_buffers() == before
 
 
+@pytest.mark.skipif(not compat.can_move_storages(), reason="this torch cannot count a storage's tensors")
+@pytest.mark.parametrize("dataset", DATASETS)
+def test_memory_is_reused_with_no_workers(dataset):
+    addresses, others = set(), []
+    for (batch,) in SafeDataLoader(DATASETS[dataset](), 4):
+        addresses.add(batch.data_ptr())
+        others.append(torch.empty_like(batch))  # It would take the memory of a batch that had been freed.
+    assert len(addresses) == 2
+
+
+RESIZERS = {
+    "grow": lambda batch: batch.resize_(2 * batch.numel()),
+    "free": lambda batch: batch.untyped_storage().resize_(0),
+}
+
+
+@pytest.mark.parametrize("resizer", RESIZERS)
+@pytest.mark.parametrize("dataset", DATASETS)
+def test_a_batch_can_be_resized_with_no_workers(dataset, resizer):
+    for number, (batch,) in enumerate(SafeDataLoader(DATASETS[dataset](), 4)):
+        assert is_batch(batch, number)
+        if number % 3 == 0:
+            batch.numpy()  # After this, torch refuses to resize that storage.
+        else:
+            RESIZERS[resizer](batch)
+
+
+@pytest.mark.parametrize("collate", [None, lambda samples: default_collate(samples)])
+def test_small_fields_can_be_resized_too(collate):
+    dataset = Made(8, lambda i: (np.full(3, np.nan if i == 5 else i, np.float32), i))
+    with warned() as findings:
+        fields = [field for batch in SafeDataLoader(dataset, 4, collate_fn=collate) for field in batch]
+    assert [finding.index for finding in findings] == [5]
+    assert all(field.untyped_storage().resizable() for field in fields)
+
+
 def test_a_longer_batch_fits_the_buffer_of_a_shorter_one():
     dataset = Made(30, lambda i: torch.full((100_000 + 800 * i,), float(i)))
     seen = [(batch.data_ptr(), batch.unique().tolist()) for batch in SafeDataLoader(dataset, None, num_workers=1)]
@@ -117,7 +156,8 @@ def test_a_longer_batch_fits_the_buffer_of_a_shorter_one():
     assert len({address for address, _ in seen}) <= 4
 
 
-def test_short_batches_that_are_kept_hold_few_of_the_long_ones_buffers(workers, monkeypatch):
+def test_short_batches_that_are_kept_hold_few_of_the_long_ones_buffers(monkeypatch):
+    workers = 2
     sizes, lease_to = {}, buffers.Buffer.lease_to
 
     def noting(buffer, storage):

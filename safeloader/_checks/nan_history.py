@@ -1,0 +1,159 @@
+"""The one rule that tells NaN that is meant from a fault. Here "NaN" stands for infinity too.
+
+Padding, masks and missing labels show in nearly every batch from the first. So:
+
+- Once several batches in a row have held NaN in a field, it is meant, and the field is not searched again.
+- NaN in the samples is reported from the first batch, but only once if it goes on like that.
+- NaN that a collate makes is a fault only in a field that has been finite before.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from .._core.fields import FieldPath
+from .._core.findings import Finding, amend
+from .._core.text import count
+
+IN_A_ROW = 4  # batches
+_MOST_FIELDS = 1000
+
+FieldKey = tuple[Any, ...]  # "sample" or "batch", and then a path in which any item of a list is None
+
+
+def field_key(root: str, path: FieldPath, batch: Any = None, size: int = 0) -> FieldKey:
+    """Return what a field has in common with its like in other samples and batches.
+
+    The items of an inner list, such as boxes or rows, count as one field. The outermost list holds the fields
+    themselves, unless it is a `batch` with an item for each of its `size` samples.
+    """
+    is_list_of_rows = type(batch) is list and len(batch) == size
+    steps = []
+    for depth, step in enumerate(path):
+        is_an_item = type(step) is int and (depth > 0 or is_list_of_rows)
+        steps.append(None if is_an_item else step)
+    return (root, *steps)
+
+
+@dataclasses.dataclass
+class _Record:
+    """The batches in which one field has held NaN."""
+
+    total: int = 0
+    in_a_row: int = 0
+
+
+class NanHistory:
+    """Which fields have held NaN, batch after batch. Each fetcher has one, and so has the loader for all of them."""
+
+    def __init__(self, searches_always: bool = False) -> None:
+        self._searches_always = searches_always
+        self._is_final = True
+        self._records: dict[FieldKey, _Record] = {}
+        self._noted: set[FieldKey] = set()
+        self._batches = 0
+        self.meant: set[FieldKey] = set()
+
+    def for_a_fetcher(self, is_enforced: bool, is_a_worker: bool) -> NanHistory:
+        """Return a copy. A worker sees only some batches, so it leaves to the loader what it need not decide."""
+        history = copy.deepcopy(self)
+        history._searches_always = is_enforced
+        history._is_final = is_enforced or not is_a_worker
+        return history
+
+    @property
+    def skipped(self) -> Collection[FieldKey]:
+        """The fields that are no longer searched."""
+        return () if self._searches_always else self.meant
+
+    def note(self, key: FieldKey) -> None:
+        """Note that the present batch holds NaN in this field."""
+        self._noted.add(key)
+
+    def finish_batch(self) -> Collection[FieldKey]:
+        """Count the present batch. Return the fields in which it held NaN, or was taken to."""
+        self._batches += 1
+        if not self._noted and not self._records:
+            return self.meant
+        noted, self._noted = self._noted, set()
+        for key in noted - self._records.keys():
+            if len(self._records) < _MOST_FIELDS:
+                self._records[key] = _Record()
+        for key, record in self._records.items():
+            record.total += key in noted
+            record.in_a_row = record.in_a_row + 1 if key in noted else 0
+            if record.in_a_row >= IN_A_ROW:
+                self.meant.add(key)
+        return noted | self.meant
+
+    def has_been_finite(self, key: FieldKey) -> bool:
+        """Return True if the field was finite in an earlier batch, and in at least half of them."""
+        batches_with_nan = self._records.get(key, _Record()).total
+        return key not in self.meant and self._batches >= max(1, 2 * batches_with_nan)
+
+    def may_be_a_fault(self, key: FieldKey) -> bool:
+        """Return True if NaN that the collate has made in this field is to be reported."""
+        return not self._is_final or self.has_been_finite(key)
+
+
+class NanReports:
+    """Decides in the main process, which alone sees every worker's batches, which NaN findings the user gets."""
+
+    def __init__(self) -> None:
+        self.history = NanHistory()
+        self._warned: set[FieldKey] = set()
+        self._held: dict[FieldKey, list[Finding]] = collections.defaultdict(list)
+
+    def sift(self, findings: Sequence[Finding], keys: Mapping[int, list[FieldKey]]) -> list[Finding]:
+        """Return those of a batch's findings that are to be reported now. `keys` has the fields of each NaN finding.
+
+        While a field of the samples has held NaN in most batches, all its findings but the first are held back.
+        """
+        reported = []
+        for place, finding in enumerate(findings):
+            if place not in keys or any(map(self.history.has_been_finite, keys[place])):
+                reported.append(finding)
+                continue
+            open_keys = [key for key in keys[place] if key[0] == "sample" and key not in self.history.meant]
+            if not self._warned.issuperset(open_keys):
+                self._warned.update(open_keys)
+                alike = sum(open_keys[0] in others for others in keys.values())
+                reported.append(_as_the_first(finding, alike - 1))
+            elif open_keys:
+                self._held[open_keys[0]].append(finding)
+        return reported
+
+    def finish_batch(self, keys: Collection[FieldKey]) -> list[Finding]:
+        """Count a batch that held NaN in these fields. Return the held findings of the fields that it had finite."""
+        for key in keys:
+            self.history.note(key)
+        self.history.finish_batch()
+        if not self._held:
+            return []
+        released = []
+        for key in list(self._held):
+            if key in self.history.meant:
+                del self._held[key]
+            elif key not in keys:
+                released += self._held.pop(key)
+        return released
+
+    def take_held(self) -> list[Finding]:
+        """Return the findings that are still held back at the end of an epoch."""
+        held = [finding for findings in self._held.values() for finding in findings]
+        self._held.clear()
+        return held
+
+
+def _as_the_first(finding: Finding, others: int) -> Finding:
+    if not others:
+        return finding
+    detail = (
+        f"this batch has {count(others, 'more sample')} like it; if {IN_A_ROW} batches in a row have one, "
+        "that is taken as meant and not reported again"
+    )
+    return amend(finding, details=(*finding.details, detail))

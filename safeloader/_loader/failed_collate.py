@@ -1,0 +1,191 @@
+"""Finding the sample that made a collate raise, without changing the run.
+
+The search runs the collate again on parts of the batch. A custom collate may count its calls, or build a vocabulary,
+and a loop that catches the error must find it as `DataLoader` would have left it. So where the error is to be raised,
+the search runs in a replay's child. Where there can be no replay, only the samples' shapes and types can name one.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from .._checks.aliasing import address
+from .._checks.collating import CollateBisector, attribute, layouts_of, odd_beside
+from .._checks.mismatch import AskOthers
+from .._core.census import Census
+from .._core.copies import copy_of, differ
+from .._core.exceptions import machine_advice
+from .._core.faults import Fault
+from .._core.fields import bounded_walk
+from .._core.foreign import may_fail
+from .._core.frames import line_of
+from .._core.randomness import random_state_kept
+from .._core.text import function_name
+from .._diagnose import child
+from .._workers import compat
+from .._workers.batch import LoadedBatch, as_given
+from .._workers.transport import Unsendable
+from .context import FetchContext
+from .second_opinion import SecondOpinion
+
+_SCAN = "safeloader.scan(loader) runs the collate on parts of each batch, and names the sample if one is the reason"
+_CHANGED = "the collate changed the samples before it raised, so the one that is the reason cannot be told"
+
+
+class _Failure(NamedTuple):
+    """What tells one exception from another. It holds no traceback, which would keep the samples alive."""
+
+    error_class: type
+    line: str | None
+
+    @classmethod
+    def of(cls, error: Exception) -> _Failure:
+        return cls(type(error), line_of(error))
+
+
+class FailedCollate:
+    """One batch on which the collate raised, or whose result cannot be sent. `samples` are by entry."""
+
+    def __init__(
+        self,
+        context: FetchContext,
+        batch: LoadedBatch,
+        samples: dict[int, Any],
+        error: Exception,
+        misfits: Collection[int | None],
+    ) -> None:
+        """`misfits` are the entries whose shapes or types fail the schema."""
+        self._context, self._batch, self._samples = context, batch, samples
+        self._error, self._misfits = error, misfits
+        self._name = None if context.default else function_name(context.link.collate)
+        self._opinion = SecondOpinion(context, batch)
+        self._ask: AskOthers = functools.partial(self._opinion.ask, True)
+
+    def faults(self) -> list[Fault]:
+        """Return the faults of single samples, or else one fault of the batch."""
+        context = self._context
+        if not self._samples or self._batch.whole is not None:
+            return [self.of_the_batch()]
+        if not context.link.is_custom:
+            return self._bisector().culprits()
+        if context.is_rescuing or isinstance(self._error, Unsendable):  # `DataLoader` would have stopped, or hung.
+            return self._search()
+        if context.may_replay(raising=True):
+            found = child.run_in_child(self._search_in_a_child)
+            if found is not None:
+                return [dataclasses.replace(fault, error=self._error) for fault in found]
+        return self._by_layouts_alone()
+
+    def of_the_batch(self) -> Fault:
+        return self._bisector().of_the_batch()
+
+    def _bisector(self) -> CollateBisector:
+        context = self._context
+        disagreements = functools.partial(context.census.disagreements, misfits=self._misfits, ask=self._ask)
+        full_size = context.full_size_if_short(self._batch)
+        return CollateBisector(
+            self._samples, self._error, context.collate, self._name, disagreements, context.is_rescuing, full_size
+        )
+
+    def _search_in_a_child(self) -> list[Fault]:
+        compat.stop_sharing_memory()
+        self._ask = self._opinion.ask_in_a_replay
+        return [dataclasses.replace(fault, error=None) for fault in self._search()]
+
+    def _search(self) -> list[Fault]:
+        """The collate may have changed the samples before it raised. Then they are loaded again."""
+        with random_state_kept((self._context.dataset, self._context.link.collate)):
+            can_run_twice = self._can_run_twice()
+            fails_otherwise = self._failure_on_copies(self._samples) not in (None, self._first_failure())
+            are_changed = can_run_twice is False or fails_otherwise
+            if are_changed or can_run_twice is None:
+                are_fresh = self._load_again()
+                if are_changed and not are_fresh:
+                    return self._of_changed_samples()
+            return self._bisector().culprits()
+
+    def _can_run_twice(self) -> bool | None:
+        """Return True if a second run of the collate leaves a sample as the first did, and None if it takes none."""
+        for sample in self._samples.values():
+            trial = copy_of(sample)
+            if self._failure(as_given([trial])) is None:
+                after_once = copy_of(trial)
+                return self._failure(as_given([trial])) is None and not differ(trial, after_once)
+        return None
+
+    def _failure(self, samples: list[Any]) -> _Failure | None:
+        try:
+            self._context.collate(samples)
+        except Exception as error:
+            return _Failure.of(error)
+        return None
+
+    def _failure_on_copies(self, samples: dict[int, Any]) -> _Failure | None:
+        return self._failure(list(map(copy_of, samples.values())))
+
+    def _first_failure(self) -> _Failure | None:
+        """Return how the collate first failed, or None if it worked and its result could not be sent."""
+        return None if isinstance(self._error, Unsendable) else _Failure.of(self._error)
+
+    def _load_again(self) -> bool:
+        """Replace the samples with new loads of them. Return False if the dataset gives no new ones that fail alike."""
+        keys, prepare = self._batch.keys, self._context.link.prepare
+        if keys is None:
+            return False
+        fresh: dict[int, Any] = {}
+        with may_fail():  # A sample may not load twice.
+            loaded = [child.load_again(self._context.dataset, keys[entry]) for entry in self._samples]
+            fresh = dict(zip(self._samples, prepare(loaded) if prepare else loaded))
+        if not fresh or any(_share_a_part(fresh[entry], sample) for entry, sample in self._samples.items()):
+            return False
+        if self._failure_on_copies(fresh) != self._first_failure():
+            return False
+        self._samples = fresh
+        for entry, sample in fresh.items():
+            self._batch.samples[entry] = sample
+        return True
+
+    def _of_changed_samples(self) -> list[Fault]:
+        """A run that goes on leaves them all out, since the collate would change them a second time."""
+        fault = self.of_the_batch()
+        fault.amend(details=(_CHANGED,), help=("change copies of the samples in the collate_fn, not the samples",))
+        if not self._context.is_rescuing:
+            return [fault]
+        fault.amend(problem=f"is in a batch on which {fault.finding.problem}", blame="nothing")
+        return [dataclasses.replace(fault, entry=entry) for entry in self._samples]
+
+    def _by_layouts_alone(self) -> list[Fault]:
+        """Name the one sample whose form is unlike that of the earlier samples, or of the rest of a shuffled batch."""
+        layouts = layouts_of(self._samples, is_stacked=False)
+        if self._context.census.fields:
+            odd = odd_beside(self._context.census, layouts, share=0.99)
+        elif self._context.link.shuffles:
+            odd = odd_beside(Census.of(layouts.values()), layouts, share=0.74)
+        else:
+            odd = []
+        if len(odd) == 1:
+            (fault,) = odd
+            attribute(fault, self._name, self._error)
+            fault.deliverable, fault.error = False, self._error
+            return odd
+        fault = self.of_the_batch()
+        if fault.finding.check == "collate" and not machine_advice(self._error):
+            fault.amend(help=(_SCAN,))
+        return [fault]
+
+
+def _share_a_part(sample: Any, other: Any) -> bool:
+    """Return True if a change to one sample could show in the other, as when the dataset hands out what it stores."""
+    return not set(_changeable_parts(sample)).isdisjoint(_changeable_parts(other))
+
+
+def _changeable_parts(sample: Any) -> Iterator[int]:
+    for _, value, inside in bounded_walk(sample):
+        start = address(value)
+        if start is not None:
+            yield start
+        elif isinstance(value, list) or (inside and not isinstance(value, tuple)):
+            yield id(value)
