@@ -151,7 +151,7 @@ class SafeDataLoader(CheckedLoader[_T_co]):
         ignore: The id of a check to switch off, or several.
         replay: Whether a bad sample may be loaded again, in a child process, to find its file and transform. By default
             `SAFELOADER_REPLAY`, else only for an error that is about to be raised.
-        validate: Your own rule for a sample. Returning False, or raising, makes the sample bad.
+        validate: Your own rule for a sample. Returning False or a reason, or raising, makes the sample bad.
         enforce: The id of a warning to treat as an error, or several.
         retries: How many more times a load is tried after a transient error, such as a time-out. By default 0.
     """
