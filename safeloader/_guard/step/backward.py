@@ -11,6 +11,8 @@ import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -79,6 +81,9 @@ class BackwardPass:
     def __init__(self) -> None:
         self.steps: dict[Step, ModelFacts] = {}
         self._copies: list[_Copy] = []
+        # Whether a weight's gradient is not finite. None if none can be read, as when ZeRO has taken them.
+        self._has_reached: bool | None = None
+        self._spoiled: Tensor | None = None  # such a weight
 
     def must_wait(self) -> bool:
         """Return True if nothing is on a device, or if a guard has to raise before the optimizer steps."""
@@ -92,22 +97,23 @@ class BackwardPass:
 
     def _gradients(self) -> list[tuple[Tensor, Tensor]]:
         """Return each weight that has a gradient to read, with that gradient's values."""
+        if compat.is_transformed():
+            return []
         weights = {id(weight): weight for facts in self.steps.values() for weight in facts.weights()}
         pairs = [(weight, weight.grad) for weight in weights.values() if weight.is_leaf]
         return nonfinite.readable(pairs)
 
     def judge_now(self) -> None:
-        has_reached, spoiled = None, None
         with self._reporter().boundary.around(WHAT):
             for step in self.steps:
                 unread, step.unread = step.unread, []
                 for sums in unread:
-                    self._read(step, sums._replace(values=sums.values.cpu()))
+                    self._read(step, sums, sums.values.cpu().numpy())
             gradients = self._gradients()
-            spoiled = nonfinite.first_spoiled(gradients)
             if gradients:
-                has_reached = spoiled is not None
-        self._judge(has_reached, spoiled, is_late=False)
+                self._spoiled = nonfinite.first_spoiled(gradients)
+                self._has_reached = self._spoiled is not None
+        self._judge()
 
     def send(self) -> bool:
         """Start one copy from each device. Return True if there is anything to wait for."""
@@ -130,64 +136,69 @@ class BackwardPass:
         return all(copy.has_arrived() for copy in self._copies)
 
     def judge_late(self) -> None:
-        has_reached = None
         with self._reporter().boundary.around(WHAT):
             for copy in self._copies:
-                sizes = [sums.values.numel() for _, sums in copy.parts]
-                *pieces, norms = copy.values.split([*sizes, len(copy.values) - sum(sizes)])
-                for (step, sums), piece in zip(copy.parts, pieces):
-                    self._read(step, sums._replace(values=piece.view(sums.values.shape)))
-                if len(norms) and not has_reached:
-                    has_reached = not math.isfinite(norms.sum().item())
-        self._judge(has_reached, None, is_late=True)
+                values, start = copy.values.numpy(), 0  # NumPy is several times faster on so few values
+                for step, sums in copy.parts:
+                    end = start + sums.values.numel()
+                    self._read(step, sums, values[start:end])
+                    start = end
+                norms = values[start:]
+                if len(norms) and not self._has_reached:
+                    self._has_reached = not math.isfinite(norms.max())
+        self._judge()
 
-    def _read(self, step: Step, sums: Sums) -> None:
-        """Make a mark of sums that have come to the CPU, if they are not finite."""
-        kind, op, values = sums
-        facts = self.steps[step]
-        if not values.numel():
+    def _read(self, step: Step, sums: Sums, values: npt.NDArray[np.float32]) -> None:
+        """Make a mark of sums that have come to the CPU as `values`, if they are not finite."""
+        kind, facts = sums.kind, self.steps[step]
+        if not values.size:
             return
         if kind == AT_LOSS:
             if any(mark.kind == LOSS for mark in step.marks):
-                nonfinite.note_use_of_loss(step, values)
+                nonfinite.note_use_of_loss(step, torch.from_numpy(values))
             return
-        size = values.max().item() if kind == OUTPUT else values.abs().max().item()  # an output may be masked by -inf
+        size = float(values.max() if kind == OUTPUT else np.abs(values).max())  # an output may be masked by -inf
         if size < math.inf:
             if kind == LOSS:
                 step.reporter.growth.see(step, kind, size)
             elif kind != OUTPUT:
                 facts.see_size(step, kind, size)
-        elif kind == LOSS or facts.is_harmless(step, kind, op):
-            step.marks.append(Mark(kind, op))
+            return
+        rows = torch.from_numpy(values).reshape(sums.values.shape)
+        if kind == LOSS or facts.is_harmless(step, kind, sums.op):
+            step.marks.append(Mark(kind, sums.op))
         elif kind == OUTPUT:
             step.is_forward_nan = True
-            step.marks.append(Mark(kind, op, graph.is_spoiled(values)))
+            step.marks.append(Mark(kind, sums.op, graph.is_spoiled(rows)))
         else:
-            step.marks.append(Mark(kind, op, ~values.isfinite()))
+            step.marks.append(Mark(kind, sums.op, ~rows.isfinite()))
 
-    def _judge(self, has_reached: bool | None, spoiled: Tensor | None, is_late: bool) -> None:
-        """Report what is due. `has_reached` is None if no gradient can be read, as when ZeRO has taken them."""
+    def _judge(self) -> None:
+        """Report what is due, and forget the marks."""
+        if not self._has_reached and not any(step.marks for step in self.steps):
+            return
         try:
-            step = self._at_fault(has_reached)
+            step = self._at_fault()
             used = next((each for each in self.steps if each.is_loss_used), None)
             if step is not None:
-                self._report(step, spoiled, is_late)
+                self._report(step)
             elif used is not None:
-                self._report_a_loss_alone(used, has_reached, is_late)
-            elif has_reached is False:
+                self._report_a_loss_alone(used)
+            elif self._has_reached is False:
                 self._note_harmless_marks()
         finally:
             for each in self.steps:
                 each.marks.clear()
 
-    def _at_fault(self, has_reached: bool | None) -> Step | None:
+    def _at_fault(self) -> Step | None:
         """Return the step with the best evidence, if the gradients of the weights are spoiled and by no overflow."""
-        if has_reached is False:
+        if self._has_reached is False:
             return None
         marked = [step for step in self.steps if step.marks]
         spoiled_forwards = [step for step in marked if any(each.is_forward_nan for each in step.chain)]
-        if has_reached is None:
-            return spoiled_forwards[0] if spoiled_forwards else None
+        if self._has_reached is None:
+            suspects = [step for step in spoiled_forwards if any(mark.kind != OUTPUT for mark in step.marks)]
+            return suspects[0] if suspects else None
         suspects = [*(step for step in marked if step.is_loss_used), *spoiled_forwards]
         if suspects:
             return suspects[0]
@@ -204,14 +215,16 @@ class BackwardPass:
         for step, facts in self.steps.items():
             facts.harmless.update((mark.kind, mark.op) for mark in step.marks)
 
-    def _finding(self, step: Step, spoiled: Tensor | None, is_late: bool) -> Finding | None:
+    def _finding(self, step: Step) -> Finding | None:
+        is_late = bool(self._copies)
+        may_have_stepped = is_late or self._has_reached is None  # an optimizer may run in a hook of each weight
         if step.reporter.watches_values:
             with step.reporter.boundary.around(WHAT):
-                return nonfinite.finding_for(step, is_late, spoiled)
+                return nonfinite.finding_for(step, is_late, may_have_stepped, self._spoiled)
         return None
 
-    def _report(self, step: Step, spoiled: Tensor | None, is_late: bool) -> None:
-        finding = self._finding(step, spoiled, is_late)
+    def _report(self, step: Step) -> None:
+        finding = self._finding(step)
         if finding is not None:
             self._end_the_watch(step, finding)
 
@@ -222,12 +235,12 @@ class BackwardPass:
         speaker = enforcing[0] if enforcing else step.reporter
         speaker.non_finite(finding, [*reporters, step.partner or step.reporter])
 
-    def _report_a_loss_alone(self, step: Step, has_reached: bool | None, is_late: bool) -> None:
+    def _report_a_loss_alone(self, step: Step) -> None:
         """Warn once of a NaN loss that the program trains on. It has spoiled no weight, so the watch goes on."""
         facts = self.steps[step]
         if facts.has_reported_a_loss:
             return
-        finding = self._finding(step, None, is_late)
+        finding = self._finding(step)
         if finding is None:
             return
         has_diverged = any(each.reporter.growth.was_growing(each.number) for each in step.chain)
@@ -235,6 +248,6 @@ class BackwardPass:
             self._end_the_watch(step, finding)
             return
         facts.has_reported_a_loss = True
-        if has_reached is False:
+        if self._has_reached is False:
             finding = amend(finding, details=(*finding.details, _FINITE_GRADIENTS))
         step.reporter.journal.warn_once(amend(finding, action="delivered"), step.reporter.options, (CHECK, LOSS))

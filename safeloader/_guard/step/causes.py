@@ -50,11 +50,20 @@ def _dtype(failure: Failure) -> Finding | None:
         if re.search(_DTYPES.get(name, "$^"), text):
             where = name_of_field(batch, field) if field.path else None
             problem = f"{where or 'the data'} is {name}, which {failure.subject} refuses; no one sample is at fault"
-            advice = f"cast it in the dataset, with .{'long' if 'Long' in text else 'float'}()"
-            advice += "; NumPy, pandas and Python floats are float64 by default" * (name == "float64")
+            advice = _cast_for(name, wants_long="Long" in text)
             finding = amend(failure.base, problem=problem, field=where, help=(advice,), blame="nothing")
             return about(finding, failure.place)
     return None
+
+
+def _cast_for(dtype: str, wants_long: bool) -> str:
+    if wants_long and dtype == "float64":
+        return "if its values are whole numbers, cast it in the dataset, with .long()"
+    if wants_long:
+        return "cast it in the dataset, with .long()"
+    if dtype == "float64":
+        return "cast it in the dataset, with .float(); NumPy, pandas and Python floats are float64 by default"
+    return "cast it in the dataset, with .float()"
 
 
 def _no_sigmoid(failure: Failure) -> Finding | None:

@@ -19,6 +19,10 @@ from ..reporter import guards, spoken
 from ..weights import modules_of
 from .matching import Place
 
+_MOST_IN_A_LABEL = 4
+_TEXTS = (".txt", ".json", ".xml", ".csv", ".yaml", ".yml")
+_RECORDS = (".npz", ".pt", ".pth", ".pkl", ".h5", ".hdf5", ".mat", ".safetensors")  # they hold a label with its data
+
 
 def entries_of(batch: Batch, rows: Iterable[int | None]) -> list[int] | None:
     """Return the places of these rows among the samples, before a collate sorted them. None if any is unknown."""
@@ -61,33 +65,67 @@ def are_few(batch: Batch, entries: Sequence[int] | None) -> bool:
 
 
 def about(finding: Finding, place: Place | None, entries: Sequence[int] = ()) -> Finding:
-    """The finding with its batch, and with the first of `entries` as its sample."""
+    """Return the finding with its batch, and with the first of `entries` as its sample."""
     finding = amend(finding, rank=log.rank())
-    if place is None or (samples := place.batch.samples) is None:
+    if place is None or place.batch.samples is None:
         return finding
+    samples = place.batch.samples
     keys, start = samples.keys, samples.notes.start
     finding = amend(finding, epoch=samples.epoch, batch=samples.number, batch_indices=tuple(keys or ()))
     if start is not None:
         finding = amend(finding, worker=samples.worker)
     if not entries:
-        stream = f"the batch holds the stream's samples from position {start} on"
-        return amend(finding, details=(*finding.details, stream)) if start is not None else finding
+        if start is None:
+            return finding
+        return _with_detail(finding, f"the batch holds the stream's samples from position {start} on")
     entry, *others = entries
     if others:
         names = [keys[each] if keys else each + (start or 0) for each in others]
-        finding = amend(finding, details=(*finding.details, f"the same goes for {brief(names)} in this batch"))
-    if not keys:
-        return amend(finding, blame="sample", **({"entry": entry} if start is None else {"position": start + entry}))
-    finding = amend(finding, index=keys[entry], blame="sample")
-    if files := samples.notes.files and samples.notes.files[entry]:
-        finding = amend(finding, files=files, **({"file": files[0], "evidence": "opened"} if len(files) == 1 else {}))
-    if (dataset := samples.loader.dataset()) is not None:
-        inner, place_inside = innermost(dataset, keys[entry])
+        finding = _with_detail(finding, f"the same goes for {brief(names)} in this batch")
+    finding = amend(finding, blame="sample")
+    if keys:
+        return _with_index(finding, place.batch, keys[entry], entry)
+    if start is None:
+        return amend(finding, entry=entry)
+    return amend(finding, position=start + entry)
+
+
+def _with_detail(finding: Finding, detail: str) -> Finding:
+    return amend(finding, details=(*finding.details, detail))
+
+
+def _with_index(finding: Finding, batch: Batch, index: Any, entry: int) -> Finding:
+    """Return the finding with its sample's index, and with the files that are known of that sample."""
+    assert batch.samples is not None
+    notes, loader = batch.samples.notes, batch.samples.loader
+    opened = notes.files[entry] if notes.files else ()
+    finding = amend(finding, index=index, files=opened)
+    if len(opened) == 1 and _has_given_the_field(opened[0], batch, finding.field):
+        finding = amend(finding, file=opened[0], evidence="opened")
+    dataset = loader.dataset()
+    if dataset is not None:
+        inner, place_inside = innermost(dataset, index)
         if inner is not dataset:
             finding = amend(finding, inner=f"index {brief(place_inside)} of {type(inner).__name__}")
-        if path := listed_file(dataset, keys[entry]):
+        path = listed_file(dataset, index)
+        if path:
             finding = with_listed_file(finding, path, "folder")
-    return with_source(finding, samples.loader.source())
+    return with_source(finding, loader.source())
+
+
+def _has_given_the_field(file: str, batch: Batch, field: str | None) -> bool:
+    """Return True if the odd field must have come from the one file that its sample has opened.
+
+    A sample may have a mask from disk beside an image from memory, or an image from disk beside a label from a table.
+    """
+    large = set()
+    for each in batch.fields:
+        holders = 1 if each.single is not None else batch.size or 1
+        if each.shape.numel() > _MOST_IN_A_LABEL * holders:
+            large.add(name_of_field(batch, each))
+    if len(large) != 1 or file.lower().endswith(_TEXTS):
+        return False
+    return field is None or field in large or file.lower().endswith(_RECORDS)
 
 
 def name_of_field(batch: Batch, field: Field) -> str:

@@ -70,10 +70,20 @@ def note_use_of_loss(step: Step, gradient: Tensor) -> None:
 
 def note_forward_pass(step: Step, node: graph.Node) -> None:
     """Note whether the forward pass, which ends in `node`, had made a NaN already."""
-    if not step.is_forward_nan:
-        _note_outputs(step, [step.live_output()])
-    if not step.is_forward_nan and step.live_output() is None:
+    if step.is_forward_nan:
+        return
+    if step.may_overflow and _is_loss_finite():  # the loss leaves out whatever NaN the output has
+        return
+    output = step.live_output()
+    if output is None:
         step.is_forward_nan = graph.ends_in_nan(node)
+    else:
+        _note_outputs(step, [output])
+
+
+def _is_loss_finite() -> bool:
+    loss = _differentiated()
+    return loss is not None and compat.has_values(loss) and bool(loss.isfinite().all())
 
 
 def note_gradient(step: Step, mark: Mark, node: graph.Node) -> None:
@@ -134,9 +144,13 @@ def readable(pairs: Iterable[tuple[Tensor, Tensor | None]]) -> list[tuple[Tensor
     for weight, tensor in pairs:
         if tensor is None:
             continue
-        values = compat.stored_values(tensor)
-        if compat.has_values(values) and values.numel():
-            found.append((weight, values))
+        if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+            tensor = compat.stored_values(tensor)
+            if not compat.has_values(tensor):
+                continue
+        # On a GPU this runs for each weight at each step, so a plain tensor is asked only whether its memory is there.
+        if tensor.untyped_storage().nbytes() and tensor.numel():
+            found.append((weight, tensor))
     return found
 
 
@@ -146,9 +160,8 @@ def norms_by_device(tensors: Iterable[Tensor]) -> dict[torch.device, list[Tensor
     for tensor in tensors:
         groups[tensor.device, tensor.dtype].append(tensor)
     norms = collections.defaultdict(list)
-    with torch.no_grad():
-        for (device, _), group in groups.items():
-            norms[device].append(torch.stack(compat.norms(group)).float())
+    for (device, _), group in groups.items():
+        norms[device].append(torch.stack(compat.norms(group)).detach().float())
     return norms
 
 
@@ -160,10 +173,11 @@ def first_spoiled(pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor | None:
     return next((weight for weight, values in pairs if not values.isfinite().all()), None)
 
 
-def finding_for(step: Step, is_late: bool, spoiled: Tensor | None) -> Finding:
+def finding_for(step: Step, is_late: bool, may_have_stepped: bool, spoiled: Tensor | None) -> Finding:
     """Return the finding of a step that is at fault.
 
-    `is_late` means that the optimizer may have stepped since. `spoiled` is a weight whose gradient is not finite.
+    `is_late` means that the loop has gone on since, and `may_have_stepped` that the weights may have changed.
+    `spoiled` is a weight whose gradient is not finite.
     """
     marks = [mark for each in step.chain for mark in each.marks]
     what = _what_is_spoiled(marks)
@@ -173,7 +187,7 @@ def finding_for(step: Step, is_late: bool, spoiled: Tensor | None) -> Finding:
     base = Finding(CHECK, level="warning", layer=layer, origin=origin, at=None if is_late else current_line())
     if CHECK not in step.reporter.options.enforce:
         base = amend(base, help=(_STOP,))
-    general = _no_samples_fault(step, is_late, what)
+    general = _no_samples_fault(step, may_have_stepped, what)
     if general is not None:
         return _of_the_run(amend(base, origin=None), step, place, what, general)
     if op in _ADVICE:
@@ -320,9 +334,9 @@ def _recent_outlier(step: Step) -> tuple[Place, int, str, float] | None:
     return None
 
 
-def _no_samples_fault(step: Step, is_late: bool, what: str) -> tuple[str, tuple[str, ...], str] | None:
+def _no_samples_fault(step: Step, may_have_stepped: bool, what: str) -> tuple[str, tuple[str, ...], str] | None:
     """Return the problem, its details and the advice, if the run has diverged or its weights were spoiled before."""
-    weights = [] if is_late else readable((weight, weight.detach()) for weight in _weights_of(step))
+    weights = [] if may_have_stepped else readable((weight, weight.detach()) for weight in _weights_of(step))
     growing = [each.reporter.growth for each in step.chain if each.reporter.growth.was_growing(each.number)]
     spoiled = first_spoiled([(weight, values) for weight, values in weights if not values.isneginf().any()])
     is_huge = spoiled is None and any(_HUGE < values.abs().max() < torch.inf for _, values in weights)
@@ -350,4 +364,4 @@ def _weights_of(step: Step) -> list[Tensor]:
     model = step.chain[0].module()
     if not usable and model is not None:
         usable = [weight for weight in weights_of(model) if not torch.nn.parameter.is_lazy(weight)]
-    return [weight for weight in usable if weight.is_floating_point()]
+    return [weight for weight in usable if weight.is_floating_point() and not weight.is_meta]

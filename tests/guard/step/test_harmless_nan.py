@@ -112,6 +112,30 @@ def test_the_programs_own_loss_scaler(half_weights, returns_the_loss):
     assert [(finding.check, finding.index) for finding in findings] == [("non-finite-step", 80 + ODD)]
 
 
+def test_an_overflow_beside_outputs_that_the_loss_leaves_out():
+    model = Net(lambda m, x: m.body(x.half()).masked_fill(x[:, :4] > 1, torch.nan), body=mlp().half())
+    handle, overflows = guard(model), 0
+    for number, (x, _) in enumerate(loader_of(rows())):
+        model.zero_grad()
+        out = model(x)
+        (out.float().nanmean() * 2.0 ** (24 if number == 3 else 1)).backward()
+        overflows += not model.body[0].weight.grad.isfinite().all()
+    assert (overflows, handle.findings) == (1, [])
+
+
+def test_an_optimizer_that_steps_during_the_backward_pass():
+    def step(weight):
+        weight.data -= 0.01 * weight.grad
+        weight.grad = None
+
+    model = mlp()
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(step)
+    with warned() as findings:
+        train(model, rows(spoil), ignore="non-finite")
+    assert [finding.index for finding in findings] == [ODD]
+
+
 def test_a_scaler_that_grows_until_float32_overflows():
     handle = guard(model := mlp())
     scaler = torch.amp.GradScaler("cpu", 2.0**122, growth_interval=1)

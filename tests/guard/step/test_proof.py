@@ -1,12 +1,13 @@
 """A row of the model's input is a sample only where that is proven: the loop may sort, permute or mix its rows."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from steps import ODD, failure, mlp, rows, train
+from steps import ODD, Reader, failure, mlp, rows, train
 from torch import nn
 
-from examples import Net, warned
+from examples import Made, Net, warned
 from safeloader import SafeDataLoader, explain, guard
 from safeloader._core import history
 from safeloader._guard.step.lengths import joined_entries
@@ -127,6 +128,18 @@ def test_two_variables_that_may_be_the_indices():
 
     finding = failure(mlp(), rows(lambda x, y: (x, 11)), loss)
     assert (finding.check, finding.index, finding.batch) == ("step", None, 5)
+
+
+@pytest.mark.parametrize("odd_is_on_disk", [False, True])
+def test_a_file_is_named_only_if_the_odd_field_came_from_it(odd_is_on_disk, tmp_path):
+    for number in range(64):
+        np.save(tmp_path / f"{number}.npy", np.full(6, 50 if number == ODD and odd_is_on_disk else number % 50))
+
+    def load(number):
+        return np.load(tmp_path / f"{number}.npy"), -1 if number == ODD else 0
+
+    finding, path = failure(Reader(), Made(64, load)), str(tmp_path / f"{ODD}.npy")
+    assert (finding.index, finding.files, finding.file) == (ODD, (path,), path if odd_is_on_disk else None)
 
 
 def as_lists(samples):
