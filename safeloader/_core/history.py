@@ -29,27 +29,18 @@ _MOST_LOADERS = 16  # a federated run has thousands, and nearly all are idle
 class Field:
     """One tensor of a yielded batch."""
 
-    __slots__ = ("_line", "extremes", "path", "shape", "single", "sketch", "storage", "strides", "tensor", "version")
+    __slots__ = ("extremes", "path", "shape", "single", "sketch", "storage", "strides", "tensor", "version")
 
-    def __init__(self, path: FieldPath, tensor: Tensor, size: int | None, stacked: bool, traces: bool) -> None:
-        self.path, self.shape, self.strides = path, (shape := tensor.shape), tensor.stride()
+    def __init__(self, path: FieldPath, tensor: Tensor, traces: bool) -> None:
+        self.path, self.shape, self.strides = path, tensor.shape, tensor.stride()
         self.tensor, self.storage = weakref.ref(tensor), weakref.ref(tensor.untyped_storage())
         self.version = _version_of(tensor)
-        self.single: int | None = (
-            None  # for one sample's, in a custom collate's list: the step of `path` into that list
-        )
-        self.sketch = sketch = sketch_of(tensor) if traces else None
+        # For one sample's tensor in a custom collate's list: the step of `path` that leads into that list.
+        self.single: int | None = None
+        self.sketch = sketch_of(tensor) if traces else None
         self.extremes: Tensor | None = None  # of each row, for labels or indices too many to sketch whole
-        self._line: Tensor | None = None
-        if sketch is not None and sketch.may_hide_labels and tensor.is_cpu:
+        if self.sketch is not None and self.sketch.may_hide_labels and tensor.is_cpu:
             self.extremes = extremes_of_rows(tensor.as_subclass(Tensor))
-        if size and size > 1 and (shape == (size,) or (stacked and shape.count(size) > 1)) and tensor.is_cpu:
-            self._line = sketch.values if sketch is not None and sketch.is_whole else _middle(tensor, 0).clone()
-
-    @property
-    def line(self) -> list[Any] | None:
-        """Values along the batch axis, for a field whose shape says too little."""
-        return None if self._line is None else middle_line(self._line, 0)
 
 
 def _version_of(tensor: Tensor) -> int | None:
@@ -191,7 +182,8 @@ class LoaderHistory:
         global generation, yielded
         fields = []
         for path, tensor in _named_tensors(batch):
-            fields.append(field := Field(path, tensor, size, stacked, samples is not None))
+            field = Field(path, tensor, traces=samples is not None)
+            fields.append(field)
             if size and not stacked:
                 field.single = _place_in_a_list(batch, path, size)
         yielded += 1
@@ -305,17 +297,6 @@ def held() -> list[Batch]:
     """Those, and then all the older ones."""
     older = [batch for loader in list(_loaders) for batch in list(loader.batches)[-3::-1]]
     return list({id(batch): batch for batch in (*recent(), *older, *reversed(traced.copy()))}.values())
-
-
-def middle_line(tensor: Tensor, axis: int) -> list[Any]:
-    """The values along `axis` through the middle of the other axes, whatever their order."""
-    return _middle(tensor, axis).tolist()
-
-
-def _middle(tensor: Tensor, axis: int) -> Tensor:
-    tensor = tensor.detach().as_subclass(Tensor)
-    place = tuple(slice(None) if number == axis else size // 2 for number, size in enumerate(tensor.shape))
-    return tensor[place] if tensor.numel() else tensor.flatten()
 
 
 def _place_in_a_list(batch: Any, path: FieldPath, size: int) -> int | None:
