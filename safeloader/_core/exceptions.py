@@ -10,6 +10,7 @@ import numpy as np
 
 from .errors import SafeLoaderError
 from .text import error_text
+from .transient import may_pass
 
 SHARED_MEMORY = (
     "shared memory is full (see df -h /dev/shm): enlarge it (docker run --shm-size=8g), "
@@ -35,8 +36,6 @@ _WORDS = {
     _CUDA: ("CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "HIP error", "No CUDA GPUs", "no NVIDIA driver"),
 }
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)
-_PASSING = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
-_PASSING_CLASS = re.compile("Timeout|Connection|IncompleteRead|Throttl|ChunkedEncoding|gaierror")
 _ABSURD = 1 << 40  # bytes
 
 
@@ -71,11 +70,4 @@ def _bytes_asked_for(error: BaseException) -> int:
 
 def is_transient(error: BaseException) -> bool:
     """True for a fault of storage or the network, which may be gone at the next try."""
-    for link in causes_of(error):
-        held = vars(link)
-        status = held.get("code", held.get("status", getattr(held.get("response"), "status_code", None)))
-        passing = (isinstance(link, OSError) and link.errno in _PASSING) or status in (408, 429, 500, 502, 503, 504)
-        classes = (*type(link).__mro__, *type(held.get("reason")).__mro__)
-        if passing or any(_PASSING_CLASS.search(cls.__name__) for cls in classes):
-            return True
-    return False
+    return may_pass(causes_of(error))
