@@ -5,8 +5,10 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
+import numpy as np
 from torch.utils.data import default_collate
 
+from .._core.checksum import checksum
 from .._core.faults import Fault, new_fault
 from .._core.fields import (
     LONGEST_RECORD,
@@ -23,7 +25,7 @@ from .._core.fields import (
 from .._core.findings import Finding
 from .._core.frames import line_of
 from .._core.options import Options
-from .._core.text import error_text, function_name
+from .._core.text import clean, error_text, function_name
 from .._schema.match import Match
 
 
@@ -32,19 +34,41 @@ def schema_faults(sample: Any, options: Options) -> list[Fault]:
 
 
 def validate_faults(sample: Any, options: Options) -> list[Fault]:
-    """The user's own rule refuses a sample by returning False or by raising. None is no refusal."""
+    """The user's own rule refuses a sample by returning False or a reason, or by raising."""
     rule: Any = options.validate
-    name = function_name(rule)
+    problem = f"is refused by validate={function_name(rule)}"
     try:
-        if (verdict := rule(sample)) is None or verdict:
+        answer = rule(sample)
+        reason = _reason_in(answer)
+        if reason is None:
             return []
-        fault = new_fault(f"is refused by validate={name}")
+        fault = new_fault(f"{problem}: {clean(reason, 300)}" if reason else problem)
+        if isinstance(answer, str) and not reason:
+            fault.advise("the rule returned an empty string, and any string refuses: to pass, return None or True")
     except Exception as error:
-        fault = new_fault(f"is refused by validate={name}: {error_text(error)}")
+        fault = new_fault(f"{problem}: {error_text(error)}")
         fault.amend(cause=type(error).__name__, at=line_of(error))
         fault.error = error
+    fault.amend(checksum=checksum(sample))
     fault.recurs = lambda again: bool(validate_faults(again, options))
     return [fault]
+
+
+def _reason_in(answer: Any) -> str | None:
+    """Why a rule's answer refuses its sample, which may be an empty text. None if it passes the sample.
+
+    An empty string refuses too, as it is what `text and len(text) < 512` gives for an empty text.
+    """
+    if answer is None:
+        return None
+    if isinstance(answer, str):
+        return answer.strip()
+    if isinstance(answer, Exception):
+        return error_text(answer)
+    if isinstance(answer, tuple) and answer and isinstance(answer[0], (bool, np.bool_)):  # such as (False, "no EOS")
+        reasons = [part for part in answer if isinstance(part, str)]
+        return None if answer[0] else "; ".join(reasons)
+    return None if answer else ""
 
 
 def transposed_lists(layout: Layout) -> list[Fault]:

@@ -93,3 +93,24 @@ def test_the_guard_enforces_too():
 def test_a_wrong_option_is_named(options, words):
     with pytest.raises((ValueError, TypeError), match=words):
         SafeDataLoader(Numbers(), **options)
+
+
+@pytest.mark.parametrize(
+    ("answer", "ending"),
+    [
+        ("no EOS: {the} 100% \x1b[31m", "rule: no EOS: {the} 100% \\x1b[31m"),
+        ("", "rule"),
+        ((False, "no EOS"), "rule: no EOS"),
+        (ValueError("no EOS"), "rule: ValueError: no EOS"),
+        (0, "rule"),
+    ],
+)
+def test_a_rule_may_return_its_reason(answer, ending, workers):
+    def rule(sample):
+        return answer if sample[0] == 5 else [None, True, (True, "fine"), torch.tensor(True)][int(sample[0]) % 4]
+
+    (of_the_scan,) = scan(Numbers(), validate=rule, num_workers=workers, progress=False).findings
+    for finding in (of_the_scan, error_of(Numbers(), validate=rule, num_workers=workers).finding):
+        assert (finding.check, finding.index) == ("validate", 5)
+        assert finding.problem.endswith(ending)
+        assert ("empty string" in str(finding)) == (answer == "")
