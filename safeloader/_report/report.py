@@ -17,7 +17,10 @@ class Report(ReportData):
     __module__ = "safeloader"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a `.json` file, which `load` and `exclude` read, or an `.html` page. A file is replaced only whole."""
+        """Write a `.json` file, which `load` and `exclude` read, or an `.html` page. A file is replaced only whole.
+
+        The page shows pictures and values of samples, and the JSON holds none.
+        """
         extension = os.path.splitext(path)[1].lower()
         if extension not in (".json", ".html", ".htm"):
             raise ValueError(f"a report is saved as .json or .html, and {os.fspath(path)!r} is neither")

@@ -18,6 +18,7 @@ from .._core.findings import Finding, from_record, to_record
 from .._core.text import brief, clean
 from .._schema.api import Schema
 from .._schema.specs import source_of
+from .contents import without_contents
 from .data import Chart, FieldSummary, Picture, ReportData
 
 FORMAT = "safeloader-report"
@@ -54,6 +55,7 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> None:
 
 def to_json(report: ReportData) -> str:
     """One finding to a line, and the findings last, so that a file that is cut short loses only its end."""
+    report = without_contents(report)
     head = {
         "format": FORMAT,
         "version": VERSION,
@@ -67,7 +69,7 @@ def to_json(report: ReportData) -> str:
         "notes": report.notes,
         "remarks": report.remarks,
         "fields": [{**field._asdict(), "charts": [c._asdict() for c in field.charts]} for field in report.fields],
-        "pictures": [{**each._asdict(), "png": base64.b64encode(each.png).decode()} for each in report.pictures],
+        "pictures": [],
         "bad_indices": report.bad_indices,
         "finding_count": len(report.findings),
     }

@@ -1,3 +1,5 @@
+import base64
+import dataclasses
 import html.parser
 import json
 import os
@@ -36,7 +38,9 @@ def path(request, dataset, tmp_path, monkeypatch):
 def test_a_saved_report_is_the_same_report(tmp_path):
     report = scan(Made(20, lambda i: {"x": torch.rand(1 if i == 4 else 3, 8, 8), 7: "a"}), progress=False)
     report.save(tmp_path / "report.json")
-    assert Report.load(tmp_path / "report.json") == report
+    loaded = Report.load(tmp_path / "report.json")
+    assert dataclasses.replace(loaded, pictures=report.pictures, fields=report.fields) == report
+    assert [field[:3] for field in loaded.fields] == [field[:3] for field in report.fields]
     assert json.loads((tmp_path / "report.json").read_text())["bad_indices"] == [4]
     assert report.pictures
 
@@ -48,6 +52,18 @@ def test_the_files_of_each_format_version_still_open(name, dataset):
         ("mismatch", 7),
     ]
     assert len(exclude(dataset, STORED / name)) == 37
+
+
+@pytest.mark.parametrize("name", ["report-1-pictures.json", "report-1-pictures-and-blame.json"])
+def test_a_report_that_was_saved_with_pictures_opens_whole(name, tmp_path):
+    stored, report = json.loads((STORED / name).read_text()), Report.load(STORED / name)
+    assert [base64.b64encode(each.png).decode() for each in report.pictures] == [p["png"] for p in stored["pictures"]]
+    assert [each.problem for each in report.findings] == [each["problem"] for each in stored["findings"]]
+    assert report._repr_html_().count("<img") == 5
+    images = Made(12, lambda i: torch.full((1 if i == 4 else 3, 4, 4), i / 12))
+    assert set(range(12)) - set(exclude(images, report).indices) == {4}
+    report.save(tmp_path / "again.json")
+    assert Report.load(tmp_path / "again.json").pictures == []
 
 
 def test_a_failed_save_keeps_the_old_file(dataset, tmp_path, monkeypatch):
