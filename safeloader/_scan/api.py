@@ -25,7 +25,7 @@ from .._report.report import Report
 from . import probes, ranks
 from .compose import compose
 from .conclusion import Conclusion
-from .overlap import overlaps, without_a_fingerprint
+from .overlap import add_overlaps, without_a_fingerprint
 from .pool import CannotStart, InlinePool, Pool, ProcessPool
 from .progress import Progress
 from .tally import INTERRUPTED, NOWHERE, Tally
@@ -65,7 +65,7 @@ def scan(
         ignore: The id of a check to switch off, or several.
         progress: False prints nothing, neither progress nor the summary at the end.
         replay: False never loads a sample again. By default the loader's, or `SAFELOADER_REPLAY`, or True.
-        validate: Your own rule for a sample. Returning False, or raising, makes the sample bad.
+        validate: Your own rule for a sample. Returning False or a reason, or raising, makes the sample bad.
         retries: How many more times a load is tried after a transient error. By default the loader's, or 0.
         against: Another dataset, loader or folder. The samples that are also in it are reported as `split-overlap`.
     """
@@ -108,7 +108,7 @@ def run_scan(
 
 
 def _compare(target: Target, tally: Tally, other: Target, others: Tally) -> None:
-    tally.findings += overlaps(target, tally, other, others)
+    add_overlaps(target, tally, other, others)
     if not tally.stopped and (reason := others.stopped or others.cut_short):
         tally.stopped = reason if reason == INTERRUPTED else f"the other split was cut short: {reason}"
     if blind := without_a_fingerprint(tally) + without_a_fingerprint(others):

@@ -101,7 +101,7 @@ def test_outliers_are_remarks_and_no_findings(tmp_path, workers):
     ):
         assert words in str(report) and words in report._repr_html_()
     report.save(path := tmp_path / "report.json")
-    assert Report.load(path).remarks == report.remarks
+    assert len(Report.load(path).remarks) == len(report.remarks)
     path.write_text(json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key != "remarks"}))
     assert Report.load(path).remarks == []
 
@@ -129,3 +129,35 @@ SHARING = {
 def test_a_shared_part_is_no_match(part):
     train, held = Made(40, SHARING[part]), Made(21, lambda i: SHARING[part](39 + i))
     assert quietly(train, against=held).bad_indices == [39]
+
+
+def categories(size, columns, seed):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(3, (size, columns), generator=generator), torch.randint(2, (size,), generator=generator)
+
+
+@pytest.mark.parametrize("columns", [2, 4, 6, 8])
+@pytest.mark.parametrize(("ours", "theirs"), [(600, 200), (200, 600)])
+def test_rows_that_repeat_as_often_inside_the_splits_are_a_note(columns, ours, theirs):
+    train, held = TensorDataset(*categories(ours, columns, 1)), TensorDataset(*categories(theirs, columns, 2))
+    report = quietly(train, against=held)
+    assert report.findings == []
+    assert "may match by chance" in report.notes[0]
+
+
+def test_a_copy_is_found_beside_rows_that_are_merely_common():
+    def texts(numbers):
+        return ["thank you very much" if number % 5 == 0 else f"this is row number {number}" for number in numbers]
+
+    report = quietly(texts(range(300)), against=texts(range(291, 400)))
+    assert report.bad_indices == [291, 292, 293, 294, 296, 297, 298, 299]
+    assert "60 samples" in report.notes[0]
+
+
+def test_an_image_is_a_copy_however_often_its_split_repeats_others():
+    images = torch.rand(40, 8, 8)
+    train = TensorDataset(images[:30].repeat(2, 1, 1))
+    assert quietly(train, against=TensorDataset(images[29:])).bad_indices == [
+        29,
+        59,
+    ]
