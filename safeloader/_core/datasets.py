@@ -14,12 +14,14 @@ import types
 import weakref
 import zlib
 from collections.abc import Hashable, Iterator
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
+from .checksum import checksum
 from .text import brief
 
 _MOST_HELD = 2000
@@ -124,10 +126,36 @@ def identity(dataset: Any) -> dict[str, Any]:
         data = keys.astype("<i8").tobytes() if keys.dtype.kind in "iu" else repr(keys.tolist()).encode()
         split = zlib.crc32(data, split or 0)
         inner = inner.dataset
-    about = {"name": type(inner).__name__, "length": length(dataset), "split": split}
-    held = holdings(inner) if "datasets.arrow_dataset" in sys.modules else ()
-    tables = [inner] if is_table(inner) else [value for _, _, value in held if is_table(value)]
-    return about | _table_identity(tables[:8]) if tables else about
+    about: dict[str, Any] = {"name": type(inner).__name__, "length": length(dataset), "split": split}
+    if is_table(inner):
+        return about | _table_identity([inner])
+    held = {name: value for name, _, value in holdings(inner)}
+    tables = [value for value in held.values() if is_table(value)]
+    if tables:
+        about |= _table_identity(tables[:8])
+    size = length(inner)
+    names = [name for name, value in held.items() if _has_an_item_for_each_sample(value, size)]
+    if names:
+        about["rows"] = {name: _rows_checksum(held[name]) for name in names[:4]}
+    return about
+
+
+def _has_an_item_for_each_sample(value: Any, size: int | None) -> bool:
+    if type(value) in (list, tuple):
+        return bool(size) and len(value) == size and value[0] is not None  # a cache begins as a list of None
+    is_an_array = type(value) is np.ndarray or (type(value) is torch.Tensor and value.is_cpu and not value.is_nested)
+    return is_an_array and bool(size) and value.shape[:1] == (size,)
+
+
+def _rows_checksum(rows: Any) -> str | None:
+    """A path counts without its folders, since the data may be moved as a whole."""
+    checksums = []
+    for place in spread(len(rows), _FIRST_ITEMS):
+        row = rows[place]
+        parts = row[:_FIRST_ITEMS] if type(row) in (list, tuple) else [row]
+        plain = [os.path.basename(part) if isinstance(part, (str, PurePath)) else part for part in parts]
+        checksums.append(checksum(plain))
+    return checksum(checksums)
 
 
 def holdings(dataset: Any) -> Iterator[tuple[str, Any, Any]]:
@@ -176,7 +204,7 @@ def without_subsets(dataset: Any) -> Any:
 def is_table(dataset: Any) -> bool:
     """True for a Hugging Face `datasets.Dataset`."""
     module = sys.modules.get("datasets.arrow_dataset")
-    return module is not None and isinstance(dataset, module.Dataset)
+    return module is not None and issubclass(type(dataset), module.Dataset)
 
 
 def _table_identity(tables: list[Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from .._core.findings import Finding, names_a_sample
 from .._core.text import clean, count
 
+_NO_SAMPLE_LOADED = ("load", "worker-died", "worker-stalled")
 _PARTICULAR = re.compile(r"'[^']*'|\"[^\"]*\"|\S*[/\\]\S*|[\w.+-]*\d[\w.+-]*|\w+\.\w{2,4}\b")
 
 
@@ -17,6 +18,31 @@ def cause_of(finding: Finding) -> tuple[Any, ...]:
     """Equal for findings that differ only in numbers and names."""
     wording = _PARTICULAR.sub("", finding.problem) if finding.check != "non-finite" else ""
     return finding.check, finding.field, finding.cause, names_a_sample(finding), wording
+
+
+def kind_of(finding: Finding) -> tuple[Any, ...]:
+    """Equal for findings of one fault. A schema or a rule is one demand, whichever field it refuses."""
+    if finding.check in ("schema", "validate"):
+        return (finding.check,)
+    return finding.check, finding.field, finding.cause
+
+
+def kinds_that_all_have(findings: Iterable[Finding], total: int) -> set[tuple[Any, ...]]:
+    """The faults of every sample that loads, out of `total`. There the code or the schema is wrong, and no sample."""
+    samples = collections.defaultdict(set)
+    unloaded = set()
+    for finding in filter(names_a_sample, findings):
+        sample = repr((finding.index, finding.position, finding.worker if finding.index is None else None))
+        if finding.check != "split-overlap":
+            samples[kind_of(finding)].add(sample)
+        if finding.check in _NO_SAMPLE_LOADED:
+            unloaded.add(sample)
+    common = set()
+    for kind, named in samples.items():
+        excused = set() if kind[0] in _NO_SAMPLE_LOADED else unloaded
+        if len(named) > max(1, total / 2) and len(named | excused) >= total:
+            common.add(kind)
+    return common
 
 
 class Cause(NamedTuple):

@@ -54,7 +54,7 @@ class ReportData:
 
     @property
     def bad_indices(self) -> list[Any]:
-        """The index of every sample that a finding names, each once."""
+        """The index of every sample that a finding names, each once. `exclude` keeps those not proven bad."""
         return indices_in(self.findings)
 
 

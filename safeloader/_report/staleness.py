@@ -6,27 +6,18 @@ import functools
 import os
 from typing import Any
 
-from .._core.boundary import not_checked
 from .._core.datasets import length, listed_file, spread
-from .._core.fields import leaves
 from .._core.findings import Finding
-from .._core.foreign import may_fail
-from .._core.journal import Journal
-from .._core.options import Options, read_replay
+from .._core.options import read_replay
 from .._core.text import clean
 from .._diagnose import child, files
 from .._diagnose.isolation import protect_files
 from .._diagnose.sources import Source, same_file
 from .._diagnose.trace import trace_of
-from .._schema.values import non_finite
+from .recheck import LOST_A_WORKER
 
 _SECONDS = 15.0
 _COMPARED_BYTES = 1 << 20
-
-
-def notice(problem: str, *advice: str) -> None:
-    """Warn of something that `exclude` has not checked or done."""
-    Journal().warn_once(not_checked(problem, *advice), Options())
 
 
 def _same_path(old: str, new: str) -> bool:
@@ -55,27 +46,23 @@ def _change(finding: Finding, now: Source) -> str:
 
 
 def changed_file(dataset: Any, findings: list[Finding]) -> str | None:
-    """Samples whose file only a replay shows are loaded in a child, for as many as fit in a few seconds."""
+    """The first change, in words. Where only a replay shows the file, as many are tried as fit in a few seconds."""
     named = {finding.index: finding for finding in findings if finding.file and type(finding.index) is int}
     hidden = []
     for index, finding in named.items():
         if finding.evidence == "source" and not os.path.exists(finding.file or ""):
             continue  # it may be any label
-        if (path := listed_file(dataset, index)) is None:
-            hidden += [finding] if finding.check != "worker-stalled" else []
-        elif finding.evidence == "exception":
+        path = listed_file(dataset, index)
+        if path is None or finding.evidence == "exception":
             hidden.append(finding)
         elif not _is_among(finding, [Source(path)]):
             return _change(finding, Source(path))
-    if not hidden:
-        return None
-    if reason := "SAFELOADER_REPLAY is off" if read_replay(None) is False else child.why_no_fork():
-        problem = f"exclude did not check that the report's samples still read the same files: {reason}"
-        notice(problem, "scan again if files have been added or removed")
+    hidden = [finding for finding in hidden if finding.check not in LOST_A_WORKER]
+    if not hidden or read_replay(None) is False:
         return None
     early = set(spread(len(hidden), 16))
-    order = sorted(range(len(hidden)), key=lambda n: (hidden[n].check == "worker-died", n not in early))
-    job = functools.partial(_replay, dataset, [hidden[n] for n in order], set(named))
+    order = sorted(range(len(hidden)), key=lambda place: place not in early)
+    job = functools.partial(_replay, dataset, [hidden[place] for place in order], set(named))
     return next(iter(child.stream_from_child(job, _SECONDS).messages), None)
 
 
@@ -95,24 +82,3 @@ def _replay(dataset: Any, findings: list[Finding], bad: set[int], send: child.Se
         if set(again) <= set(now) and (own := [source for source in now if source not in common]):
             send(_change(finding, own[0]))
             return
-
-
-def cleared(dataset: Any, findings: list[Finding]) -> set[int]:
-    """The samples that failed or had a NaN once, and that come out well when they are loaded again."""
-    doubtful = {f.index for f in findings if f.blame == "unconfirmed" and f.check in ("load", "non-finite")}
-    doubtful -= {f.index for f in findings if f.blame != "unconfirmed" or f.check not in ("load", "non-finite")}
-    # What a collate made of a sample does not show in the sample.
-    doubtful -= {f.index for f in findings if (f.field or "").startswith("batch")}
-    if not doubtful or read_replay(None) is False:
-        return set()
-
-    def job(send: child.Send) -> None:
-        protect_files(dataset)
-        for index in sorted(index for index in doubtful if type(index) is int):
-            for _ in range(3):
-                with may_fail():
-                    if all(non_finite(value) is None for _, value in leaves(child.load_again(dataset, index))):
-                        send(index)
-                        break
-
-    return set(child.stream_from_child(job, _SECONDS).messages)

@@ -13,10 +13,10 @@ import numpy as np
 from .._core.census import FieldCensus
 from .._core.datasets import identity, listed_file
 from .._core.fields import FieldPath, field_name
-from .._core.findings import Finding, amend, headline, names_a_sample, with_others
+from .._core.findings import Finding, amend, headline, with_others
 from .._core.journal import with_source
 from .._core.text import brief, count, cut, error_text
-from .._report.causes import cause_of
+from .._report.causes import cause_of, kind_of, kinds_that_all_have
 from .._report.data import Chart, FieldSummary, Picture
 from .._report.report import Report
 from .._schema.api import Schema
@@ -79,10 +79,10 @@ def _one_for_each_sample(pairs: list[tuple[int, Finding]], target: Target, scann
         if first.index is None or repr(first.index) not in named:
             named.add(repr(first.index))
             findings[position, cause] = _completed(with_others(first, others), position, target)
-    alike = collections.Counter(cause_of(each)[:3] for each in findings.values() if names_a_sample(each))
+    common = kinds_that_all_have(findings.values(), scanned)
     for place, finding in findings.items():
-        if alike[cause_of(finding)[:3]] == scanned > 1 and finding.check != "split-overlap":
-            findings[place] = amend(finding, blame="nothing")  # the code is at fault, and no sample
+        if kind_of(finding) in common:
+            findings[place] = amend(finding, blame="nothing")
     return findings
 
 

@@ -89,7 +89,7 @@ class Conclusion:
         for position, fault in faults.items():
             diagnoser.note(fault, None if self._job.stream else self._target.keys[position], None, self._job.batch_size)
             if position in self.tally.sources:
-                files.name_files(fault, [], self.tally.sources[position], "frames")
+                files.name_files(fault, [], self.tally.sources[position], "sample")
         work = self._look_again("explain", faults, self._good[:: len(self._good) // 8 or 1])
         for position, fault in work.left.items():
             conclude(fault, scan_advice=None)

@@ -161,7 +161,9 @@ def _read_sampler(target: Target, loader: Any, shared_by_ranks: bool) -> None:
 
 def join_ranks(target: Target, peers: Ranks) -> None:
     """Each rank's sampler may have keys of its own. Afterwards every rank has them all."""
-    splits = peers.gather(None if target.job.stream else identity(target.job.dataset))
+    about = {} if target.job.stream else identity(target.job.dataset)
+    about.pop("rows", None)  # each rank may hold state of its own for each sample
+    splits = peers.gather(about)
     if any(split != splits[0] for split in splits):
         raise ValueError("the ranks hold different datasets or splits; seed random_split, and do not shard by rank")
     everyones = peers.gather(target.keys)
