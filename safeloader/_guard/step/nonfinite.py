@@ -86,6 +86,11 @@ def _is_loss_finite() -> bool:
     return loss is not None and compat.has_values(loss) and bool(loss.isfinite().all())
 
 
+def is_loss_nan() -> bool:
+    loss = _differentiated()
+    return loss is not None and compat.has_values(loss) and bool(loss.isnan().any())
+
+
 def note_gradient(step: Step, mark: Mark, node: graph.Node) -> None:
     """Note a gradient that is not finite. The nodes ahead of `node` still hold what they have saved."""
     is_first = all(each.kind == OUTPUT or each.bad is None for each in step.marks)

@@ -188,6 +188,8 @@ class Probes:
             self._facts.look_at(nonfinite.root_of_backward() or node)
             step.may_overflow = self._facts.may_overflow or nonfinite.has_an_infinite_scale(gradient)
         step.may_overflow |= gradient.dtype is torch.float16
+        if step.may_overflow and nonfinite.is_loss_nan():  # no scale makes it so
+            step.may_overflow = False
         if step.is_forward_nan or not step.may_overflow:
             nonfinite.note_gradient(step, Mark(kind, op, graph.leading(~gradient.isfinite()).cpu()), node)
 

@@ -175,7 +175,7 @@ print(sorted((each.batch, each.index) for each in found))
 """
 
 
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch has no fully_shard")
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot shard on the CPU")
 def test_weights_whose_memory_fsdp_has_freed(request):
     result = python("-c", SHARDED, request.node.callspec.params["device"], GLOO_SOCKET_IFNAME="lo")
     assert (result.returncode, result.stdout) == (0, "[(1, None), (5, 45)]\n"), result.stderr
