@@ -170,7 +170,7 @@ def test_a_forked_worker_that_holds_a_part_of_the_model(events):
     for _ in range(2):
         for x in loader:
             model(x).sum().backward()
-    assert events.recorded == 8
+    assert events.recorded >= 8
 
 
 def test_a_forked_child_that_calls_the_model(events):

@@ -132,13 +132,16 @@ def test_a_text_that_is_too_long(collate):
     assert (finding.check, finding.index, "length of 23" in finding.problem) == ("step", ODD, True)
 
 
-def test_joined_samples():
+@pytest.mark.parametrize(("classes", "named"), [(8, ODD), (1, None)])
+def test_joined_samples_are_named_if_their_labels_prove_the_order(classes, named):
     def join(samples):
         ids, labels = zip(*samples)
         return torch.cat(ids), torch.tensor([0, *map(len, ids)][:-1]).cumsum(0), torch.tensor(labels)
 
+    samples = [(ids, number % classes) for number, (ids, _) in enumerate(texts(torch.tensor([1, 77, 2])))]
     with warned():
-        assert failure(nn.EmbeddingBag(50, 4), texts(torch.tensor([1, 77, 2])), collate_fn=join).index == ODD
+        finding = failure(nn.EmbeddingBag(50, 8), samples, collate_fn=join)
+    assert (finding.batch, finding.index) == (5, named)
 
 
 def test_a_void_pixel_in_masks_too_large_to_keep():
