@@ -136,7 +136,8 @@ class Diagnoser:
         self._last_good: list[Any] = []
         self._replays: collections.Counter[Any] = collections.Counter()
         self._contradicted: set[Any] = set()  # the causes for which a replay has not borne out the first load
-        self._fruitful: set[Any] = set()
+        self._fruitful: set[Any] = set()  # the causes for which a replay has found files
+        self._harmless: set[Any] = set()  # the causes that a replay has reproduced with no write or connection
         self._random_steps: dict[Any, str] = {}  # the transform that is behind a cause
         self._hangs = False
         self._needs_a_whole_process = False
@@ -219,11 +220,22 @@ class Diagnoser:
                 rest.append(suspect)
         if known_good is not None and first:
             self._replay(first, known_good)
-        if known_good is not None and self._thorough and rest:
-            self._replay([each._replace(blame_only=not self._may_find_a_file(each)) for each in rest], known_good)
+        if known_good is not None and self._thorough:
+            self._prove(rest, known_good)
             return
         for suspect in rest:
             self._from_the_first_load(suspect)
+
+    def _prove(self, suspects: Sequence[Suspect], known: list[Any]) -> None:
+        """A fork costs more than many loads, so there is none for a cause whose loads have proved harmless in one."""
+        for_a_child = []
+        for suspect in suspects:
+            suspect = suspect._replace(blame_only=not self._may_find_a_file(suspect))
+            needs_no_child = suspect.blame_only and suspect.cause in self._harmless
+            if not (needs_no_child and self._replay_here(suspect, known)):
+                for_a_child.append(suspect)
+        if for_a_child:
+            self._replay(for_a_child, known)
 
     def _may_find_a_file(self, suspect: Suspect) -> bool:
         """True where replays have found the files of samples like this one, and its first load shows none."""
@@ -289,6 +301,7 @@ class Diagnoser:
         if result.random_step is not None:
             self._random_steps[suspect.cause] = result.random_step
         if result.has_files:
+            self._harmless.add(suspect.cause)
             if self._by_the_first_load(suspect).file not in (None, result.finding.file):
                 self._contradicted.add(suspect.cause)
             if result.finding.files:

@@ -23,6 +23,16 @@ class _Reporter(Tracer):
         self._send = send
         self._holding: list[FrameType] = []
         self._sent: set[Source] = set()
+        self._line: tuple[str, int, str] | None = None
+
+    def _note_the_line(self, frame: FrameType | None) -> None:
+        """A worker leaves no stack of its crash where the program has a faulthandler of its own."""
+        if frame is None or not is_users(frame.f_code.co_filename):
+            return
+        line = frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
+        if line != self._line:
+            self._line = line
+            self._send(("line", line))
 
     def read(self, source: Source, frame: FrameType | None) -> None:
         super().read(source, frame)
@@ -30,25 +40,25 @@ class _Reporter(Tracer):
 
     def _call(self, frame: FrameType) -> None:
         super()._call(frame)
+        self._note_the_line(frame if is_users(frame.f_code.co_filename) else frame.f_back)
         if not sources.is_listing(frame) and len(given := sources.sources_in(sources.arguments(frame))) == 1:
             self._holding.append(frame)
             self._send(("given", given[0]))
 
     def _return(self, frame: FrameType, value: Any) -> None:
         super()._return(frame, value)
+        self._note_the_line(frame.f_back)
         if self._holding and frame is self._holding[-1]:
             self._holding.pop()
             self._send(("returned", None))
 
     def _c_call(self, frame: FrameType, function: Any) -> None:
         super()._c_call(frame, function)
-        code = frame.f_code
-        if is_users(code.co_filename):
+        self._note_the_line(frame)
+        if is_users(frame.f_code.co_filename):
             for source in set(sources.sources_in(frame.f_locals.values())) - self._sent:
                 self._sent.add(source)
                 self._send(("seen", Source(source.path)))
-            if getattr(function, "__name__", "") == "_exit":
-                self._send(("at", line_text(code.co_filename, frame.f_lineno, code.co_name)))
 
 
 def examine(fault: Fault, dataset: Any, key: Any, known_good: Sequence[Any], prepare: Callable[[], None]) -> bool:
@@ -74,6 +84,7 @@ def examine(fault: Fault, dataset: Any, key: Any, known_good: Sequence[Any], pre
 
 def _conclude(fault: Fault, messages: Sequence[tuple[str, Any]], finished: bool) -> None:
     bad, goods, given = Trace(), [], []
+    line = None
     for kind, content in messages:
         if kind == "good":
             goods.append(content)
@@ -87,8 +98,10 @@ def _conclude(fault: Fault, messages: Sequence[tuple[str, Any]], finished: bool)
             given.pop()
         elif kind == "listed":
             bad.listed = content
-        elif kind == "at" and fault.finding.at is None:
-            fault.amend(at=content)
+        elif kind == "line":
+            line = content
+    if line is not None and not finished and fault.finding.at is None:
+        fault.amend(at=line_text(*line))
     candidates, firm = files.particular(bad, goods)
     if fault.finding.file is None and firm:
         last = [source for source in candidates if given and sources.same_file(source.path, given[-1].path)]

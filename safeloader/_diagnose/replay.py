@@ -88,14 +88,14 @@ class Replayer:
         """A transform is looked for once for each cause, and stands for the later samples that are cleared alike."""
         if judgement.step is not None:
             self._random_steps[cause_of(fault)] = chains.step_name(judgement.step)
-        names = list(dict.fromkeys(chains.step_name(step) for trace in traces for step in trace.random_steps))
+        steps = {chains.step_name(step): step for trace in traces for step in trace.random_steps}
         name = self._random_steps.get(cause_of(fault))
-        if not judgement.needs_a_random_step or name is None or name not in names:
-            if judgement.blame == "nothing" and names and fault.finding.transform is None:
-                fault.add_detail(f"its random transforms are {', '.join(names)}")
+        if not judgement.needs_a_random_step or name is None or name not in steps:
+            if judgement.blame == "nothing" and steps and fault.finding.transform is None:
+                fault.add_detail(f"its random transforms are {', '.join(steps)}")
             return None
-        # A step inside a RandomApply, which has made a value odd, says more than the RandomApply does.
-        if fault.aspect != "values" or fault.finding.transform is None:
+        # The step inside a RandomApply says more than the RandomApply does.
+        if fault.finding.transform is None or not chains.is_chain(steps[name]):
             fault.amend(transform=name)
         fault.amend(origin=fault.finding.origin or f"made by {name}, at random", help=(_RANDOM_STEP.format(step=name),))
         return name

@@ -8,6 +8,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from torch.utils.data import default_collate
+
 from .._checks.finite import Collated
 from .._checks.inspector import Inspector
 from .._checks.workers import WorkerProbe
@@ -44,7 +46,8 @@ class Scanner:
         self._job, self._status, self._number, self._probe = job, status, number, probe
         self._caught = (Exception,) if status.watched else (Exception, SystemExit)  # only a worker is watched
         self._boundary = Boundary()
-        self._inspector = Inspector(job.options, job.dataset, self._boundary)
+        is_stacked = job.batched and job.collate in (None, default_collate)
+        self._inspector = Inspector(job.options, job.dataset, self._boundary, is_stacked)
         self._diagnoser = Diagnoser(job.dataset, self._boundary, thorough=True, disposable=status.watched)
         self._screen, self._examples = Screen(job), Examples(job.stream)
         self._collator = Collator(job) if job.collate is not None else None
