@@ -44,13 +44,13 @@ class CopyTest:
         sketch = _sketch_of_field(field)
         if sketch is None or sketch.values is None or not compat.is_readable(self._tensor):
             return None
-        theirs = _as_table(sketch.values)
+        theirs = as_table(sketch.values)
         matches = []
         for axes in _axis_maps(field.shape, self._tensor.shape):
             ours = self._table(axes, field, sketch)
             if ours is None or ours.shape != theirs.shape:
                 return None
-            if _is_rescaled(ours, theirs):
+            if is_rescaled(ours, theirs):
                 matches.append(axes)
         if not matches and (theirs == theirs[0]).all():
             return None  # all that was kept is padding or background
@@ -72,7 +72,7 @@ class CopyTest:
         else:
             laid_out = torch.empty_strided(field.shape, field.strides, dtype=dtype, device=tensor.device)
             values = sketch_of(laid_out.copy_(aligned)).values
-        self._tables[key] = None if values is None else _as_table(values)
+        self._tables[key] = None if values is None else as_table(values)
         return self._tables[key]
 
 
@@ -99,12 +99,13 @@ def axes_of_size(shape: Sequence[int], size: int) -> list[int]:
     return [axis for axis, each in enumerate(shape) if each == size]
 
 
-def _as_table(values: torch.Tensor) -> Table:
+def as_table(values: torch.Tensor) -> Table:
+    """Return the values with a row for each place along their first axis."""
     rows = values.cpu().double().reshape(len(values), -1)
     return _finite(rows.numpy())
 
 
-def _is_rescaled(ours: Table, theirs: Table) -> bool:
+def is_rescaled(ours: Table, theirs: Table) -> bool:
     """Return True if each column holds the other's values, perhaps normalised or, if there are many, noised."""
     if np.array_equal(ours, theirs):
         return True

@@ -197,11 +197,11 @@ got, numbers = [], (signal.SIGTERM, signal.SIGQUIT, signal.SIGUSR1)
 for number in numbers:
     signal.signal(number, on_signal)
 loader = torch.utils.data.DataLoader(torch.rand(16, 4), 8)
-loader.mode, loader.source = "train", "coco"
+loader.mode, loader.source, loader.indices = "train", "coco", [7]
 model = torch.nn.Linear(4, 2)
 for x in loader:
     model(x)
-assert (loader.mode, loader.source) == ("train", "coco")
+assert (loader.mode, loader.source, loader.indices) == ("train", "coco", [7])
 assert not faulthandler.is_enabled()
 for number in numbers:
     assert signal.getsignal(number) is on_signal

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import math
 import types
@@ -16,6 +15,7 @@ from ..._core.findings import Finding
 from ..._core.history import Batch
 from ..._core.sketch import sketch_of
 from .. import compat
+from ..copies import as_table, is_rescaled
 
 KEPT_BATCHES = 8
 _VALUES_PER_BATCH, _LEAST_VALUES = 4096, 64
@@ -39,26 +39,26 @@ class _Values:
     """Some values from each of the last few batches. Those from a device count once they have reached the CPU."""
 
     def __init__(self) -> None:
-        self._copies: collections.deque[tuple[torch.Tensor, Callable[[], bool]]] = collections.deque(
-            maxlen=KEPT_BATCHES
-        )
+        self._copies: dict[int, tuple[torch.Tensor, Callable[[], bool]]] = {}  # by the batch's serial number
 
     def __len__(self) -> int:
         return len(self._copies)
 
-    def add(self, values: torch.Tensor) -> None:
-        """Keep `values`, which nothing else may change."""
+    def put(self, batch: Batch, values: torch.Tensor) -> None:
+        """Keep `values` for this batch, in place of any earlier ones. Nothing else may change them."""
         if compat.is_asynchronous(values):
-            self._copies.append(compat.send_to_cpu(values))
+            self._copies[batch.serial] = compat.send_to_cpu(values)
         else:
-            self._copies.append((values, lambda: True))
+            self._copies[batch.serial] = values, lambda: True
+        if len(self._copies) > KEPT_BATCHES:
+            del self._copies[next(iter(self._copies))]
 
-    def arrived(self) -> list[torch.Tensor]:
-        return [values for values, has_arrived in self._copies if has_arrived()]
+    def arrived(self) -> dict[int, torch.Tensor]:
+        return {serial: values for serial, (values, has_arrived) in self._copies.items() if has_arrived()}
 
     def scale(self) -> Scale | None:
         """Return None if the values are too few, or all the same."""
-        arrays = [each.double().numpy().ravel() for each in self.arrived()]
+        arrays = [each.double().numpy().ravel() for each in self.arrived().values()]
         values = np.concatenate([np.empty(0), *arrays])
         values = values[np.isfinite(values)]
         if len(values) < _LEAST_VALUES:
@@ -81,27 +81,43 @@ class Inputs:
         self.given = _Values()
         # The same places of each batch, as the loader yielded it and as the model got it.
         self._before_loop, self._after_loop = _Values(), _Values()
+        self._keeps_the_shape = True  # and the layout, so that those places are the same
 
-    def add(self, tensor: torch.Tensor, batch: Batch) -> None:
-        """Keep some values of the model's first input, if it is a batch of floats."""
+    def add(self, tensor: torch.Tensor, batch: Batch, trains: bool) -> None:
+        """Keep some values of the model's first input, if it is a batch of floats. A batch's last call counts."""
         if not tensor.is_floating_point() or not tensor.numel() or not compat.is_readable(tensor):
             return
         if batch.size not in tensor.shape[:2] or self.rank not in (None, tensor.dim()):
             return
         self.rank = tensor.dim()
         tensor = compat.plain(tensor)
-        self.given.add(_even_sample(tensor))
-        if self.transforms is not None:
+        if not trains or self.transforms is not None:
             self._note_the_loop(tensor, batch)
+        self.given.put(batch, _even_sample(tensor))  # last, so that the others have arrived once it has
 
     def _note_the_loop(self, tensor: torch.Tensor, batch: Batch) -> None:
-        fields = (each for each in batch.fields if len(each.shape) == self.rank or each.shape.numel() == tensor.numel())
-        field = next(fields, None)
+        fields = [each for each in batch.fields if len(each.shape) == self.rank or each.shape.numel() == tensor.numel()]
+        alike = [each for each in fields if each.shape == tensor.shape and each.strides == tensor.stride()]
+        field = next(iter(alike + fields), None)
+        self._keeps_the_shape &= len(alike) == 1
         if field is None or field.sketch is None or field.sketch.values is None:
             return
         given = sketch_of(tensor).values
-        self._before_loop.add(field.sketch.values)
-        self._after_loop.add(_even_sample(tensor) if given is None else given)
+        self._before_loop.put(batch, field.sketch.values)
+        self._after_loop.put(batch, _even_sample(tensor) if given is None else given)
+
+    def are_made_up(self) -> bool:
+        """Return True if the inputs have the shape of the loader's batches and none of their values, as noise has."""
+        before, after = self._before_loop.arrived(), self._after_loop.arrived()
+        serials = [serial for serial in after if serial in before and before[serial].shape == after[serial].shape]
+        if not self._keeps_the_shape or not serials:
+            return False
+        ours = np.concatenate([as_table(after[serial]).reshape(-1, 1) for serial in serials])
+        theirs = np.concatenate([as_table(before[serial]).reshape(-1, 1) for serial in serials])
+        if is_rescaled(ours, theirs) or (theirs == theirs[0]).all():
+            return False
+        # Each column may have been scaled by itself.
+        return not any(is_rescaled(as_table(after[serial]), as_table(before[serial])) for serial in serials)
 
     def factor_of_the_loop(self) -> float | None:
         """Return by how much the loop has widened the spread between the loader and the model."""
@@ -123,7 +139,7 @@ def _even_sample(tensor: torch.Tensor) -> torch.Tensor:
 def input_scale(evaluated: Inputs, trained: Iterable[Inputs]) -> Finding | None:
     """Return a finding if the evaluation's inputs differ from those of every training loader."""
     ours = evaluated.given.scale()
-    if ours is None:
+    if ours is None or evaluated.are_made_up():
         return None
     finding = None
     for inputs in trained:

@@ -32,13 +32,16 @@ class _Epoch(Progress):
     peers: ranks.Peers | None = None
     version = -1  # of the weight, when it began
     batches = 0
+    repeats_calls = False  # the model is called several times for each batch
 
-    def add(self, batch: Batch, first_input: torch.Tensor | None) -> None:
-        """Count a batch, and keep some values of the input that the model was given for it."""
+    def count(self, batch: Batch) -> None:
         self.seen += batch.size or 1
         self.batches += 1
+
+    def sample(self, batch: Batch, first_input: torch.Tensor | None, trains: bool) -> None:
+        """Keep some values of the input that the model was given for a batch."""
         if self.split is not None and first_input is not None:
-            self.split.inputs.add(first_input, batch)
+            self.split.inputs.add(first_input, batch, trains)
 
 
 class PipelineWatch:
@@ -72,7 +75,11 @@ class PipelineWatch:
             self._judge_the_scale(*self._unjudged)
         trains = is_grad_enabled()
         self._follow_the_weight(step, trains)
-        if step.yielded == self._serial or (trains and not module.training):
+        if step.yielded == self._serial:
+            if not trains and step.newest is not None and tensors:
+                self._evaluate_again(step.newest, tensors[0])
+            return
+        if trains and not module.training:
             return
         serial, self._serial = self._serial, step.yielded
         if step.yielded == serial + 1 and step.newest is not None:
@@ -120,8 +127,9 @@ class PipelineWatch:
     def _train(self, step: Step, batch: Batch, is_alone: bool, first_input: torch.Tensor | None) -> None:
         assert batch.samples is not None
         epoch = self._training.get(batch.samples.of_epoch) or self._begin_training(step, batch, is_alone)
-        is_sampled = epoch.batches < scale.KEPT_BATCHES or epoch.batches.bit_count() == 1
-        epoch.add(batch, first_input if is_sampled else None)
+        if epoch.batches < scale.KEPT_BATCHES or epoch.batches.bit_count() == 1:
+            epoch.sample(batch, first_input, trains=True)
+        epoch.count(batch)
         if epoch.labels is not None and epoch.labels.is_open:
             finding = epoch.labels.see(batch)
             if finding is not None and self._has_learnt_since(epoch.version):
@@ -162,9 +170,19 @@ class PipelineWatch:
         if epoch is None or epoch.facts is not facts:
             epoch = self._evaluation = _Epoch(facts)
             epoch.split = self._begin_evaluation(batch)
-        if epoch.split is not None and facts not in self._training:
-            epoch.add(batch, first_input)
-            self._judge_the_scale(epoch, batch)
+        if epoch.split is None or facts in self._training:
+            return
+        epoch.count(batch)
+        if not epoch.repeats_calls:
+            epoch.sample(batch, first_input, trains=False)
+        self._judge_the_scale(epoch, batch)
+
+    def _evaluate_again(self, batch: Batch, first_input: torch.Tensor) -> None:
+        """A model that generates begins with wide noise. So of several calls for one batch, the last is judged."""
+        epoch = self._evaluation
+        if epoch is not None and epoch.split is not None and epoch.batches and epoch.facts is _facts(batch):
+            epoch.repeats_calls = True
+            epoch.sample(batch, first_input, trains=False)
 
     def _judge_the_scale(self, epoch: _Epoch, batch: Batch) -> None:
         """Compare the inputs of an evaluation, up to this batch, with those of the training. It never waits."""
@@ -174,7 +192,8 @@ class PipelineWatch:
         is_last = epoch.is_over(batch.size or 1)
         needed = min(_LEAST_BATCHES, len(inputs.given)) if is_last else _LEAST_BATCHES
         if len(inputs.given.arrived()) < needed:
-            if len(inputs.given) >= needed:
+            # Between the repeated calls for a batch its values are not final, so those wait for the next batch.
+            if len(inputs.given) >= needed and not epoch.repeats_calls:
                 self._unjudged = epoch, batch
             return
         finding = scale.input_scale(inputs, (split.inputs for split in self._trained_on()))

@@ -185,6 +185,21 @@ def test_a_loop_that_makes_up_for_a_transform(folder):
     ]
 
 
+def test_noise_in_the_shape_of_the_batch_is_not_judged():
+    assert Run().train(images()).evaluate(images(), lambda x: 80 * torch.randn_like(x)).checks == []
+    assert Run().train(images()).evaluate(images(), lambda x: 80 * x).checks == ["input-scale"]
+
+
+@pytest.mark.parametrize(("factors", "wrong"), [((80, 10, 1), False), ((80, 80), True)])
+def test_of_several_calls_for_one_batch_the_last_is_judged(factors, wrong):
+    run = Run().train(images())
+    with warned(), torch.no_grad():
+        for labels in SafeDataLoader(torch.arange(48), 8):
+            for factor in factors:
+                run.model(factor * torch.rand(len(labels), 3, 4, 4))
+    assert run.checks == ["input-scale"] * wrong
+
+
 def test_columns_of_many_sizes_in_batches_of_two_sizes():
     def table():
         return TensorDataset(torch.randn(256, 100) * torch.logspace(0, 4, 100))
