@@ -138,7 +138,7 @@ def test_joined_samples_are_named_if_their_labels_prove_the_order(classes, named
         ids, labels = zip(*samples)
         return torch.cat(ids), torch.tensor([0, *map(len, ids)][:-1]).cumsum(0), torch.tensor(labels)
 
-    samples = [(ids, number % classes) for number, (ids, _) in enumerate(texts(torch.tensor([1, 77, 2])))]
+    samples = [(ids, -number % classes) for number, (ids, _) in enumerate(texts(torch.tensor([1, 77, 2])))]
     with warned():
         finding = failure(nn.EmbeddingBag(50, 8), samples, collate_fn=join)
     assert (finding.batch, finding.index) == (5, named)
