@@ -67,10 +67,11 @@ def judge(dataset: Any, findings: Sequence[Finding], suspects: Sequence[Finding]
     killers = [finding for finding in suspects if _was_killed(finding)]
     loadable = [finding for finding in suspects if not _was_killed(finding)]
     results = rechecked(dataset, loadable, others, has_crashes(findings))
+    some_show = Result.SHOWS in results
     bad = {finding.index for finding in killers}
     kept = dict.fromkeys(named, _NOT_BLAMED)
     for finding, result in zip(loadable, results):
-        if _shows_other_data(finding, result):
+        if _shows_other_data(finding, result, some_show):
             raise does_not_fit(
                 f"it says that {headline(finding)}, and that sample is no longer so",
                 "If rows have been shuffled, edited or repaired, or the transforms differ, scan the dataset again",
@@ -82,11 +83,12 @@ def judge(dataset: Any, findings: Sequence[Finding], suspects: Sequence[Finding]
     return Judgement(bad, {index: reason for index, reason in kept.items() if index not in bad}, results)
 
 
-def _shows_other_data(finding: Finding, result: Result) -> bool:
+def _shows_other_data(finding: Finding, result: Result, some_show: bool) -> bool:
+    """`some_show` means that other samples still have their faults, so that a random crop may have hidden this one."""
     if finding.check in LOST_A_WORKER:
         return False
     if finding.blame in ESTABLISHED:
-        return result in (Result.GONE, Result.CHANGED)
+        return result is Result.CHANGED or (result is Result.GONE and not some_show)
     return result is Result.CHANGED and finding.check not in _MAY_HAPPEN_ONCE
 
 

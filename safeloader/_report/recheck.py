@@ -34,10 +34,10 @@ _ABSENT = object()
 class Result(enum.Enum):
     """What loading a sample again has shown. Each value completes the word "those"."""
 
-    SHOWS = "whose fault shows at every load"
+    SHOWS = "whose fault shows again"
     STEADY = "whose fault cannot be tested, but which come out the same at every load"
-    GONE = "that load well now"
-    CHANGED = "that no longer show their fault"
+    GONE = "whose fault did not show again"  # but their loads are random
+    CHANGED = "that no longer have their fault"
     SOMETIMES = "whose fault does not show at every load"
     TRANSIENT = "that met a fault of storage or the network"
     COMMON = "whose fault the other samples have too"
@@ -65,6 +65,8 @@ def _after_several_loads(dataset: Any, finding: Finding) -> Result:
         sight, values = _load(dataset, finding.index, finding)
         if sight in (Result.UNKNOWN, Result.TRANSIENT):
             return Result(sight)
+        if sight is Result.SHOWS and finding.blame in ESTABLISHED:
+            return sight  # a random crop may hide a proven fault at other loads
         sights.add(sight)
         checksums.add(values)
         is_steady = len(checksums) == 1 and _random_state() == before
@@ -77,8 +79,6 @@ def _loads_needed(finding: Finding, sight: Result | str, is_steady: bool) -> int
     """How many loads must show the same. A load that raises is not steady: no values show a generator at work."""
     if finding.check in LOST_A_WORKER:
         return 1
-    if sight is Result.SHOWS and finding.blame in ESTABLISHED:
-        return 1 if is_steady or finding.blame == "file" else _FEW_LOADS
     if sight is Result.GONE and finding.blame not in ESTABLISHED and finding.check == "load":
         return 1
     if sight in (Result.SHOWS, Result.STEADY) and is_steady:

@@ -41,8 +41,8 @@ def rechecked(dataset: Any, findings: Sequence[Finding], others: Sequence[Any], 
             results[place] = _as_a_worker(dataset, finding)
     places = [place for place in range(len(findings)) if place not in results]
     results |= zip(places, _in_children(_confined, dataset, [findings[place] for place in places], others))
-    # A confined child gives up before a load connects or writes a cache. Such samples need a process like a worker.
-    places = [place for place in places if place not in results and findings[place].blame == "unconfirmed"]
+    # A confined child cannot connect or start a process. Samples that need to are loaded as in a worker.
+    places = [place for place in places if place not in results]
     if not multiprocessing.current_process().daemon:  # which may have no children
         results |= zip(places, _in_children(_unconfined, dataset, [findings[place] for place in places], others))
     return [results.get(place, Result.NOT_LOADED) for place in range(len(findings))]
@@ -51,16 +51,16 @@ def rechecked(dataset: Any, findings: Sequence[Finding], others: Sequence[Any], 
 def _in_children(
     run: Callable[[Job], child.Outcome], dataset: Any, findings: Sequence[Finding], others: Sequence[Any]
 ) -> list[Result]:
-    """The results, up to the first sample at which a child gives up or hangs."""
+    """The results, up to the first sample that hangs, or needs more than such a child has."""
     results: list[Result] = []
     while len(results) < len(findings):
         outcome = run(functools.partial(_take_a_turn, dataset, findings[len(results) :], others))
         results += outcome.messages
-        if outcome.stopped == child.DIED:
-            results.append(Result.NOT_LOADED)
-        elif outcome.stopped is not None:
+        if outcome.needs_a_whole_process:
             break
-    return results
+        if outcome.stopped is not None:
+            results.append(Result.NOT_LOADED)
+    return results[: len(findings)]
 
 
 def _take_a_turn(dataset: Any, findings: Sequence[Finding], others: Sequence[Any], send: child.Send) -> None:

@@ -149,6 +149,14 @@ def test_a_scan_proves_what_a_rule_refuses_under_augmentation():
     assert left_out(dataset, scanned(dataset, validate=ends_well)) == list(range(0, 200, 10))
 
 
+def test_a_proven_fault_that_a_random_crop_often_hides_is_left_out():
+    transforms = pytest.importorskip("torchvision.transforms")
+    images, crop = torch.rand(60, 1, 4, 8), transforms.Compose([transforms.RandomCrop(4)])
+    images[::4, :, :, 2] = torch.nan
+    report = scanned(dataset := Made(60, lambda i: crop(images[i])))
+    assert report.bad_indices and left_out(dataset, report) == report.bad_indices
+
+
 AT_RANDOM = {
     "load": (lambda hit: torch.ones(2) * (1 / (not hit)), {}),
     "mismatch": (lambda hit: torch.ones(3 if hit else 2), {"schema": "[2]"}),

@@ -135,7 +135,10 @@ def test_the_errors_of_other_libraries(error, expected):
     assert may_pass(fail) == expected
 
 
-def test_a_sample_that_a_server_lacks_is_left_out():
+def test_a_sample_that_a_server_lacks_is_left_out(tmp_path, monkeypatch):
+    monkeypatch.setenv("SAFELOADER_LOG", str(tmp_path / "log"))
     with serving(ANSWERS["404"]) as url:
         dataset = Made(8, lambda i: with_urllib(url) if i == 5 else i)
-        assert exclude(dataset, scan(dataset, progress=False)).indices == [0, 1, 2, 3, 4, 6, 7]
+        warnings_of(dataset, on_error="drop")
+        for report in (tmp_path / "log", scan(dataset, progress=False)):
+            assert exclude(dataset, report).indices == [0, 1, 2, 3, 4, 6, 7]
