@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.fields import ARRAYS, family, leaves
+from .._core.fields import ARRAYS, bounded_leaves, family
 from .._core.foreign import may_fail
 from .._schema.values import as_numpy
 
@@ -51,7 +51,8 @@ def picture(sample: Any) -> bytes | None:
     """A PNG of the first field that can be shown. Raises `ImportError` if there is one, but no Pillow."""
     colours = None
     with may_fail():
-        colours = _colours(next(image for _, value in leaves(sample) if (image := _as_image(value)) is not None))
+        images = (_as_image(value) for _, value in bounded_leaves(sample))
+        colours = _colours(next(image for image in images if image is not None))
     if colours is None:
         return None
     from PIL import Image

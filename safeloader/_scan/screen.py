@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from torch.utils.data import default_collate
 
 from .._checks.samples import uncollatable
 from .._core.census import MOST_FIELDS
@@ -35,6 +36,7 @@ def _column(samples: Sequence[Any], path: FieldPath) -> list[Any]:
 class Screen:
     def __init__(self, job: Job) -> None:
         self._job = job
+        self._whole = job.stacks or job.collate is default_collate
         self._forms: dict[Hashable, Form] = {}
         self._outlines: set[Hashable] = set()
         self._positions: dict[Form, list[int]] = collections.defaultdict(list)
@@ -43,11 +45,12 @@ class Screen:
     def form(self, sample: Any) -> Form | None:
         """None for a sample that is nested too deeply, or that cannot be told apart from its batch."""
         try:
-            form = self._forms.get(key := signature(sample))
+            key = signature(sample, self._whole)
+            form = self._forms.get(key)
             if form is None and sample is not MISSING:
                 if len(self._forms) == _MOST_FORMS:
                     self._forms.clear()
-                form = self._forms[key] = Form(sample, self._job.options.schema)
+                form = self._forms[key] = Form(sample, self._job.options.schema, self._whole)
         except (RecursionError, TooDeep):
             return None
         return form

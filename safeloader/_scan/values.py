@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.masked import MaskedTensor
 
 from .._core.foreign import may_fail
 from .._schema.specs import Array
-from .._schema.values import as_numpy, extremes
+from .._schema.values import as_numpy, extremes, without_masked
 
 Numbers = np.ndarray[Any, Any]
 
@@ -21,6 +22,7 @@ _LARGE = 16384  # elements; larger arrays are read where they are, and smaller o
 def _one(value: Any) -> tuple[float, float]:
     """NaN where the values have no order or cannot be read here, which makes the sample a suspect."""
     with may_fail():
+        value = without_masked(value)
         if isinstance(value, torch.Tensor):
             if value.layout is not torch.strided:
                 return math.nan, math.nan
@@ -33,7 +35,8 @@ def _one(value: Any) -> tuple[float, float]:
 
 def lows_and_highs(values: Sequence[Any], sizes: Sequence[int], kind: str, alike: bool) -> tuple[Numbers, Numbers]:
     """For values of one kind and dtype, which are `alike` if they also have one shape."""
-    if max(sizes) < _LARGE:
+    has_masks = not {np.ma.MaskedArray, MaskedTensor}.isdisjoint(map(type, values))  # joining would drop them
+    if max(sizes) < _LARGE and not has_masks:
         with may_fail():  # bfloat16, sparse, on a GPU, and so on
             if kind == "tensor":
                 flat = (torch.stack(list(values)) if alike else torch.cat([v.reshape(-1) for v in values])).numpy()

@@ -289,3 +289,45 @@ def test_a_terminal_gets_a_bar(capsys, monkeypatch):
 def test_a_wrong_option_is_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         scan(Numbers(), **options)
+
+
+class Counted(int):
+    """A word's number, which counts how often its type is asked for."""
+
+    looks = 0
+
+    @property
+    def __class__(self):
+        Counted.looks += 1
+        return Counted
+
+
+@pytest.mark.parametrize("compared", [False, True])
+def test_a_vocabulary_that_samples_refer_to_is_not_read_for_each(compared):
+    vocabulary = {f"word {number}": Counted(number) for number in range(2000)}
+
+    def make(index):
+        return {"x": torch.full((3,), math.nan if index == 7 else index / 2), "vocabulary": vocabulary}
+
+    loader = DataLoader(Made(200, make), 8, collate_fn=lambda samples: torch.stack([each["x"] for each in samples]))
+    Counted.looks = 0
+    against = Made(3, lambda i: make(199 + i)) if compared else None
+    against = against and DataLoader(against, collate_fn=len)
+    report = scan(loader, num_workers=0, replay=False, against=against)
+    assert report.bad_indices == ([7, 199] if compared else [7])
+    assert Counted.looks < 40 * len(vocabulary)
+
+
+def test_a_long_list_that_a_schema_describes_is_checked_under_a_custom_collate():
+    dataset = Made(40, lambda i: {"points": [[0.5, 9.0 if i == 21 else 0.5]] * 600})
+    assert scan(DataLoader(dataset, 8, collate_fn=len), schema={"points": "[N, 2] in 0..1"}).bad_indices == [21]
+
+
+@pytest.mark.parametrize("hidden", [math.nan, -9999.0])
+def test_masked_values_are_not_looked_at(hidden):
+    def make(index):
+        values = [index / 100, hidden if index == 30 else 0.5, math.nan if index == 60 else 1.0]
+        return np.ma.array(values, mask=[False, index == 30, False])
+
+    report = scan(Made(100, make))
+    assert (found(report), [line for line in report.remarks if "slowest" not in line]) == ([("non-finite", 60)], [])
