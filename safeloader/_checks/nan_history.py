@@ -12,9 +12,10 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from .._core.faults import Fault
 from .._core.fields import FieldPath
 from .._core.findings import Finding, amend
 from .._core.text import count
@@ -50,9 +51,10 @@ class _Record:
 class NanHistory:
     """Which fields have held NaN, batch after batch. Each fetcher has one, and so has the loader for all of them."""
 
-    def __init__(self, searches_always: bool = False) -> None:
+    def __init__(self, searches_always: bool = False, is_final: bool = True) -> None:
+        """A history that is not final has seen only some of the batches, and leaves the decision to its owner."""
         self._searches_always = searches_always
-        self._is_final = True
+        self._is_final = is_final
         self._records: dict[FieldKey, _Record] = {}
         self._noted: set[FieldKey] = set()
         self._batches = 0
@@ -97,7 +99,37 @@ class NanHistory:
 
     def may_be_a_fault(self, key: FieldKey) -> bool:
         """Return True if NaN that the collate has made in this field is to be reported."""
-        return not self._is_final or self.has_been_finite(key)
+        if self._is_final:
+            return self.has_been_finite(key)
+        return key not in self.meant
+
+
+@dataclasses.dataclass
+class CollateNanCount:
+    """For a scan, whose workers read the batches in no order: in how many a custom collate has made NaN."""
+
+    batches: int = 0
+    with_nan: collections.Counter[FieldKey] = dataclasses.field(default_factory=collections.Counter)
+    keys: dict[str | None, FieldKey] = dataclasses.field(default_factory=dict)  # by the field that a finding names
+
+    def add(self, keys: Collection[FieldKey], faults: Iterable[Fault]) -> None:
+        """Count a batch that held NaN in these fields, and has these faults."""
+        self.batches += 1
+        self.with_nan.update(keys)
+        for fault in faults:
+            if fault.nan_key is not None and fault.nan_key[0] == "batch":
+                self.keys[fault.finding.field] = fault.nan_key
+
+    def merge(self, other: CollateNanCount) -> None:
+        self.batches += other.batches
+        self.with_nan += other.with_nan
+        self.keys |= other.keys
+
+    def is_meant(self, finding: Finding) -> bool:
+        """Return True for a finding of NaN that the collate makes in that field of most batches."""
+        if finding.check != "non-finite" or finding.field not in self.keys:
+            return False
+        return 2 * self.with_nan[self.keys[finding.field]] > self.batches
 
 
 class NanReports:

@@ -27,7 +27,7 @@ class Collator:
         self._job = job
         self._name = None if job.collate is default_collate else function_name(job.collate)
         self._has_worked = False
-        self._nans = NanHistory(searches_always=True)
+        self.nans = NanHistory(searches_always=True, is_final=False)
 
     def _collate(self, samples: list[Any]) -> Any:
         return self._job.collate(samples if self._job.batched else samples[0])
@@ -53,12 +53,10 @@ class Collator:
                 raise Unsendable from error
         except Exception as error:
             return None, self._blame(samples if batch.whole is None else {}, error, real and len(samples) == len(forms))
-        if self._has_worked:
-            self._nans.finish_batch()  # The one before this has been inspected by now.
         self._has_worked = True
         is_short = len(samples) < self._job.batch_size
         custom = self._job.collate if self._name else None
-        return Collated(samples, made, custom, list(samples), is_short, list(samples.values()), self._nans), []
+        return Collated(samples, made, custom, list(samples), is_short, list(samples.values()), self.nans), []
 
     def _blame(self, samples: dict[int, Any], error: Exception, real: bool) -> list[Fault]:
         def disagreements(layouts: Any) -> Any:

@@ -33,6 +33,8 @@ class Conclusion:
         self.tally, *others = peers.gather(tally)
         for other in others:
             self.tally.merge(other)
+        is_meant = self.tally.collate_nans.is_meant
+        self.tally.findings = [(place, finding) for place, finding in self.tally.findings if not is_meant(finding)]
         self.verdict = Verdict(target, self.tally)
         good = sorted(set(self.tally.good) - set(self.verdict.odd))
         self._good = [] if self._job.stream else [target.keys[position] for position in good]

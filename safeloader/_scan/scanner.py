@@ -166,6 +166,8 @@ class Scanner:
             collated = Collated(samples)
         if collated is not None:
             batch.faults += inspector.of_collated(collated, batch.faults)
+        if self._collator is not None and collated is not None:
+            tally.collate_nans.add(self._collator.nans.finish_batch(), batch.faults)
         return refused
 
     def _findings(

@@ -6,6 +6,7 @@ import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from .._checks.nan_history import CollateNanCount
 from .._checks.workers import WorkerSnapshot
 from .._core.census import Census
 from .._core.faults import Fault
@@ -41,6 +42,7 @@ class Tally:
     uneven: set[FieldPath] = field(default_factory=set)  # the fields that differ within a batch of `__getitems__`
     snapshots: list[tuple[int, WorkerSnapshot]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    collate_nans: CollateNanCount = field(default_factory=CollateNanCount)
     outliers: Outliers = field(default_factory=Outliers)
     fingerprints: array.array[int] = field(default_factory=lambda: array.array("Q"))
     retried: int = 0  # loads that have succeeded after a transient error
@@ -53,6 +55,7 @@ class Tally:
     def merge(self, other: Tally) -> None:
         self.scanned += other.scanned
         self.findings += other.findings
+        self.collate_nans.merge(other.collate_nans)
         self.outliers.merge(other.outliers)
         self.fingerprints += other.fingerprints
         self.retried += other.retried
