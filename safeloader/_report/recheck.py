@@ -17,6 +17,7 @@ from .._core.errors import SchemaError
 from .._core.exceptions import causes_of, is_transient
 from .._core.fields import FieldType, TooDeep, field_name, leaves, read_out, type_of, walk
 from .._core.findings import Finding
+from .._core.foreign import may_fail
 from .._core.text import brief, shape_text
 from .._schema.api import Schema
 from .._schema.match import array_type
@@ -50,10 +51,29 @@ def recheck(dataset: Any, finding: Finding, others: Sequence[Any]) -> Result:
     for seed_with in (random.seed, np.random.seed, torch.default_generator.manual_seed):
         seed_with(0)  # every rank must leave out the same samples
     result = _after_several_loads(dataset, finding)
-    may_be_common = result is Result.SHOWS and finding.blame not in ESTABLISHED and len(others) > 1
-    if may_be_common and all(_load(dataset, key, finding)[0] is Result.SHOWS for key in others):
+    if result is Result.SHOWS and _is_like_the_others(dataset, finding, others):
         return Result.COMMON
     return result
+
+
+def _is_like_the_others(dataset: Any, finding: Finding, others: Sequence[Any]) -> bool:
+    """True if the others have the fault too, as under a wrong schema, or under other transforms than the scan's."""
+    is_established = finding.blame in ESTABLISHED
+    if len(others) < 2 or (is_established and finding.got is None):
+        return False
+    if not all(_load(dataset, key, finding)[0] is Result.SHOWS for key in others):
+        return False
+    if not is_established:
+        return True
+    # After another resize no image has the expected shape, and a grayscale one is still odd.
+    return _field_type(dataset, finding.index, finding) in [_field_type(dataset, key, finding) for key in others]
+
+
+def _field_type(dataset: Any, key: Any, finding: Finding) -> FieldType | None:
+    with may_fail():  # a random transform may raise at this load
+        sample = read_out(load_one(dataset, key, loads_in_bulk(dataset)))
+        return next(type_of(value) for path, value, _ in walk(sample) if field_name(path) == finding.field)
+    return None
 
 
 def _after_several_loads(dataset: Any, finding: Finding) -> Result:
@@ -167,8 +187,10 @@ def _against_what_was_expected(field: Any, expected: str) -> Result | None:
         spec = "[...] " + expected.replace("values", "")
     elif expected.isidentifier():
         spec = f"{expected}[...]"
-    else:
+    elif re.match(r"\w*\[", expected):
         spec = expected
+    else:
+        return None  # words, which would be read as the names of axes
     try:
         schema = Schema({"field": spec})
     except SchemaError:

@@ -61,6 +61,7 @@ FAULTS = {
     "load": ("{", {}),
     "mismatch": ('{"ids": [1, 2, 3]}', {}),
     "dtype": ('{"ids": [1, 2]}', {"schema": {"ids": "float32[2]"}}),
+    "type": ('{"ids": null}', {}),
     "key": ('{"other": [1.0, 2.0]}', {"schema": {"ids": "float32[2]"}}),
     "extra key": ('{"ids": [1.0, 2.0], "other": [1.0]}', {}),
     "range": ('{"ids": [1.0, 999.0]}', {"schema": {"ids": "[2] in 0..99"}}),
@@ -78,7 +79,7 @@ class Rows:
         return len(self.lines)
 
     def __getitem__(self, index):
-        row = {key: torch.tensor(values) for key, values in json.loads(self.lines[index]).items()}
+        row = {key: values and torch.tensor(values) for key, values in json.loads(self.lines[index]).items()}
         return {**row, "noise": torch.rand(2)} if self.noise else row
 
 
@@ -155,6 +156,15 @@ def test_a_proven_fault_that_a_random_crop_often_hides_is_left_out():
     images[::4, :, :, 2] = torch.nan
     report = scanned(dataset := Made(60, lambda i: crop(images[i])))
     assert report.bad_indices and left_out(dataset, report) == report.bad_indices
+
+
+def test_under_other_transforms_an_image_is_left_out_only_if_it_is_still_odd():
+    def images(side, odd):
+        return Made(24, lambda i: torch.rand(1 if i == odd else 3, side, side))
+
+    report = scanned(images(16, odd=9))
+    assert left_out(images(8, odd=9), report) == [9]
+    assert "keeps 1 sample" in nothing_is_left_out(images(8, odd=None), report)
 
 
 AT_RANDOM = {
