@@ -6,23 +6,25 @@ collate passed on, and in which no other sample of the batch is the same.
 
 from __future__ import annotations
 
-import bisect
 import collections
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from .._core.fields import ARRAYS, bounded_walk, children, is_wide
+from .._core.fields import ARRAYS, FieldPath, bounded_walk, children, is_wide, value_at
 from .._schema.values import as_numpy
 
 Column = Sequence[Any]  # one field of all the samples
+Values = np.ndarray[Any, Any]
 Order = list[int | None]  # for each row, its sample's place among those that the collate was given, or None
 
 _MOST_COLUMNS, _DEEPEST = 12, 2
-_LONGEST_LINE = 2048  # values
+_COMPARED = 16  # values of each row
 _MOST_SEARCHES = 3
+_SEQUENCES = (*ARRAYS, list)
 _SCALARS = frozenset({int, float, bool, str})
 
 
@@ -30,7 +32,7 @@ class _Padding(NamedTuple):
     """One way in which a field of the batch may have been made from a column of the samples."""
 
     column: int
-    field: int
+    field: FieldPath
     batch_axis: int
     direction: int  # 1 where the padding is at the end, and -1 where it is at the start
 
@@ -47,27 +49,32 @@ class RowFinder:
         size = len(columns[0])
         if size == 1:
             return [0]
-        fields = [value for _, value, _ in bounded_walk(batch, size)]
-        order = _order_by_labels(columns, fields)
-        if None not in order:
-            return order
-        arrays = [field for field in fields if isinstance(field, ARRAYS) and field.ndim > 1]
-        return _combined(order, self._order_by_values(columns, arrays[:_MOST_COLUMNS]))
-
-    def _order_by_values(self, columns: list[Column], arrays: list[Any]) -> Order:
-        paddings: list[_Padding] = []
+        order: Order = []
         if self._padding is not None:
-            paddings.append(self._padding)
-        if self._failed_searches < _MOST_SEARCHES:
-            choices = itertools.product(range(len(columns)), range(len(arrays)), (0, 1), (1, -1))
-            paddings += itertools.starmap(_Padding, choices)
-        for padding in paddings:
-            order = _order_by_padded_field(columns, arrays, padding)
-            if any(place is not None for place in order):
-                self._padding = padding
-                return order
+            order = _order_by_padded_field(columns, batch, self._padding)
+        if order and None not in order:
+            return order
+        fields = {path: value for path, value, _ in bounded_walk(batch, size)}
+        if not order:
+            order = self._search(columns, batch, fields)
+        return _combined(order, _order_by_labels(columns, list(fields.values())))
+
+    def _search(self, columns: list[Column], batch: Any, fields: dict[FieldPath, Any]) -> Order:
+        """Look for a padded field. After a few batches without one, the collate is taken to pass none on."""
+        unknown: Order = [None] * len(columns[0])
+        if self._failed_searches == _MOST_SEARCHES:
+            return unknown
+        paths = [path for path, field in fields.items() if isinstance(field, ARRAYS) and field.ndim > 1]
+        for column, path in itertools.product(range(len(columns)), paths[:_MOST_COLUMNS]):
+            paddings = [_Padding(column, path, axis, direction) for axis in (0, 1) for direction in (1, -1)]
+            orders = {padding: _order_by_padded_field(columns, batch, padding) for padding in paddings}
+            matches = [padding for padding in paddings if orders[padding]]
+            # Constant values match any field, and a few small numbers may match by chance in several ways.
+            if len({tuple(orders[padding]) for padding in matches}) == 1 and orders[matches[0]] != unknown:
+                self._padding = matches[0]
+                return orders[matches[0]]
         self._failed_searches += 1
-        return [None] * len(columns[0])
+        return unknown
 
 
 def columns_of(samples: Sequence[Any]) -> list[Column]:
@@ -82,13 +89,13 @@ def columns_of(samples: Sequence[Any]) -> list[Column]:
 
 def _fields_of(column: Column) -> list[Column]:
     first = column[0]
-    if type(first) in _SCALARS or isinstance(first, ARRAYS) or is_wide(first):
-        return []
-    if type(first) is list and len(first) > _MOST_COLUMNS:
+    if type(first) in _SCALARS or isinstance(first, ARRAYS):
         return []
     types = set(map(type, column))
     if types == {tuple}:
         return list(itertools.islice(zip(*column), _MOST_COLUMNS))
+    if is_wide(first) or (type(first) is list and len(first) > _MOST_COLUMNS):
+        return []
     if types == {dict}:
         rows = column
     elif children(first) and len(types) == 1:
@@ -108,13 +115,16 @@ def _labels(column: Column) -> list[Hashable]:
     return list(map(id, column))
 
 
-def _lengths(column: Column) -> list[Hashable]:
-    if not isinstance(column[0], (*ARRAYS, list, str)):
-        return []
+def _lengths(column: Column) -> list[int]:
+    """Return the length of each value along its first axis, or an empty list if one has none."""
     try:
-        return [value.shape[0] if isinstance(value, ARRAYS) else len(value) for value in column]
-    except (TypeError, IndexError, RuntimeError):  # One of them has no length.
+        if isinstance(column[0], ARRAYS):
+            return [value.shape[0] for value in column]
+        if isinstance(column[0], (list, str)):
+            return list(map(len, column))
+    except (AttributeError, TypeError, IndexError, RuntimeError):
         return []
+    return []
 
 
 def _labels_of_rows(fields: list[Any], size: int) -> Iterator[list[Hashable]]:
@@ -139,62 +149,84 @@ def _order_by_labels(columns: list[Column], fields: list[Any]) -> Order:
         return [None] * size
     tallies = list(map(collections.Counter, row_labels))
     of_samples, of_rows = [], []
-    for labels in (*map(_labels, columns), *map(_lengths, columns)):
+    candidates: list[Sequence[Hashable]] = [*map(_labels, columns), *map(_lengths, columns)]
+    for labels in candidates:
         if labels and labels[0] in itertools.chain(*tallies):
             tally = collections.Counter(labels)
-            if tally in tallies:
+            fields_alike = [of_a_field for of_a_field, its_tally in zip(row_labels, tallies) if its_tally == tally]
+            # A second field with these labels in another order, such as negatives, leaves it open which is the rows'.
+            if fields_alike and fields_alike.count(fields_alike[0]) == len(fields_alike):
                 of_samples.append(labels)
-                of_rows.append(row_labels[tallies.index(tally)])
+                of_rows.append(fields_alike[0])
     return _matched(list(zip(*of_samples)), list(zip(*of_rows))) or [None] * size
 
 
 def _matched(of_samples: Sequence[Hashable], of_rows: Sequence[Hashable]) -> Order:
     """Tie each row to the sample with its key, where just one sample and one row have that key."""
     places = {key: place for place, key in enumerate(of_samples)}
+    if len(places) == len(of_samples) == len(set(of_rows)):
+        return list(map(places.get, of_rows))
     sample_counts = collections.Counter(of_samples)
     row_counts = collections.Counter(of_rows)
     return [places[key] if sample_counts[key] == row_counts[key] == 1 else None for key in of_rows]
 
 
-def _order_by_padded_field(columns: list[Column], arrays: list[Any], padding: _Padding) -> Order:
-    """Match each row to the sample whose values it begins with. The result is empty unless every row has a match."""
-    if padding.column >= len(columns) or padding.field >= len(arrays):
-        return []
-    column, field = columns[padding.column], arrays[padding.field]
-    if not isinstance(column[0], (*ARRAYS, list)) or field.shape[padding.batch_axis] != len(column):
-        return []
-    array = as_numpy(field)
-    if array is None or not array.size:
-        return []
-    rows = np.moveaxis(array, padding.batch_axis, 0)
-    outer_place = (0 if padding.direction == 1 else -1,) * (rows.ndim - 2)
-    for place in outer_place:
-        rows = rows[:, place]
-    row_lines = rows[:, :: padding.direction][:, :_LONGEST_LINE]
+def _order_by_padded_field(columns: list[Column], batch: Any, padding: _Padding) -> Order:
+    """Match the rows by a few values at places that all the samples have. The result is empty unless all match."""
     try:
-        sample_lines = [_line(value, outer_place, padding.direction, row_lines) for value in column]
-    except (TypeError, ValueError, IndexError, OverflowError, RuntimeError):  # This column is no source of the field.
-        return []
-    ranked = sorted(sample_lines)
-    beginnings = []
-    for row in row_lines:
-        line = row.tobytes()
-        longest = ranked[bisect.bisect_right(ranked, line) - 1]
-        if not longest or not line.startswith(longest):
+        column, rows = columns[padding.column], as_numpy(value_at(batch, padding.field))
+        if rows is None or rows.shape[padding.batch_axis] != len(column) or not isinstance(column[0], _SEQUENCES):
             return []
-        beginnings.append(longest)
-    return _matched(sample_lines, beginnings)
+        of_samples, of_rows = _values_to_compare(column, rows.swapaxes(0, padding.batch_axis), padding.direction)
+    except (TypeError, ValueError, LookupError, AttributeError, RuntimeError):  # The field is not made in this way.
+        return []
+    if set(of_samples).difference(of_rows) <= {None}:
+        return _matched(of_samples, of_rows)
+    return []
 
 
-def _line(value: Any, outer_place: tuple[int, ...], direction: int, row_lines: np.ndarray[Any, Any]) -> bytes:
-    """Return a sample's values along its last axis, as a row of `row_lines` would hold them."""
-    for place in outer_place:
-        value = value[place]
-    width = row_lines.shape[1]
-    values = value[:width] if direction == 1 else value[-width:]
-    if isinstance(values, ARRAYS):
-        values = values.tolist()
-    return np.array(values[::direction], row_lines.dtype).tobytes()
+def _values_to_compare(column: Column, rows: Values, direction: int) -> tuple[list[bytes | None], list[bytes]]:
+    """Return the values at the same places of each sample and each row, along one line of the last axis.
+
+    The places are spread over the shortest sample, since texts often begin alike. An empty sample has None.
+    """
+    edge = 0 if direction == 1 else -1
+    while rows.ndim > 2:
+        rows = rows[:, edge]
+        column = [value[edge] for value in column]
+    lengths = _lengths(column)
+    common_length = min(min(filter(None, lengths)), rows.shape[1])
+    places = np.arange(common_length - 1, -1, -1 - common_length // _COMPARED)
+    edges = np.fromiter(itertools.accumulate(lengths, initial=0), np.intp)[:, None]
+    if direction == 1:
+        places_in_all = edges[:-1] + places
+    else:
+        places_in_all, rows = edges[1:] - 1 - places, rows[:, ::-1]
+    values = _joined(column).take(places_in_all, mode="clip")
+    if values.dtype != rows.dtype:
+        with np.errstate(invalid="ignore", over="ignore"):
+            values = values.astype(rows.dtype)
+    of_samples: list[Any] = _bytes_of_rows(values)
+    if 0 in lengths:
+        of_samples = [key if length else None for key, length in zip(of_samples, lengths)]
+    return of_samples, _bytes_of_rows(rows.take(places, axis=1))
+
+
+def _joined(column: Column) -> Values:
+    joined: Values
+    if isinstance(column[0], torch.Tensor):
+        joined = torch.cat(tuple(column)).numpy()
+    else:
+        joined = np.concatenate(column)
+    if joined.ndim != 1 or joined.dtype.kind not in "biuf":
+        raise TypeError("the values are no sequences of numbers")
+    return joined
+
+
+def _bytes_of_rows(values: Values) -> list[bytes]:
+    row_type = f"V{values.shape[1] * values.itemsize}"
+    rows: list[bytes] = np.ascontiguousarray(values).view(row_type).ravel().tolist()
+    return rows
 
 
 def _combined(one: Order, other: Order) -> Order:

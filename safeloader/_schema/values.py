@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cmath
+import functools
 import math
 import types
 from typing import Any
@@ -21,16 +22,21 @@ _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 _ORDERED = (*_NARROW, torch.float32, torch.float64, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
+@functools.cache
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return np.dtype(dtype_name(dtype))
+
+
 def array_on(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     """Return a NumPy view of a plain CPU tensor. `tensor.numpy()` would forbid its storage to be resized, for good."""
-    dtype = np.dtype(dtype_name(tensor.dtype))
+    dtype = _numpy_dtype(tensor.dtype)
     if not tensor.numel():
         return np.empty(tuple(tensor.shape), dtype)
     interface = {
         "version": 3,
         "typestr": dtype.str,
         "shape": tuple(tensor.shape),
-        "strides": tuple(stride * dtype.itemsize for stride in tensor.stride()),
+        "strides": None if tensor.is_contiguous() else tuple(stride * dtype.itemsize for stride in tensor.stride()),
         "data": (tensor.data_ptr(), False),
     }
     return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=tensor))
@@ -43,11 +49,11 @@ def as_numpy(value: Any) -> np.ndarray[Any, Any] | None:
         return array if array.dtype.kind in "biufc" else None
     if value.is_meta or value.is_nested or value.is_quantized:
         return None
-    tensor = _plain(value.detach())
+    tensor = _plain(value)
     if tensor.layout is not torch.strided:
-        tensor = tensor.to_dense()
+        tensor = tensor.detach().to_dense()
     if tensor.is_floating_point() and tensor.dtype not in (torch.float16, *_WIDE):
-        tensor = tensor.float()
+        tensor = tensor.detach().float()
     if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
         return tensor.numpy(force=True)
     return array_on(tensor)

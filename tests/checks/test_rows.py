@@ -55,3 +55,8 @@ def test_a_row_is_never_tied_to_another_sample(rows, name, random):
     true_order = random.sample(range(len(samples)), len(samples))
     order = order_of(samples, COLLATES[name]([samples[place] for place in true_order]))
     assert all(place in (None, true_place) for place, true_place in zip(order, true_order, strict=True))
+
+
+def test_labels_that_the_batch_holds_in_two_orders_prove_nothing():
+    samples, labels = [(torch.rand(3), label) for label in (5, 6, 7)], torch.tensor([5, 6, 7])
+    assert order_of(samples, {"negative": labels.roll(1), "y": labels}) == [None] * 3
