@@ -38,7 +38,7 @@ _ADVICE = (
 )
 _IN_THE_COLLATE = "look in the collate for a 0/0 or a log(0)"
 _ALONE = "it is alone in its batch: if the collate uses a batch's deviation or range, pass drop_last=True"
-_CONTAINERS_PER_SAMPLE = 64
+_ITEMS_PER_SAMPLE = 256
 _CLOSE_LOOK = 64  # times the usual bound, for the samples of a batch that is known to hold NaN
 _WHOLE = frozenset({int, bool, str, bytes, type(None)})
 _REAL = frozenset({int, float})
@@ -112,13 +112,12 @@ def non_finite_fields(batch: Any, size: int, skipped: Collection[Any]) -> list[t
 def is_surely_finite(batch: Any, size: int) -> bool:
     """The quick test of what a custom collate has made. False means that it takes `non_finite_fields` to tell.
 
-    It is a tuned loop, five times as fast as that function on a batch of token tensors. The last field is read first,
+    It is a tuned loop, which keeps no paths. The last field is read first,
     as it is the likeliest to be in a cache.
     """
     waiting = [batch]
-    widest, containers_left = max(size, WIDEST), _CONTAINERS_PER_SAMPLE * size
-    while waiting:
-        value = waiting.pop()
+    widest, most_items = max(size, WIDEST), _ITEMS_PER_SAMPLE * size
+    for value in waiting:  # It grows.
         cls = type(value)
         if cls is Tensor:
             dtype = value.dtype
@@ -128,13 +127,12 @@ def is_surely_finite(batch: Any, size: int) -> bool:
             elif dtype is not int64 and _is_non_finite(value):
                 return False
         elif cls is dict or cls is tuple or cls is list:
-            if len(value) > widest or containers_left <= 0:
+            if len(value) > widest or len(waiting) > most_items:
                 continue
-            containers_left -= 1
             items = value.values() if cls is dict else value
             types = set(map(type, items)) if len(items) > 8 else {cls}
             if not types <= _REAL and not types <= _WHOLE:
-                waiting += items
+                waiting += reversed(items)
             elif float in types and not all(map(math.isfinite, items)):
                 return False
         elif cls is float:

@@ -188,13 +188,15 @@ def bounded_walk(value: Any, samples: int = 1) -> Iterator[tuple[FieldPath, Any,
     """
     waiting: collections.deque[tuple[FieldPath, Any]] = collections.deque([((), value)])
     widest = max(WIDEST, samples)
-    for _ in range(_MOST_PER_SAMPLE * samples):
-        if not waiting:
-            return
+    steps_left = _MOST_PER_SAMPLE * samples
+    while waiting:
         path, item = waiting.popleft()
+        if steps_left <= 0 and type(item) not in _COMMON_LEAVES:
+            continue
         inside = _bounded_children(item, widest)
         yield path, item, inside
         if inside and len(path) < MAX_DEPTH:
+            steps_left -= len(inside)
             waiting.extend(((*path, key), child) for key, child in inside.items())
 
 
