@@ -112,6 +112,8 @@ def difference(path: FieldPath, got: FieldType, usual: FieldType, others: str = 
         verb, plural, ours, theirs = "has shape", "have", shape_text(got.shape or ()), shape_text(usual.shape or ())
     elif got.kind == usual.kind and got.shape != usual.shape:
         fault.aspect = "shape"
+        if got.kind == "numbers":
+            fault.wanted_shape = usual.shape
     elif got.kind == usual.kind and got.dtype and usual.dtype:
         fault.aspect, fault.wanted_dtype = "dtype", usual.dtype
         verb, plural, ours, theirs = "has dtype", "have", got.dtype, usual.dtype

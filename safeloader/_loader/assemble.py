@@ -74,10 +74,13 @@ def _collated(context: FetchContext, batch: LoadedBatch) -> BatchResult | None:
         return None
     samples, size = batch.samples, len(batch.samples)
     batch.samples = as_given(samples)
+    layouts = context.first_layouts(samples)
     try:
         made = context.collate(samples)
     except Exception as error:
         return CarefulBatch(context, batch, Outcome(error=error)).run()
+    for layout in layouts:
+        context.census.add(tuple(layout.items()))
     result = None
     with may_fail():  # It may be unfit to send, or refuse to be read.
         if _has_no_new_nan(context, made, size):
@@ -86,7 +89,6 @@ def _collated(context: FetchContext, batch: LoadedBatch) -> BatchResult | None:
         return CarefulBatch(context, batch, Outcome(made)).run()
     if context.is_guarded:
         context.take_notes(result, batch.samples, made)
-    context.count_collated(batch.samples)
     context.diagnoser.saw_good(batch.keys)
     return result
 

@@ -88,12 +88,16 @@ class FetchContext:
             return self.link.batch_size
         return 0
 
-    def count_collated(self, samples: list[Any]) -> None:
-        """Add the first few samples that a custom collate has taken to the census, to show later what is usual."""
-        if self._uncounted > 0:
-            for sample in samples[: self._uncounted]:
-                self.census.add(tuple(bounded_layout_of(sample).items()))
-            self._uncounted -= len(samples)
+    def first_layouts(self, samples: list[Any]) -> list[Layout]:
+        """Return the layouts of an epoch's first few samples, before a custom collate can change them.
+
+        If it takes them, they go into the census, to show later what is usual.
+        """
+        if self._uncounted <= 0:
+            return []
+        first = samples[: self._uncounted]
+        self._uncounted -= len(first)
+        return list(map(bounded_layout_of, first))
 
     def serialize(self, batch: Any) -> Any:
         return batch if self.sender is None else self.sender.serialize(batch)

@@ -9,21 +9,22 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from .._checks.aliasing import address
 from .._checks.collating import CollateBisector, attribute, layouts_of, odd_beside
 from .._checks.mismatch import AskOthers
-from .._core.census import Census
+from .._core.census import ANY, Census
 from .._core.copies import copy_of, differ
 from .._core.exceptions import machine_advice
 from .._core.faults import Fault
-from .._core.fields import bounded_walk
+from .._core.fields import FieldPath, Layout, bounded_walk, field_name
 from .._core.foreign import may_fail
 from .._core.frames import line_of
 from .._core.randomness import random_state_kept
-from .._core.text import function_name
+from .._core.text import error_text, function_name
 from .._diagnose import child
 from .._workers import compat
 from .._workers.batch import LoadedBatch, as_given
@@ -158,23 +159,64 @@ class FailedCollate:
         return [dataclasses.replace(fault, entry=entry) for entry in self._samples]
 
     def _by_layouts_alone(self) -> list[Fault]:
-        """Name the one sample whose form is unlike that of the earlier samples, or of the rest of a shuffled batch."""
+        """Name a sample only if it is unlike the usual ones in just the way that the error speaks of."""
         layouts = layouts_of(self._samples, is_stacked=False)
-        if self._context.census.fields:
-            odd = odd_beside(self._context.census, layouts, share=0.99)
-        elif self._context.link.shuffles:
-            odd = odd_beside(Census.of(layouts.values()), layouts, share=0.74)
-        else:
-            odd = []
-        if len(odd) == 1:
-            (fault,) = odd
-            attribute(fault, self._name, self._error)
-            fault.deliverable, fault.error = False, self._error
-            return odd
+        odd = self._odd_samples(layouts)
+        spoken_of = [fault for fault in odd if _is_spoken_of(fault, self._error)]
+        if spoken_of:
+            first = spoken_of[0]
+            attribute(first, self._name, self._error)
+            first.deliverable, first.error = False, self._error
+            return [first]
         fault = self.of_the_batch()
-        if fault.finding.check == "collate" and not machine_advice(self._error):
-            fault.amend(help=(_SCAN,))
+        if fault.finding.check != "collate" or machine_advice(self._error):
+            return [fault]
+        fault.amend(help=(_SCAN,))
+        path = odd[0].path if odd else _field_with_two_forms(layouts)
+        if path is not None:
+            fault.path = path
+            rivals = {entry: layout[path] for entry, layout in layouts.items() if path in layout}
+            fault.rivals = rivals if len(set(rivals.values())) > 1 else None
         return [fault]
+
+    def _odd_samples(self, layouts: dict[int, Layout]) -> list[Fault]:
+        """What is usual shows in the epoch's first samples, or else in most of a shuffled batch."""
+        if self._context.census.fields:
+            return odd_beside(self._context.census, layouts, share=0.99)
+        if self._context.link.shuffles:
+            return odd_beside(Census.of(layouts.values()), layouts, share=0.74)
+        return []
+
+
+def _is_spoken_of(fault: Fault, error: Exception) -> bool:
+    """Return True if the error's text has the sizes, the key or the type in which a sample is odd.
+
+    A collate is there to handle samples that differ, so an odd one is not for that the reason why it raised.
+    """
+    words = set(re.findall(r"\w+", error_text(error)))
+    got = fault.got
+    if got is None:
+        return False
+    if fault.aspect == "shape" and fault.wanted_shape is not None:
+        sizes = _sizes_that_differ(got.shape or (), fault.wanted_shape)
+        return bool(sizes) and sizes <= words
+    if got.keys is not None:
+        return isinstance(error, KeyError) and fault.finding.field == field_name((*fault.path, *error.args[:1]))
+    return got.kind in words or f"{got.kind}Type" in words
+
+
+def _sizes_that_differ(shape: tuple[int, ...], usual: tuple[int | str, ...]) -> set[str]:
+    if len(shape) != len(usual):
+        return {str(size) for size in shape}
+    pairs = [(size, usual_size) for size, usual_size in zip(shape, usual) if usual_size not in (size, ANY)]
+    return {str(size) for pair in pairs for size in pair}
+
+
+def _field_with_two_forms(layouts: dict[int, Layout]) -> FieldPath | None:
+    for path in next(iter(layouts.values())):
+        if len({layout.get(path) for layout in layouts.values()}) == 2:
+            return path
+    return None
 
 
 def _share_a_part(sample: Any, other: Any) -> bool:

@@ -98,10 +98,11 @@ class CarefulBatch:
         untried = self._faults or not context.inspector.can_screen
         stacked = context.stacker.stack(samples) if result.stacked and untried else None
         outcome, self._outcome = self._outcome, None
-        given = samples
+        given, layouts = samples, []
         if outcome is None and not context.default and batch.whole is None:
             given, batch.samples = as_given(samples), as_given(batch.samples)
             kept = {entry: batch.samples[entry] for entry in kept}
+            layouts = context.first_layouts(samples)
         if outcome is not None and outcome.error is not None:
             return self._blame(kept, outcome.error)
         try:
@@ -114,8 +115,8 @@ class CarefulBatch:
         except Exception as error:
             return self._blame(kept, error)
         result.keys, result.size = keys, max(len(samples), 1)
-        if not context.default and batch.whole is None:
-            context.count_collated(given)
+        for layout in layouts:
+            context.census.add(tuple(layout.items()))
         if not context.default and context.is_guarded and given:
             context.take_notes(result, given, made)
         if stacked is not None and kept:

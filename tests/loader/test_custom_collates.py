@@ -141,6 +141,18 @@ def test_the_rest_of_a_batch_is_not_changed_twice():
     assert batches[1][:, 0].tolist() == [2, 3, 3.5]
 
 
+def test_a_collate_that_lengthens_its_samples_does_not_make_the_good_ones_look_odd():
+    def with_an_end_token(samples):
+        for sample in samples:
+            sample["ids"].append(0)
+        return torch.tensor([sample["ids"] for sample in samples])
+
+    dataset = Made(16, lambda index: {"ids": [index] * (9 if index == 13 else 5)})
+    with warned() as findings:
+        list(SafeDataLoader(dataset, 8, collate_fn=with_an_end_token, on_error="drop"))
+    assert [finding.index for finding in findings] == [13]
+
+
 def test_changed_samples_of_a_stream_are_left_out_and_not_blamed():
     with warned() as findings:
         batches = list(SafeDataLoader(Stream(Numbers(8, odd=[5])), 4, collate_fn=halving, on_error="drop"))

@@ -59,6 +59,27 @@ def test_a_custom_collates_error_names_the_one_sample_that_is_unlike_the_earlier
     assert "scan(loader)" in str(error)
 
 
+def test_an_odd_shape_that_the_error_does_not_speak_of_is_listed_and_not_blamed():
+    def collate(samples):
+        return pad_sequence([x for x, _ in samples]), [int(label) for _, label in samples]
+
+    dataset = Made(24, lambda i: (torch.zeros(5 if i == 21 else 4), "x" if i == 23 else "1"))
+    error = error_of(dataset, collate_fn=collate)
+    assert error.index is None
+    assert "float32[5] in sample 21" in error.finding.details
+
+
+def test_a_custom_collates_first_batch_gives_both_groups():
+    error = error_of(Numbers(odd=[0, 1, 2]), collate_fn=torch.stack)
+    assert error.finding.details[:2] == ("float32[5] in samples 0, 1, 2", "float32[3] in sample 3")
+
+
+@pytest.mark.parametrize("odd", [{"x": None}, {}, {"x": [1, 2, 3, 4, 5, 6]}])
+def test_a_none_a_missing_key_and_a_long_list_are_named(odd):
+    dataset = Made(24, lambda i: {"id": i} | (odd if i in (21, 22) else {"x": [1, 2, 3, 4, 5]}))
+    assert error_of(dataset, collate_fn=lambda rows: torch.tensor([row["x"] for row in rows])).index == 21
+
+
 def files_named(collate, dataset, **options):
     with warned() as findings:
         list(DataLoader(dataset, 4, collate_fn=collate, **options))
