@@ -85,7 +85,8 @@ def guard(
 
 def _install(module: nn.Module, batch_size: int | None, options: Options) -> Guard:
     # These use private names of torch, which a torch that only loads data need not have.
-    from . import compat, compiled, placing
+    from . import compat, placing
+    from .axis import compiled
     from .reporter import Reporter, guards
     from .step.explain import install, uninstall
 

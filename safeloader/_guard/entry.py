@@ -14,14 +14,15 @@ from torch import nn
 
 from .._core.errors import BatchAxisError
 from .._core.history import tensors_in
-from . import compat, compiled, mode
-from .call import Call
+from . import compat
+from .axis import compiled, mode
+from .axis.call import Call
+from .axis.rules import CONVOLUTIONS, is_stock
+from .axis.schedule import Schedule
 from .compat import is_being_compiled
 from .hooks import ENTRY_KEY, Hooks, leaving_error
 from .pipeline.watch import PipelineWatch
 from .reporter import Reporter, add_notes
-from .rules import CONVOLUTIONS, is_stock
-from .schedule import Schedule
 from .step import failure, record
 from .step.device import Precheck
 from .step.limits import LIMITED

@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import nn
 
-from . import compat, compiled
+from . import compat
+from .axis import compiled
+from .axis.rules import CONVOLUTIONS, SEQUENCE_LAYERS
 from .entry import Entry, forget_an_interrupted_call
 from .hooks import hooks_on
 from .reporter import Reporter
-from .rules import CONVOLUTIONS, SEQUENCE_LAYERS
 from .step import record
 from .step.limits import LIMITED
 from .weights import children_of, has_weights, modules_of

@@ -14,10 +14,10 @@ from .._core.findings import Finding, amend
 from .._core.journal import Journal
 from .._core.options import Options
 from . import compat
-from .blindness import Blindness, enforces_the_axis, record_quietly
-from .growth import Growth
-from .labels import Origin
-from .rules import CONVOLUTIONS, SEQUENCE_LAYERS, Verdict, has_convolutions
+from .axis.blindness import Blindness, enforces_the_axis, record_quietly
+from .axis.labels import Origin
+from .axis.rules import CONVOLUTIONS, SEQUENCE_LAYERS, Verdict, has_convolutions
+from .step.growth import Growth
 from .weights import has_weights
 from .where import current_function, current_line
 

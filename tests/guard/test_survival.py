@@ -253,7 +253,7 @@ def test_neither_batch_nor_model_is_kept_alive():
 
 
 def test_a_fault_in_the_tracker_does_not_reach_the_user(model, monkeypatch):
-    monkeypatch.setattr("safeloader._guard.flow.rule_for", lambda function: 1 / 0)
+    monkeypatch.setattr("safeloader._guard.axis.flow.rule_for", lambda function: 1 / 0)
     monkeypatch.delenv("SAFELOADER_DEBUG")
     with warned() as findings:
         assert torch.equal(model(GOOD), copy.deepcopy(model)(GOOD))

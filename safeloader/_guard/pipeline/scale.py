@@ -15,7 +15,7 @@ from ..._core.findings import Finding
 from ..._core.history import Batch
 from ..._core.sketch import sketch_of
 from .. import compat
-from ..copies import as_table, is_rescaled
+from ..axis.copies import as_table, is_rescaled
 
 KEPT_BATCHES = 8
 _VALUES_PER_BATCH, _LEAST_VALUES = 4096, 64

@@ -14,7 +14,7 @@ from ..._core.findings import Finding, amend
 from ..._core.history import Batch, sketch_among, tensors_in
 from ..._core.sketch import Sketch, sketch_of
 from ..._core.text import count, error_text
-from .. import compiled
+from ..axis import compiled
 from ..reporter import Reporter
 from ..where import line_among
 from . import device, listed, rerun

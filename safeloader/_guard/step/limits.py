@@ -15,7 +15,7 @@ from ..._core import history
 from ..._core.history import tensors_in
 from ..._core.sketch import INDICES
 from .. import compat
-from ..rules import is_stock
+from ..axis.rules import is_stock
 from ..where import is_plumbing
 
 LIMITED = (nn.Embedding, nn.EmbeddingBag, nn.CrossEntropyLoss, nn.NLLLoss, nn.BCELoss)

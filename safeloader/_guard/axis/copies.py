@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._core.history import Field
-from .._core.sketch import INDICES, Sketch, sketch_of
-from . import compat
+from ..._core.history import Field
+from ..._core.sketch import INDICES, Sketch, sketch_of
+from .. import compat
 
 Table = np.ndarray[Any, Any]
 AxisMap = dict[int, int]  # from the axes of a field to those of its copy, without the axes of size 1

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._core.frames import users_line
+from ..._core.frames import users_line
 
 Shape = Sequence[int]
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from . import compat
+from .. import compat
 
 _IS_OLD = torch.__version__ < "2.9"
 _mode_classes: set[type] = set()

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._core.boundary import Boundary
-from .._core.history import tensors_in
-from . import compat, flow, rules
+from ..._core.boundary import Boundary
+from ..._core.history import tensors_in
+from .. import compat
+from ..weights import weights_of
+from ..where import current_callers, in_loss_function, site
+from . import flow, rules
 from .evidence import Evidence
 from .label_table import LabelTable
 from .labels import FIXED, INPUT, LEARNED, LOST, MIXED, Kind, Label, Origin, is_astray, merged, moved, spared
 from .mode import operands
 from .rules import Scene, Verdict
-from .weights import weights_of
-from .where import current_callers, in_loss_function, site
 
 _TRACKING = "part of the guard's tracking of the batch axis"
 _UNSEEN = "code that it cannot see into, such as NumPy or a compiled function"

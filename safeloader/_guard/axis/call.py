@@ -10,18 +10,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._core.errors import BatchAxisError
-from .._core.findings import Finding
-from .._core.history import tensors_in
-from . import compat, compiled
-from .compat import is_being_compiled
+from ..._core.errors import BatchAxisError
+from ..._core.findings import Finding
+from ..._core.history import tensors_in
+from .. import compat
+from ..compat import is_being_compiled
+from ..hooks import LAYER_KEY, Hooks, hooks_on, leaving_error
+from ..reporter import Reporter, add_notes
+from ..weights import children_of, modules_of
+from . import compiled
 from .evidence import Evidence
-from .hooks import LAYER_KEY, Hooks, hooks_on, leaving_error
 from .mode import Watcher
-from .reporter import Reporter, add_notes
 from .rules import FUSED_ATTENTION, Verdict, is_stock
 from .tracker import Tracker
-from .weights import children_of, modules_of
 
 
 class _Layer(NamedTuple):

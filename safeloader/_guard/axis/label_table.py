@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import compat
+from .. import compat
 from .labels import LEARNED, LOST, MIXED, Kind, Label, axis_of, inner
 
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from .._core import history
-from . import compat, rules
+from ..._core import history
+from .. import compat
+from ..reporter import Reporter
+from . import rules
 from .copies import CopyTest
 from .evidence import is_shape_of_a_running_batch
-from .reporter import Reporter
 
 entries: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import is_grad_enabled, nn
 
-from .._core import history
-from . import compat
+from ..._core import history
+from .. import compat
+from ..reporter import Reporter
 from .evidence import Evidence, gather
-from .reporter import Reporter
 
 # Each kind of call has 16 credits. A tracked call takes 8, and one with no batch to follow takes 1.
 _CREDITS, _TRACKED = 16, 8

@@ -13,9 +13,10 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from . import compat, old_compiler
-from .hooks import Hooks
-from .where import frames, is_running
+from .. import compat
+from ..hooks import Hooks
+from ..where import frames, is_running
+from . import old_compiler
 
 _PLAIN = (torch.Tensor, nn.Parameter)
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from .._core import history
-from .._core.history import Batch, Field
-from . import compat
+from ..._core import history
+from ..._core.history import Batch, Field
+from .. import compat
 from .copies import CopyTest, axes_of_size, has_the_sizes_of
 from .labels import MIXED, Kind, Label, at_steps, on_axes
 

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._core import history
-from .._core.boundary import not_checked
-from .._core.findings import Finding
-from .._core.journal import Journal
-from .._core.options import Options
-from . import compat
+from ..._core import history
+from ..._core.boundary import not_checked
+from ..._core.findings import Finding
+from ..._core.journal import Journal
+from ..._core.options import Options
+from .. import compat
+from ..weights import weights_of
 from .evidence import Evidence
 from .rules import AXIS_CHECKS, has_convolutions, typed
-from .weights import weights_of
 
 _STEPS, _CALLS, _MOST_CALLS = 4, 8, 256
 

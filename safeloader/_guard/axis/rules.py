@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._core.fields import dtype_name
-from .._core.findings import Level
-from .._core.text import count
+from ..._core.fields import dtype_name
+from ..._core.findings import Level
+from ..._core.text import count
+from ..weights import modules_of
+from ..where import in_loss_function, site
 from .evidence import is_shape_of_a_running_batch
 from .flow import Op, broadcast_labels, factors
 from .labels import Kind, Label, Origin, axis_of, inner, varies
-from .weights import modules_of
-from .where import in_loss_function, site
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 SEQUENCE_LAYERS = (nn.RNNBase, nn.MultiheadAttention, nn.TransformerEncoderLayer)
