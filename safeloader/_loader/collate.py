@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import threading
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,18 +13,12 @@ from .._core.boundary import Boundary, not_checked
 from .._core.findings import Finding
 from .._core.journal import Journal
 from .._core.options import Options
-from .._workers.batch import LoadedBatch
-from .._workers.status import WorkerStatus
 from . import compat
-from .assemble import assemble
-from .context import FetchContext
+from .direct import DirectCollate
 from .fetch import running
-from .link import Link, or_torchs
-from .recorder import EpochRecorder
-from .replacements import Replacements
 from .start import start_epoch
 from .state import LoaderState
-from .trainers import SourceDataset, Start, rebuild_key, sampler_id, shuffles, split_collate
+from .trainers import SourceDataset, rebuild_key, sampler_id, shuffles, split_collate
 
 _MOST_LOADERS = 64
 _BYPASSED = (
@@ -54,7 +47,7 @@ class CheckedCollate:
     owner: LoaderState | None
     findings: list[Finding]
     _states: dict[Hashable, LoaderState]
-    _direct: _Direct | None
+    _direct: DirectCollate | None
     _has_said_bypassed: bool
     _source_dataset: SourceDataset
 
@@ -86,7 +79,7 @@ class CheckedCollate:
         """Only code that bypasses our fetcher gets here."""
         batched, in_charge = isinstance(samples, (list, tuple)), running.options
         if self._direct is None or self._direct.pid != os.getpid():
-            self._direct = _Direct(self.collate, self.options, self.state_for(None), batched)
+            self._direct = DirectCollate(self.collate, self.options, self.state_for(None), batched)
         if in_charge == self.options:
             return self._direct.link(samples)
         batch = self._direct.run(samples)
@@ -126,25 +119,3 @@ def _adopt(iterator: Any, loader: DataLoader[Any]) -> None:
             start_epoch(iterator, loader, checked.collate, prepare, options, state)
         for finding in boundary.take():
             state.journal.warn_once(finding, checked.options)
-
-
-class _Direct:
-    """The checks with nothing to go by but the samples: they are named by their place in the batch."""
-
-    def __init__(self, collate: Any, options: Options, state: LoaderState, batched: bool) -> None:
-        self.pid, self._lock = os.getpid(), threading.RLock()
-        self.link = Link(or_torchs(collate, batched), options, batched)
-        self._context = FetchContext(self.link, None, WorkerStatus.unwatched(), Replacements(None, None, None, batched))
-        self._context.worker = getattr(get_worker_info(), "id", None)
-        self._state = state
-        self._recorder: EpochRecorder | None = None
-
-    def run(self, samples: Any) -> Any:
-        with self._lock:
-            if self._recorder is None:
-                self._recorder = EpochRecorder(self._state, self.link.options, None, Start())
-            batch = LoadedBatch(list(samples) if self.link.batched else [samples])
-            result = assemble(self._context, batch)
-            collated = self._recorder.open(result)
-            self._recorder.remember(result, self.link.batched, shuffled=False)
-            return collated
