@@ -1,7 +1,7 @@
 """Is a fault the sample's own, or does a random transform cause it?
 
-Two loads settle that only where nothing is random. Elsewhere the sample is loaded with its random transforms switched
-off. If that cannot be done, it has to fail in many loads in a row.
+Where a load draws random numbers, the sample is loaded with its random transforms switched off. If that cannot be done,
+it has to fail in many loads in a row. Where no draw is seen there may still be one, so it has to fail in a few.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from . import chains, child, fields, files, origin, proof
 from .recurrence import can_be_checked, shows
 from .trace import Trace, trace_of
 
+_MORE_LOADS_IF_NO_DRAW = 2
 _LOADS = 32
 _LOADS_IF_OTHERS_FAIL = 400
 _FEWEST_LOADS = 12  # where they are slow
@@ -40,12 +41,14 @@ class Trial:
         self._key = traces[0].key
         self._showing = [trace for trace in traces if shows(fault, trace)]
 
-    def judge(self, find_step: bool) -> Judgement:
+    def judge(self, find_step: bool, comes_and_goes: bool) -> Judgement:
         first = next(iter(self._showing), None)
         always = len(self._showing) == len(self._traces)
         is_random = any(trace.is_random for trace in self._traces)
-        if not is_random or self._fault.finding.blame is not None or (always and self._one_file_fails()):
+        if self._fault.finding.blame is not None or (always and self._one_file_fails()):
             return Judgement("sample" if always else "nothing", first)
+        if not is_random:
+            return Judgement(self._with_no_draw_seen(comes_and_goes) if always else "nothing", first)
         if not can_be_checked(self._fault):
             return Judgement("unconfirmed", first)
         steps = self._random_steps()
@@ -57,6 +60,16 @@ class Trial:
         if self._is_odd_in_its_own_file(first):
             return Judgement("sample", first)
         return Judgement(self._in_many_loads() if always else "nothing", first)
+
+    def _with_no_draw_seen(self, comes_and_goes: bool) -> Blame:
+        """A generator may be out of sight. It is likely to be, once another sample with this fault has loaded."""
+        if not can_be_checked(self._fault):
+            return "sample"
+        if comes_and_goes:
+            return self._in_many_loads()
+        if all(self._shows_again() for _ in _rounds(_MORE_LOADS_IF_NO_DRAW, _SECONDS_FOR_A_NAME)):
+            return "sample"
+        return "nothing"
 
     def _one_file_fails(self) -> bool:
         """True if each load fails in reading one and the same file."""

@@ -139,6 +139,7 @@ class Diagnoser:
         self._fruitful: set[Any] = set()  # the causes for which a replay has found files
         self._harmless: set[Any] = set()  # the causes that a replay has reproduced with no write or connection
         self._random_steps: dict[Any, str] = {}  # the transform that is behind a cause
+        self._passing: set[Any] = set()  # the causes for which a sample has loaded on a retry
         self._hangs = False
         self._needs_a_whole_process = False
         self._began, self._spent = time.monotonic(), 0.0
@@ -300,6 +301,8 @@ class Diagnoser:
         """Take a replay's finding, and remember what it shows about other faults of the same cause."""
         if result.random_step is not None:
             self._random_steps[suspect.cause] = result.random_step
+        if result.comes_and_goes:
+            self._passing.add(suspect.cause)
         if result.has_files:
             self._harmless.add(suspect.cause)
             if self._by_the_first_load(suspect).file not in (None, result.finding.file):
@@ -311,6 +314,6 @@ class Diagnoser:
             self._from_the_first_load(suspect)
 
     def _job(self, suspects: Sequence[Suspect], known: list[Any], send: child.Send) -> None:
-        replayer = replay.Replayer(self._dataset, known, self._random_steps)
+        replayer = replay.Replayer(self._dataset, known, self._random_steps, self._passing)
         for suspect in suspects:
             send(replayer.replay(suspect.fault, suspect.key, suspect.rewind, suspect.blame_only))

@@ -34,6 +34,7 @@ class Replayed(NamedTuple):
     finding: Finding
     has_files: bool  # the fault was reproduced, and its file was looked for
     random_step: str | None = None  # the name of the random transform that causes the fault
+    comes_and_goes: bool = False  # a load of the sample was free of the fault
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +52,8 @@ def cause_of(fault: Fault) -> tuple[Any, ...]:
 class Replayer:
     """Replays some faults of one dataset. The `known` keys are likely to load."""
 
-    def __init__(self, dataset: Any, known: Sequence[Any], random_steps: dict[Any, str]) -> None:
+    def __init__(self, dataset: Any, known: Sequence[Any], random_steps: dict[Any, str], passing: set[Any]) -> None:
+        self._passing = set(passing)  # the causes for which a sample has loaded on a retry
         self._dataset, self._known = dataset, known
         self._random_steps: dict[Any, str] = dict(random_steps)  # by cause
         self._goods: dict[Any, list[Trace]] = {}  # by cause and part of the dataset
@@ -66,7 +68,11 @@ class Replayer:
             return Replayed(fault.finding, has_files=False)
         get_goods = functools.partial(self._goods_for, fault, key)
         trial = Trial(fault, self._dataset, traces, get_goods)
-        judgement = trial.judge(find_step=cause_of(fault) not in self._random_steps)
+        judgement = trial.judge(
+            find_step=cause_of(fault) not in self._random_steps, comes_and_goes=cause_of(fault) in self._passing
+        )
+        if judgement.blame == "nothing":
+            self._passing.add(cause_of(fault))
         fault.amend(blame=fault.finding.blame or judgement.blame)
         has_files = judgement.trace is not None and not blame_only
         if judgement.trace is not None and not blame_only:
@@ -76,7 +82,7 @@ class Replayer:
             fault.amend(origin=fault.finding.origin or _NOT_REPRODUCED)
         elif judgement.blame == "nothing":
             fault.add_detail("it does not happen at every load, so something in it is random")
-        return Replayed(fault.finding, has_files, step)
+        return Replayed(fault.finding, has_files, step, judgement.blame == "nothing")
 
     def _goods_for(self, fault: Fault, key: Any) -> list[Trace]:
         kind = cause_of(fault), id(innermost(self._dataset, key)[0])

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from .._core.datasets import holdings
 from .._core.foreign import may_fail
 from .._core.frames import is_ours, is_standard, is_users
 from . import chains, child, sources
@@ -129,6 +130,10 @@ class Tracer:
                 _active.tracer = None
         self._note_draws()
         return self.trace
+
+    def watch_generators_of(self, dataset: Any) -> None:
+        """Watch every generator that the dataset holds, however deep."""
+        self._draws.watch(value for _, _, value in holdings(dataset))
 
     def _note_draws(self) -> None:
         """Put any draws since the last call down to the innermost transform that is running."""
@@ -297,7 +302,9 @@ class Tracer:
 
 
 def trace_of(dataset: Any, key: Any, violates: Callable[[Any], bool] | None = None) -> Trace:
-    trace = Tracer(violates).run(functools.partial(child.load_again, dataset, key))
+    tracer = Tracer(violates)
+    tracer.watch_generators_of(dataset)
+    trace = tracer.run(functools.partial(child.load_again, dataset, key))
     trace.key = key
     return trace
 

@@ -2,6 +2,7 @@
 
 import random
 import subprocess
+import types
 
 import numpy as np
 import pytest
@@ -83,6 +84,50 @@ def test_a_random_transform_is_named_and_no_sample_is_blamed(fault, draw):
 def test_randomness_inside_getitem_blames_no_sample():
     report = scanned(Made(SIZE, lambda i: (clean(i) * (random.random() > 0.9), i)), validate=is_not_blank)
     assert {finding.blame for finding in report.findings} == {"nothing"}
+
+
+class Crops(Made):
+    """Every sample is good, and its crop fails where `draw(dataset)` gives less than 0.7."""
+
+    def __init__(self, draw):
+        super().__init__(SIZE, clean)
+        self.draw = draw
+        self.generators = {"crop": np.random.default_rng(0)}
+        self.config = types.SimpleNamespace(generator=np.random.default_rng(0))
+        self.method = np.random.default_rng(0).random
+
+    def __getitem__(self, index):
+        if self.draw(self) < 0.7:
+            raise ValueError("empty crop")
+        return self.make(index)
+
+
+DEEP_DRAWS = {
+    "in a dict": lambda dataset: dataset.generators["crop"].random(),
+    "in a config": lambda dataset: dataset.config.generator.random(),
+    "behind a method": lambda dataset: dataset.method(),
+}
+
+
+@pytest.mark.parametrize("draw", DEEP_DRAWS)
+def test_a_generator_deep_inside_the_dataset_blames_no_sample(draw):
+    report = scanned(Crops(DEEP_DRAWS[draw]))
+    assert len(report.findings) > SIZE / 2
+    assert {finding.blame for finding in report.findings} == {"nothing"}
+
+
+def test_randomness_that_is_not_seen_blames_no_sample():
+    # Each sample fails so many times in a row, and then loads. No generator shows that.
+    failures = {3: 4, 9: 20, 30: 20}
+
+    def make(index):
+        if failures.get(index):
+            failures[index] -= 1
+            raise ValueError("empty crop")
+        return 1 / (index - BAD)
+
+    blames = {finding.index: finding.blame for finding in scanned(Made(SIZE, make)).findings}
+    assert blames == {3: "nothing", 9: "nothing", BAD: "sample", 30: "nothing"}
 
 
 @pytest.mark.parametrize("fault", FAULTS)
