@@ -6,7 +6,7 @@ import array
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,8 @@ _COMMON_LEAVES = frozenset({torch.Tensor, np.ndarray, int, float, str})
 _EAGER_PACKAGES = ("builtins", "collections", "transformers", "tensordict", "torch_geometric")
 
 FieldPath = tuple[Any, ...]
+Children = dict[Any, Any] | None  # None for a leaf
+ChildrenOf = Callable[[FieldPath, Any], Children]
 
 
 class TooDeep(Exception):
@@ -153,27 +155,15 @@ def is_numbers(value: Any) -> bool:
     return isinstance(value[0], NUMBERS) and all(issubclass(cls, NUMBERS) for cls in set(map(type, value)))
 
 
-def children(value: Any) -> dict[Any, Any] | None:
-    """What a container holds; None for a leaf."""
+def children(value: Any) -> Children:
+    """Return what a container holds, by key, or None for a leaf. A list of numbers is one leaf."""
     if type(value) in _COMMON_LEAVES:
         return None
-    if family(value) == "sequence":
-        return None if is_numbers(value) else dict(enumerate(value))
-    return named_fields(value)
-
-
-def walk(value: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any, dict[Any, Any] | None]]:
-    """Every container and leaf, outermost first, with its children."""
-    if len(path) > MAX_DEPTH:
-        raise TooDeep
-    inside = children(value)
-    yield path, value, inside
-    for key, child in inside.items() if inside else ():
-        yield from walk(child, (*path, key))
-
-
-def leaves(sample: Any) -> Iterator[tuple[FieldPath, Any]]:
-    return ((path, value) for path, value, inside in walk(sample) if inside is None)
+    if family(value) != "sequence":
+        return named_fields(value)
+    if is_numbers(value):
+        return None
+    return dict(enumerate(value))
 
 
 def is_wide(value: Any, widest: int = WIDEST) -> bool:
@@ -181,37 +171,73 @@ def is_wide(value: Any, widest: int = WIDEST) -> bool:
     return family(value) in ("mapping", "sequence") and len(value) > widest
 
 
-def bounded_walk(value: Any, samples: int = 1) -> Iterator[tuple[FieldPath, Any, dict[Any, Any] | None]]:
-    """Walk a sample, or a batch of so many `samples`, in a time that does not grow with what it only refers to.
+def is_referred_to(value: Any, widest: int = WIDEST) -> bool:
+    """Return True for a wide container that is no array: a vocabulary is one, and a long list of tokens is not."""
+    if not is_wide(value, widest):
+        return False
+    is_an_array = isinstance(value, (list, tuple)) and isinstance(value[0], NUMBERS)
+    return not is_an_array
 
-    A wide container counts as empty, and the walk ends after a fixed number of steps. Shallow fields come first.
+
+def _all_children(path: FieldPath, value: Any) -> Children:
+    return children(value)
+
+
+def walk(
+    value: Any, *, bounded: bool = False, samples: int = 1, children_of: ChildrenOf = _all_children
+) -> Iterator[tuple[FieldPath, Any, Children]]:
+    """Yield the path, the value and the children of every container and leaf, each container before what it holds.
+
+    The whole walk goes depth first, and raises `TooDeep` for a value that contains itself.
+
+    A `bounded` walk takes a time that does not grow with what a sample only refers to. A wide container counts as
+    empty, and the walk ends after a fixed number of items for each of the `samples` that the value holds. So that
+    those are the ones that matter, shallow fields come first.
+
+    `children_of` is given the path and value of all but the common leaves, and may prune the walk.
     """
     waiting: collections.deque[tuple[FieldPath, Any]] = collections.deque([((), value)])
     widest = max(WIDEST, samples)
-    steps_left = _MOST_PER_SAMPLE * samples
+    items_left = _MOST_PER_SAMPLE * samples
     while waiting:
         path, item = waiting.popleft()
-        if steps_left <= 0 and type(item) not in _COMMON_LEAVES:
+        if len(path) > MAX_DEPTH:
+            raise TooDeep
+        if type(item) in _COMMON_LEAVES:
+            yield path, item, None
             continue
-        inside = _bounded_children(item, widest)
+        if bounded and items_left <= 0:
+            continue
+        if bounded and is_wide(item, widest):
+            yield path, item, {} if is_referred_to(item, widest) else None
+            continue
+        inside = children_of(path, item)
         yield path, item, inside
-        if inside and len(path) < MAX_DEPTH:
-            steps_left -= len(inside)
-            waiting.extend(((*path, key), child) for key, child in inside.items())
+        if not inside:
+            continue
+        below = [((*path, key), child) for key, child in inside.items()]
+        if not bounded:
+            waiting.extendleft(reversed(below))
+        elif len(path) < MAX_DEPTH:
+            waiting.extend(below)
+            items_left -= len(below)
 
 
-def _bounded_children(value: Any, widest: int) -> dict[Any, Any] | None:
-    if type(value) in _COMMON_LEAVES:
-        return None
-    if not is_wide(value, widest):
-        return children(value)
-    if isinstance(value, (list, tuple)) and isinstance(value[0], NUMBERS):
-        return None  # It is one array, such as a list of tokens.
-    return {}
+def leaves(
+    value: Any, *, bounded: bool = False, samples: int = 1, children_of: ChildrenOf = _all_children
+) -> Iterator[tuple[FieldPath, Any]]:
+    """Yield the path and the value of each leaf that `walk` comes to."""
+    for path, item, inside in walk(value, bounded=bounded, samples=samples, children_of=children_of):
+        if inside is None:
+            yield path, item
+
+
+def bounded_walk(value: Any, samples: int = 1) -> Iterator[tuple[FieldPath, Any, Children]]:
+    return walk(value, bounded=True, samples=samples)
 
 
 def bounded_leaves(value: Any, samples: int = 1) -> Iterator[tuple[FieldPath, Any]]:
-    return ((path, leaf) for path, leaf, inside in bounded_walk(value, samples) if inside is None)
+    return leaves(value, bounded=True, samples=samples)
 
 
 def read_out(value: Any, depth: int = 0) -> Any:
@@ -256,11 +282,15 @@ def type_of(value: Any, inside: dict[Any, Any] | None = None) -> FieldType:
     return FieldType("mapping" if kind == "mapping" else type(value).__name__, keys=frozenset(inside))
 
 
-def layout_of(sample: Any) -> Layout:
-    return {path: type_of(value, inside) for path, value, inside in walk(sample)}
+def layout_of(sample: Any, *, bounded: bool = False) -> Layout:
+    """Return the type of each field. It is `bounded` for a sample of which a custom collate may read only a part."""
+    layout = {}
+    for path, value, inside in walk(sample, bounded=bounded):
+        if bounded and inside is not None and is_wide(value):
+            continue
+        layout[path] = type_of(value, inside)
+    return layout
 
 
 def bounded_layout_of(sample: Any) -> Layout:
-    """Return the layout of a sample of which a custom collate may read only a part."""
-    steps = bounded_walk(sample)
-    return {path: type_of(value, inside) for path, value, inside in steps if inside is None or not is_wide(value)}
+    return layout_of(sample, bounded=True)
