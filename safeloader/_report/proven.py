@@ -14,7 +14,7 @@ from .._core.journal import Journal
 from .._core.options import Options
 from .._core.text import brief, count
 from .causes import kind_of, kinds_that_all_have
-from .recheck import ESTABLISHED, LOST_A_WORKER, Result
+from .recheck import ESTABLISHED, LOST_A_WORKER, Result, is_of_the_collate
 from .reloading import rechecked
 
 _NO_SAMPLES_FAULT = ("retried", "same-object")
@@ -87,6 +87,8 @@ def _shows_other_data(finding: Finding, result: Result, some_show: bool) -> bool
     """`some_show` means that other samples still have their faults, so that a random crop may have hidden this one."""
     if finding.check in LOST_A_WORKER:
         return False
+    if is_of_the_collate(finding) and finding.checksum is not None and finding.action is not None:
+        return False  # In a loader, the collate may have changed the sample before its checksum was taken.
     if finding.blame in ESTABLISHED:
         return result is Result.CHANGED or (result is Result.GONE and not some_show)
     return result is Result.CHANGED and finding.check not in _MAY_HAPPEN_ONCE
@@ -109,7 +111,7 @@ def say_what_was_kept(judgement: Judgement, present: Collection[Any], names: dic
     if by_reason:
         number = sum(map(len, by_reason.values()))
         reasons = "; ".join(f"those {reason}: {brief(indices)}" for reason, indices in by_reason.items())
-        unproven = by_reason.keys() & {Result.UNKNOWN.value, Result.NOT_LOADED.value}
+        unproven = by_reason.keys() & {Result.UNKNOWN.value, Result.NO_PROOF.value, Result.NOT_LOADED.value}
         advice = ["safeloader.scan(loader), with replays on, establishes which are bad"] if unproven else []
         notice(f"exclude keeps {count(number, 'sample')} whose own fault is not established; {reasons}", *advice)
     if judgement.bad and Result.NOT_LOADED in judgement.results:

@@ -43,17 +43,29 @@ class Result(enum.Enum):
     TRANSIENT = "that met a fault of storage or the network"
     COMMON = "whose fault the other samples have too"
     UNKNOWN = "whose fault could not be shown again"
+    NO_PROOF = "that a collate refused, and whose findings hold nothing to know them by"
     NOT_LOADED = "that could not be loaded again here"
 
 
 def recheck(dataset: Any, finding: Finding, others: Sequence[Any]) -> Result:
     """`others` are the keys of a few samples that no finding names. The caller puts the random state back."""
+    if is_of_the_collate(finding) and finding.checksum is None and not _describes_a_field(finding):
+        return Result.NO_PROOF
     for seed_with in (random.seed, np.random.seed, torch.default_generator.manual_seed):
         seed_with(0)  # every rank must leave out the same samples
     result = _after_several_loads(dataset, finding)
     if result is Result.SHOWS and _is_like_the_others(dataset, finding, others):
         return Result.COMMON
     return result
+
+
+def is_of_the_collate(finding: Finding) -> bool:
+    """Return True for a fault that shows only in the collate, which `exclude` does not have."""
+    return finding.check in ("collate", "transfer") or (finding.field or "").startswith("batch")
+
+
+def _describes_a_field(finding: Finding) -> bool:
+    return (finding.field or "").startswith("sample") and finding.got is not None
 
 
 def _is_like_the_others(dataset: Any, finding: Finding, others: Sequence[Any]) -> bool:

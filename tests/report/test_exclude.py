@@ -1,5 +1,6 @@
 """`exclude` leaves out only what is proven bad, and refuses a report that no longer fits."""
 
+import dataclasses
 import errno
 import gc
 import json
@@ -130,6 +131,21 @@ def test_one_log_serves_two_datasets_of_the_same_class_and_length(logged):
     logged(one)
     log = logged(other)
     assert (left_out(one, log), left_out(other, log)) == ([3, 17], [22, 36])
+
+
+def texts(bad):
+    return Made(40, lambda i: {"text": "x" if i == bad else "1"})
+
+
+def parse(rows):
+    return [int(row["text"]) for row in rows]
+
+
+def test_a_collate_finding_with_no_checksum_proves_nothing():
+    report = scanned(DataLoader(texts(bad=13), 4, collate_fn=parse))
+    report.findings = [dataclasses.replace(finding, checksum=None) for finding in report.findings]
+    assert report.bad_indices == [13]
+    assert "nothing to know them by" in nothing_is_left_out(texts(bad=27), report)
 
 
 def test_a_shuffle_is_seen_though_augmentation_hides_the_values():
