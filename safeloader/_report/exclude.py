@@ -107,7 +107,7 @@ def _bad_keys(part: _Part, level: _Level) -> set[Any]:
     if change is not None:
         raise does_not_fit(change)
     has_positions = all(type(finding.index) is int for finding in findings)
-    judgement = judge(dataset, findings, suspects, size=len(dataset) if has_positions else 0)
+    judgement = judge(dataset, findings, suspects, size=len(dataset) if has_positions else 0, total=len(dataset))
     difference = _difference(part.about, identity(dataset))
     if difference is not None and any(result is not Result.SHOWS for result in judgement.results):
         raise does_not_fit(f"{difference}; not all of its faults show here")

@@ -41,7 +41,7 @@ def without_bad_files(dataset: Any, kept: list[int], about: dict[str, Any], find
     if gone and _count_files(root) > total - len(gone):
         path = clean(named.paths[min(gone)])
         raise does_not_fit(f"{path} is gone, and files have been renamed or added", "Scan the folder again")
-    judgement = judge(named, findings, [finding for finding in suspects if finding.index not in gone], size=0)
+    judgement = judge(named, findings, [each for each in suspects if each.index not in gone], size=0, total=total)
 
     # Resolving a path is slow, so it is done only for those with a name that the report has.
     names = {os.path.basename(path) for path in named.paths.values()}

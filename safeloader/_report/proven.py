@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from .._checks.nan_history import IN_A_ROW
 from .._core.boundary import not_checked
 from .._core.datasets import spread
 from .._core.findings import Finding, headline
@@ -22,6 +23,7 @@ _MAY_HAPPEN_ONCE = ("load", "non-finite", *LOST_A_WORKER)
 # Earlier releases stored such a death as "unconfirmed". Loading the sample could exhaust the memory again.
 _KILLED_FROM_OUTSIDE = re.compile("was killed by (?!SIGSEGV|SIGABRT|SIGFPE|SIGILL)")
 _NOT_BLAMED = "that their findings do not blame"
+_MAY_BE_MEANT = "with NaN or infinity in a field where so many samples have it that it may be meant"
 _OTHERS = 8
 
 
@@ -60,16 +62,28 @@ def has_crashes(findings: Sequence[Finding]) -> bool:
     return any(finding.check in LOST_A_WORKER for finding in findings)
 
 
-def judge(dataset: Any, findings: Sequence[Finding], suspects: Sequence[Finding], size: int) -> Judgement:
+def _with_nan_that_may_be_meant(findings: Sequence[Finding], total: int) -> list[Finding]:
+    """Return the findings of NaN in a field where a third of the samples have it, as they have missing labels."""
+    with_nan = [finding for finding in findings if finding.check == "non-finite"]
+    indices = collections.defaultdict(set)
+    for finding in with_nan:
+        indices[finding.field].add(finding.index)
+    return [finding for finding in with_nan if len(indices[finding.field]) >= max(IN_A_ROW, total / 3)]
+
+
+def judge(dataset: Any, findings: Sequence[Finding], suspects: Sequence[Finding], size: int, total: int) -> Judgement:
     """Load the suspects again, beside a few of the first `size` samples. Raises `ValueError` for changed data."""
     named = {finding.index for finding in findings}
     others = [index for index in spread(size, _OTHERS) if index not in named]
+    meant = _with_nan_that_may_be_meant(findings, total)
+    kinds = set(map(kind_of, meant))
+    suspects = [finding for finding in suspects if kind_of(finding) not in kinds]
     killers = [finding for finding in suspects if _was_killed(finding)]
     loadable = [finding for finding in suspects if not _was_killed(finding)]
     results = rechecked(dataset, loadable, others, has_crashes(findings))
     some_show = Result.SHOWS in results
     bad = {finding.index for finding in killers}
-    kept = dict.fromkeys(named, _NOT_BLAMED)
+    kept = dict.fromkeys(named, _NOT_BLAMED) | {finding.index: _MAY_BE_MEANT for finding in meant}
     for finding, result in zip(loadable, results):
         if _shows_other_data(finding, result, some_show):
             raise does_not_fit(

@@ -73,7 +73,11 @@ def _is_like_the_others(dataset: Any, finding: Finding, others: Sequence[Any]) -
     is_established = finding.blame in ESTABLISHED
     if len(others) < 2 or (is_established and finding.got is None):
         return False
-    if not all(_load(dataset, key, finding)[0] is Result.SHOWS for key in others):
+    shows = (_load(dataset, key, finding)[0] is Result.SHOWS for key in others)
+    if finding.check == "non-finite":  # A log names only the first samples with a missing label.
+        if 2 * sum(shows) <= len(others):
+            return False
+    elif not all(shows):
         return False
     if not is_established:
         return True

@@ -209,6 +209,12 @@ def test_what_refuses_every_sample_that_loads_condemns_none(options, logged):
         assert "keeps 23 samples" in notices[0].problem
 
 
+def test_missing_labels_condemn_no_sample(logged):
+    dataset = Made(64, lambda i: torch.tensor([1.0, torch.nan if i % 16 else 0.0]))
+    assert "it may be meant" in nothing_is_left_out(dataset, scanned(dataset))
+    assert "other samples have too" in nothing_is_left_out(dataset, logged(dataset))
+
+
 def test_the_first_sample_that_a_wrong_schema_refused_is_kept(tmp_path, monkeypatch):
     monkeypatch.setenv("SAFELOADER_LOG", str(tmp_path / "log"))
     with pytest.raises(Exception, match="expected"):
