@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from .._core.findings import Finding, amend
 from .data import Chart, ReportData
@@ -15,6 +15,7 @@ _EXCERPT = "the row has "
 _EXCEPTION = r"\b[A-Z]\w*(?:Error|Exception)"
 # A message may have been cut short inside a quotation.
 _QUOTED = re.compile(r"""(?<!\w)b?(['"])(?P<text>(?:\\.|(?!\1(?!\w)).)*)(?:\1|$)|\b(?:tensor|array)\(.*""")
+_KEY = re.compile(r"""(?<!\w)b?(?:'(?:\\.|[^'\\])*(?:'|$)|"(?:\\.|[^"\\])*(?:"|$))""")
 _NUMBER = r"-?\d[\d.]*(?:e[-+]?\d+)?"
 _VALUES = (
     (re.compile(rf"the value {_NUMBER}"), f"the value {_HIDDEN}"),
@@ -30,7 +31,7 @@ _IN_REMARKS = (
 def without_contents(report: ReportData) -> ReportData:
     """A copy with no picture, no text of a row, no value of a named sample, and nothing that an exception quotes."""
     fields = [field._replace(charts=list(map(_with_rough_ends, field.charts))) for field in report.fields]
-    return dataclasses.replace(
+    report = dataclasses.replace(
         report,
         findings=list(map(_finding, report.findings)),
         stopped=report.stopped and _without_quotations(report.stopped),
@@ -39,6 +40,41 @@ def without_contents(report: ReportData) -> ReportData:
         fields=fields,
         pictures=[],
     )
+    if report.common_keys is None:
+        return report
+    return _without_rare_keys(report, report.common_keys)
+
+
+def _without_rare_keys(report: ReportData, common: frozenset[str]) -> ReportData:
+    findings = []
+    for finding in report.findings:
+        shown = common | {repr(file) for file in (finding.file, finding.member, *finding.files)}
+        changes: dict[str, object] = {}
+        for name in ("problem", "field", "got", "expected", "origin"):
+            if getattr(finding, name):
+                changes[name] = hide_keys(getattr(finding, name), shown)
+        changes["details"] = tuple(hide_keys(line, shown) for line in finding.details)
+        findings.append(amend(finding, **changes))
+    return dataclasses.replace(
+        report,
+        findings=findings,
+        notes=[hide_keys(note, common) for note in report.notes],
+        remarks=[hide_keys(remark, common) for remark in report.remarks],
+        fields=[field._replace(name=hide_keys(field.name, common)) for field in report.fields],
+    )
+
+
+def hide_keys(text: str, shown: Collection[str]) -> str:
+    """Return `text` with each quoted key hidden, unless it is among those `shown`, quotes included."""
+    return _KEY.sub(lambda key: key[0] if key[0] in shown else f"'{_HIDDEN}'", text)
+
+
+def as_saved(text: str, finding: Finding) -> str:
+    """Return a field's name or description as `finding` would have it, if that has had its rare keys hidden."""
+    keys = _KEY.findall(f"{finding.field} {finding.got} {finding.expected}")
+    if f"'{_HIDDEN}'" not in keys:
+        return text
+    return hide_keys(text, keys)
 
 
 def _finding(finding: Finding) -> Finding:

@@ -47,6 +47,8 @@ class ReportData:
     pictures: list[Picture]
     path: str | None = dataclasses.field(default=None, compare=False)  # of its JSON file, if it has one
     remarks: list[str] = dataclasses.field(default_factory=list)  # on outliers, which may well be right
+    # The keys that many samples have, if there are also others. Those may be a sample's own words.
+    common_keys: frozenset[str] | None = dataclasses.field(default=None, compare=False)
 
     @property
     def partial(self) -> bool:

@@ -22,6 +22,7 @@ from .._core.text import brief, shape_text
 from .._schema.api import Schema
 from .._schema.match import array_type
 from .._schema.values import non_finite
+from .contents import as_saved
 
 ESTABLISHED = ("file", "sample")
 LOST_A_WORKER = ("worker-died", "worker-stalled")
@@ -168,17 +169,23 @@ def _sight_of_a_sample(sample: Any, values: str | None, finding: Finding) -> Res
         return Result.SHOWS if values == finding.checksum else str(values)
     if not (finding.field or "").startswith("sample"):
         return Result.STEADY  # only the user's rule or collate could tell
-    fields = {field_name(path): value for path, value, _ in walk(sample)}
-    field = fields.get(finding.field or "", _ABSENT)
+    fields = [(as_saved(field_name(path), finding), value) for path, value, _ in walk(sample)]
+    named = [value for name, value in fields if name == finding.field] or [_ABSENT]
+    sights = [_sight_of_a_field(sample, fields, field, finding) for field in named]
+    return Result.SHOWS if Result.SHOWS in sights else sights[0]
+
+
+def _sight_of_a_field(sample: Any, fields: list[tuple[str, Any]], field: Any, finding: Finding) -> Result | str:
     if finding.check == "non-finite":
         inside = leaves(sample if field is _ABSENT else field)
         return Result.SHOWS if any(non_finite(value) is not None for _, value in inside) else Result.GONE
     if finding.got is None:
         return Result.STEADY
     # A finding about a key names that key's field, and describes the mapping around it.
-    around = [value for name, value in fields.items() if (finding.field or "").startswith(name)]
+    around = [value for name, value in fields if (finding.field or "").startswith(name)]
     mappings = [value for value in around if type_of(value).keys is not None]
-    if any(finding.got in _descriptions(value) for value in (field, *mappings)):
+    texts = [text for value in (field, *mappings) for text in _descriptions(value) if text]
+    if any(finding.got == as_saved(text, finding) for text in texts):
         return Result.SHOWS
     if field is _ABSENT:
         return "absent"

@@ -63,7 +63,24 @@ def compose(target: Target, tally: Tally, verdict: Verdict, seconds: float) -> R
         fields=[_summary(path, field, tally.outliers.fields.get(path)) for path, field in fields[:_MOST_FIELDS]],
         pictures=_pictures(tally, findings, target),
         remarks=tally.outliers.remarks(functools.partial(_name, target))[:_MOST_FIELDS],
+        common_keys=_common_keys(tally, dataset),
     )
+
+
+def _common_keys(tally: Tally, dataset: Any) -> frozenset[str] | None:
+    """Return the keys that more than a few samples have, or None if no sample has any other."""
+    few = min(max(5, tally.scanned / 10), tally.scanned / 2)
+    common = set(dataset.kinds) if isinstance(dataset, Folder) else set()
+    seen = set()
+    for field in tally.census.fields.values():
+        samples_with: collections.Counter[Any] = collections.Counter()
+        for keys, number in field.keys.items():
+            samples_with.update(dict.fromkeys(keys, number))
+        seen.update(samples_with)
+        common.update(key for key, number in samples_with.items() if number > few)
+    if seen <= common:
+        return None
+    return frozenset(map(brief, common))
 
 
 def _one_for_each_sample(pairs: list[tuple[int, Finding]], target: Target, scanned: int) -> dict[Any, Finding]:

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from examples import Made, npy_files
 from safeloader import Report, scan
@@ -69,3 +70,12 @@ def test_no_value_of_an_outlier(secret, saved):
         "sample['code'] has a rare label in only 1 sample of 100: sample 40",
     ]
     assert [(field.charts[0].low, field.charts[0].high) for field in report.fields] == [(0, 9900), (0, 4400)]
+
+
+@pytest.mark.parametrize("collate", [None, list])
+@pytest.mark.parametrize("others", ["hello world", "hello word{}"])
+def test_no_key_that_only_a_few_samples_have(collate, others, saved):
+    texts = ["alice has diabetes" if i == 0 else others.format(i) for i in range(30)]
+    bags = [{"counts": dict.fromkeys(text.split(), 1)} for text in texts]
+    report = saved(DataLoader(bags, 4, collate_fn=collate), "diabetes")
+    assert {"sample['counts']['hello']", "sample['counts']['...']"} <= {field.name for field in report.fields}
