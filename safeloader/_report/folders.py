@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from .._core import datafiles
-from .._core.datasets import listed_file
-from .._core.findings import Finding
+from .._core.datasets import listed_file, spread
+from .._core.findings import Finding, amend
 from .._core.text import clean
-from .proven import does_not_fit, judge, say_what_was_kept, suspects_among
+from .proven import does_not_fit, has_crashes, judge, say_what_was_kept, suspects_among
+from .recheck import Result, compare_with_others
+from .reloading import rechecked
 
 
 class _NamedFiles:
@@ -49,10 +52,23 @@ def without_bad_files(dataset: Any, kept: list[int], about: dict[str, Any], find
     indices = {
         place: index_of.get(os.path.realpath(path)) for place, path in paths.items() if os.path.basename(path) in names
     }
+    for index in _converted(dataset, findings, indices, judgement.bad):
+        judgement.bad.remove(index)
+        judgement.kept[index] = Result.CONVERTED.value
     shown = {index: os.path.relpath(path, root) for index, path in named.paths.items()}
     say_what_was_kept(judgement, set(indices.values()) - gone, shown)
     bad = judgement.bad | gone
     return [place for place in kept if indices.get(place) not in bad]
+
+
+def _converted(dataset: Any, findings: Sequence[Finding], indices: dict[int, Any], bad: set[Any]) -> set[Any]:
+    """Return the indices of the odd files that `dataset` converts, as an `ImageFolder` does a grayscale one."""
+    places = {index: place for place, index in indices.items() if index in bad}
+    odd = [finding for finding in findings if finding.check == "mismatch" and finding.index in places]
+    others = [place for place in spread(len(dataset), 8) if indices.get(place) is None]
+    here = [amend(finding, index=places[finding.index]) for finding in odd]
+    results = rechecked(dataset, here, functools.partial(compare_with_others, others=others), has_crashes(findings))
+    return {finding.index for finding, result in zip(odd, results) if result is Result.CONVERTED}
 
 
 def _files_of(dataset: Any, places: list[int], root: str) -> dict[int, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from .._core.journal import Journal
 from .._core.options import Options
 from .._core.text import brief, count
 from .causes import kind_of, kinds_that_all_have
-from .recheck import ESTABLISHED, LOST_A_WORKER, Result, is_of_the_collate
+from .recheck import ESTABLISHED, LOST_A_WORKER, Result, is_of_the_collate, recheck
 from .reloading import rechecked
 
 _NO_SAMPLES_FAULT = ("retried", "same-object")
@@ -80,7 +81,7 @@ def judge(dataset: Any, findings: Sequence[Finding], suspects: Sequence[Finding]
     suspects = [finding for finding in suspects if kind_of(finding) not in kinds]
     killers = [finding for finding in suspects if _was_killed(finding)]
     loadable = [finding for finding in suspects if not _was_killed(finding)]
-    results = rechecked(dataset, loadable, others, has_crashes(findings))
+    results = rechecked(dataset, loadable, functools.partial(recheck, others=others), has_crashes(findings))
     some_show = Result.SHOWS in results
     bad = {finding.index for finding in killers}
     kept = dict.fromkeys(named, _NOT_BLAMED) | {finding.index: _MAY_BE_MEANT for finding in meant}

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._core.census import Census, comparable, expected
 from .._core.checksum import checksum
 from .._core.datasets import load_one, loads_in_bulk
 from .._core.errors import SchemaError
 from .._core.exceptions import causes_of, is_transient
-from .._core.fields import FieldType, TooDeep, field_name, leaves, read_out, type_of, walk
+from .._core.fields import FieldType, TooDeep, field_name, layout_of, leaves, read_out, type_of, walk
 from .._core.findings import Finding
 from .._core.foreign import may_fail
 from .._core.text import brief, shape_text
@@ -44,6 +45,7 @@ class Result(enum.Enum):
     TRANSIENT = "that met a fault of storage or the network"
     COMMON = "whose fault the other samples have too"
     UNKNOWN = "whose fault could not be shown again"
+    CONVERTED = "that this dataset loads like its other samples"
     NO_PROOF = "that a collate refused, and whose findings hold nothing to know them by"
     NOT_LOADED = "that could not be loaded again here"
 
@@ -58,6 +60,26 @@ def recheck(dataset: Any, finding: Finding, others: Sequence[Any]) -> Result:
     if result is Result.SHOWS and _is_like_the_others(dataset, finding, others):
         return Result.COMMON
     return result
+
+
+def compare_with_others(dataset: Any, finding: Finding, others: Sequence[Any]) -> Result:
+    """Return `CONVERTED` if `dataset` loads the sample of an odd file with the shapes and types of the `others`."""
+    layouts = []
+    for key in (finding.index, *others):
+        try:
+            layouts.append(layout_of(read_out(load_one(dataset, key, loads_in_bulk(dataset)))))
+        except (Exception, SystemExit) as error:
+            if key == finding.index:
+                return _sight_of_an_error(error, finding)
+    layout, *usual_layouts = layouts
+    census = Census.of(usual_layouts)
+    if not usual_layouts or layout.keys() - census.fields.keys():
+        return Result.SHOWS
+    for path, got in layout.items():
+        usual = census.fields[path].usual()
+        if usual is not None and comparable(expected(got, usual, got.kind == "image")) != comparable(got):
+            return Result.SHOWS
+    return Result.CONVERTED
 
 
 def is_of_the_collate(finding: Finding) -> bool:

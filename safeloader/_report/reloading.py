@@ -22,39 +22,40 @@ from .._diagnose.isolation import protect_files
 from .._workers.compat import pose_as_worker
 from .recheck import LOST_A_WORKER, Result, recheck
 
+Test = Callable[[Any, Finding], Result]
 Job = Callable[[child.Send], None]
 
 _TURN_SECONDS = 10.0  # after this a child starts on no further sample
 _LONGEST_TURN = 60.0
 
 
-def rechecked(dataset: Any, findings: Sequence[Finding], others: Sequence[Any], crashes: bool) -> list[Result]:
+def rechecked(dataset: Any, findings: Sequence[Finding], test: Test, crashes: bool) -> list[Result]:
     """One result for each finding. `crashes` means that some sample of this dataset has brought a worker down."""
     not_loaded = [Result.NOT_LOADED] * len(findings)
     if not findings or read_replay(None) is False:
         return not_loaded
     if child.why_no_fork():
-        return not_loaded if crashes else _in_this_process(dataset, findings, others)
+        return not_loaded if crashes else _in_this_process(dataset, findings, test)
     results = {}
     for place, finding in enumerate(findings):
         if finding.check in LOST_A_WORKER:
             results[place] = _as_a_worker(dataset, finding)
     places = [place for place in range(len(findings)) if place not in results]
-    results |= zip(places, _in_children(_confined, dataset, [findings[place] for place in places], others))
+    results |= zip(places, _in_children(_confined, dataset, [findings[place] for place in places], test))
     # A confined child cannot connect or start a process. Samples that need to are loaded as in a worker.
     places = [place for place in places if place not in results]
     if not multiprocessing.current_process().daemon:  # which may have no children
-        results |= zip(places, _in_children(_unconfined, dataset, [findings[place] for place in places], others))
+        results |= zip(places, _in_children(_unconfined, dataset, [findings[place] for place in places], test))
     return [results.get(place, Result.NOT_LOADED) for place in range(len(findings))]
 
 
 def _in_children(
-    run: Callable[[Job], child.Outcome], dataset: Any, findings: Sequence[Finding], others: Sequence[Any]
+    run: Callable[[Job], child.Outcome], dataset: Any, findings: Sequence[Finding], test: Test
 ) -> list[Result]:
     """The results, up to the first sample that hangs, or needs more than such a child has."""
     results: list[Result] = []
     while len(results) < len(findings):
-        outcome = run(functools.partial(_take_a_turn, dataset, findings[len(results) :], others))
+        outcome = run(functools.partial(_take_a_turn, dataset, findings[len(results) :], test))
         results += outcome.messages
         if outcome.needs_a_whole_process:
             break
@@ -63,11 +64,11 @@ def _in_children(
     return results[: len(findings)]
 
 
-def _take_a_turn(dataset: Any, findings: Sequence[Finding], others: Sequence[Any], send: child.Send) -> None:
+def _take_a_turn(dataset: Any, findings: Sequence[Finding], test: Test, send: child.Send) -> None:
     protect_files(dataset)
     began = time.monotonic()
     for finding in findings:
-        send(recheck(dataset, finding, others))
+        send(test(dataset, finding))
         if time.monotonic() - began > _TURN_SECONDS:
             return
 
@@ -109,7 +110,7 @@ def _as_a_worker(dataset: Any, finding: Finding) -> Result:
 
     def job(send: child.Send) -> None:
         pose_as_worker(dataset, 0, 1, seed=0)
-        _take_a_turn(dataset, [finding], (), send)
+        _take_a_turn(dataset, [finding], functools.partial(recheck, others=()), send)
 
     outcome = child.stream_from_child(job)
     if outcome.messages:
@@ -142,6 +143,6 @@ class _ShallowCopies(Dataset[Any]):
             undo()
 
 
-def _in_this_process(dataset: Any, findings: Sequence[Finding], others: Sequence[Any]) -> list[Result]:
+def _in_this_process(dataset: Any, findings: Sequence[Finding], test: Test) -> list[Result]:
     with random_state_kept(), contextlib.closing(_ShallowCopies(dataset)) as copies:
-        return [recheck(copies, finding, others) for finding in findings]
+        return [test(copies, finding) for finding in findings]

@@ -287,6 +287,17 @@ def test_a_folders_report_spares_what_a_storage_fault_or_a_wrong_schema_hit(fold
         assert left_out(make(), scanned(tmp_path, schema="uint8[3, H, W]")) == [2]
 
 
+def test_a_folders_odd_file_is_kept_where_the_dataset_converts_it(tmp_path):
+    datasets, image = pytest.importorskip("torchvision.datasets"), pytest.importorskip("PIL.Image")
+    (tmp_path / "cats").mkdir()
+    for number in range(24):
+        image.new("L" if number == 5 else "RGB", (9 if number == 5 else 8, 8)).save(tmp_path / f"cats/{number:02}.png")
+    report = scanned(tmp_path)
+    assert "loads like its other samples" in nothing_is_left_out(datasets.ImageFolder(tmp_path), report)
+    as_it_is = datasets.ImageFolder(tmp_path, loader=lambda path: image.open(path).copy())
+    assert left_out(as_it_is, report) == [5]
+
+
 @pytest.mark.parametrize("change", ["renamed", "swapped", "deleted"])
 def test_a_folders_report_after_its_files_have_changed(change, folder, tmp_path):
     paths, make = folder
