@@ -71,7 +71,7 @@ def _common_keys(tally: Tally, dataset: Any) -> frozenset[str] | None:
     """Return the keys that more than a few samples have, or None if no sample has any other."""
     few = min(max(5, tally.scanned / 10), tally.scanned / 2)
     common = set(dataset.kinds) if isinstance(dataset, Folder) else set()
-    seen = set()
+    seen: set[Any] = set()
     for field in tally.census.fields.values():
         samples_with: collections.Counter[Any] = collections.Counter()
         for keys, number in field.keys.items():
