@@ -1,30 +1,40 @@
-"""`guard` and its handle."""
+"""The public functions `guard` and `explain`, and the handle that `guard` returns.
+
+The rest of the guard uses private names of torch, which a torch that only loads data need not have. So this module
+imports it inside its functions, and `import safeloader` does not.
+"""
 
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from torch import nn
 from typing_extensions import Self
 
-from .._checks.table import read_ignore
 from .._core import history, log
 from .._core.boundary import Boundary
+from .._core.checks import Check, read_check_ids
 from .._core.findings import Finding
 from .._core.journal import Journal
 from .._core.options import Options, read_log_path, read_mode
 from .._core.text import brief
+
+_NOT_THE_MODEL = (
+    "guard returns a handle, not the model: write `guard(model)`, not `model = guard(model)`, then call model(x)"
+)
 
 
 class Guard:
     """The handle that `guard` returns. As a context manager, it removes the guard on the way out."""
 
     def __init__(self, findings: list[Finding], remove: Callable[[], None] = lambda: None) -> None:
-        self.findings, self._remove = findings, remove
+        self.findings = findings
+        self._remove = remove
 
     def remove(self) -> None:
+        """Take the guard's hooks off the module. Its findings stay."""
         self._remove()
 
     def __enter__(self) -> Self:
@@ -41,11 +51,6 @@ class Guard:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a model may keep its own handle, and its copies are not guarded
-
-
-_NOT_THE_MODEL = (
-    "guard returns a handle, not the model: write `guard(model)`, not `model = guard(model)`, then call model(x)"
-)
 
 
 def guard(
@@ -66,33 +71,61 @@ def guard(
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"guard takes an nn.Module, such as a model or nn.MSELoss(), not {brief(module)}")
-    if batch_size is not None and (
-        isinstance(batch_size, bool) or not isinstance(batch_size, numbers.Integral) or batch_size < 1
-    ):
+    if batch_size is not None and not _is_positive_int(batch_size):
         raise ValueError(f"batch_size must be a positive int or None, not {brief(batch_size)}")
+
+    boundary = Boundary()
+    checks = _import_the_checks(boundary)
     options = Options(
-        read_mode(mode), ignore=read_ignore(ignore), log=read_log_path(), enforce=read_ignore(enforce, "enforce")
+        read_mode(mode),
+        ignore=_read_ids("ignore", ignore, checks),
+        enforce=_read_ids("enforce", enforce, checks),
+        log=read_log_path(),
     )
     if options.mode != "off":
         log.start(options.log)
-    boundary, journal = Boundary(), Journal()
-    with boundary.around("the guard"):
-        return _install(module, batch_size, options)
-    for finding in boundary.take() if options.mode != "off" else ():
-        journal.warn_once(finding, options)
+    if checks is not None:
+        with boundary.around("the guard"):
+            return _install(module, batch_size, options, checks)
+
+    # The guard cannot run here. The program goes on without it, and is told so.
+    journal = Journal()
+    if options.mode != "off":
+        for finding in boundary.take():
+            journal.warn_once(finding, options)
     return Guard(journal.findings)
 
 
-def _install(module: nn.Module, batch_size: int | None, options: Options) -> Guard:
-    # These use private names of torch, which a torch that only loads data need not have.
+def _is_positive_int(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 1
+
+
+def _import_the_checks(boundary: Boundary) -> Sequence[Check] | None:
+    """Return the guard's table of checks, or None if this torch lacks something that the guard needs."""
+    with boundary.around("the guard"):
+        from .table import TABLE
+
+        return TABLE
+    return None
+
+
+def _read_ids(option: str, given: str | Iterable[str] | None, checks: Sequence[Check] | None) -> frozenset[str]:
+    """Return the ids in `ignore=` or `enforce=`. With no table to test them against, they are taken as they are."""
+    if checks is not None:
+        return read_check_ids(option, given, checks)
+    if given is None:
+        return frozenset()
+    if isinstance(given, str):
+        return frozenset({given})
+    return frozenset(given)
+
+
+def _install(module: nn.Module, batch_size: int | None, options: Options, checks: Sequence[Check]) -> Guard:
+    """Hook the module, in place of any earlier guard of it. With the mode "off", only remove that one."""
     from . import compat, placing
     from .axis import compiled
     from .reporter import Reporter, guards
     from .step.explain import install, uninstall
-
-    original = compat.compiled_original(module)
-    module = original if original is not None else module
-    reporter = Reporter(module, batch_size, options)
 
     def remove(reporter: Reporter) -> None:
         placing.detach(reporter)
@@ -102,8 +135,13 @@ def _install(module: nn.Module, batch_size: int | None, options: Options) -> Gua
             history.traced.clear()
             uninstall()
 
-    for earlier in [each for each in guards if each.root() is module]:
-        remove(earlier)
+    original = compat.compiled_original(module)
+    if original is not None:
+        module = original
+    reporter = Reporter(module, batch_size, options, checks)
+    for earlier in list(guards):
+        if earlier.root() is module:
+            remove(earlier)
     if options.mode != "off":
         compiled.define_op()
         placing.attach(module, reporter)
@@ -114,15 +152,19 @@ def _install(module: nn.Module, batch_size: int | None, options: Options) -> Gua
 
 
 def explain(error: BaseException) -> Finding | None:
-    """The finding behind an exception of a guarded model's training step, or None for any other exception.
+    """Return the finding behind an exception of a guarded model's training step, or None for any other exception.
 
     It may run the model again on single samples, and then restores its buffers and the random state.
     """
     if not isinstance(error, BaseException):
         raise TypeError(f"explain takes an exception, as in `except Exception as error`, not {brief(error)}")
-    if not history.is_read:
-        finding = vars(error).get("finding")
-        return finding if isinstance(finding, Finding) else None
-    from .step import explain
+    if history.is_read:
+        from .step import explain
 
-    return explain.explain(error)
+        return explain.explain(error)
+
+    # There is no guard now, but one that has been removed may have left its finding on the exception.
+    finding = vars(error).get("finding")
+    if isinstance(finding, Finding):
+        return finding
+    return None

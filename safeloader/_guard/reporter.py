@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from torch import nn
 
 from .._core.boundary import Boundary, not_checked
+from .._core.checks import Check
 from .._core.errors import BatchAxisError, SafeLoaderError
 from .._core.findings import Finding, amend
 from .._core.journal import Journal
@@ -18,14 +20,13 @@ from .axis.blindness import Blindness, enforces_the_axis, record_quietly
 from .axis.labels import Origin
 from .axis.rules import CONVOLUTIONS, SEQUENCE_LAYERS, Verdict, has_convolutions
 from .step.growth import Growth
-from .weights import has_weights
+from .weights import has_weights, layer_in_words
 from .where import current_function, current_line
 
 _SPEAK_FOR_THEMSELVES = (*CONVOLUTIONS, *SEQUENCE_LAYERS, nn.Linear)
 
 
-def spoken(name: str) -> str:
-    return f"layer {name}" if name[0].isdigit() else name
+spoken = layer_in_words
 
 
 def add_notes(error: BaseException, findings: Iterable[Finding]) -> None:
@@ -35,8 +36,9 @@ def add_notes(error: BaseException, findings: Iterable[Finding]) -> None:
 
 
 class Reporter:
-    def __init__(self, root: nn.Module, batch_size: int | None, options: Options) -> None:
+    def __init__(self, root: nn.Module, batch_size: int | None, options: Options, checks: Sequence[Check]) -> None:
         self.root = weakref.ref(root)
+        self._checks = checks
         self.batch_size = batch_size
         self.journal, self.options = Journal(), options
         self.has_taken_batches = False
@@ -51,6 +53,14 @@ class Reporter:
     @property
     def findings(self) -> list[Finding]:
         return self.journal.findings
+
+    def checks_of(self, *scopes: str) -> tuple[Check, ...]:
+        """Return the rows of these scopes, in the order of the table. Those that the user ignores are among them."""
+        return tuple(check for check in self._checks if check.scope in scopes)
+
+    def check_of(self, function: Callable[..., Any]) -> Check:
+        """Return the row that holds this function."""
+        return next(check for check in self._checks if check.function is function)
 
     def report(self, verdict: Verdict, module: nn.Module, size: int) -> Finding | None:
         """Raises for an error in strict mode. Otherwise returns the finding, unless it is ignored."""

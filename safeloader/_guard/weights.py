@@ -1,4 +1,4 @@
-"""A module's weights and parts, as torch has registered them.
+"""Questions about a module: its weights and parts as torch has registered them, and what a message calls it.
 
 A model may override `parameters()` and its like, or hide them behind attributes. A meta-learner returns a list of its
 fast weights, and other models return an optimizer's groups. So the guard calls only the methods of `nn.Module` itself.
@@ -32,3 +32,15 @@ def children_of(module: nn.Module) -> list[nn.Module]:
 def modules_of(module: nn.Module) -> list[nn.Module]:
     """Return the module and all its parts, at any depth."""
     return [part for _, part in nn.Module.named_modules(module)]
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Return True if the module runs torch's own `forward`. Any other may rearrange the input first."""
+    return type(module).forward.__module__.startswith("torch.nn.") and "forward" not in vars(module)
+
+
+def layer_in_words(name: str) -> str:
+    """Return a layer's name as a sentence can use it. The parts of a `Sequential` have only numbers."""
+    if name[0].isdigit():
+        return f"layer {name}"
+    return name

@@ -239,6 +239,12 @@ def test_switching_it_off(options, model):
     assert not is_guarded(model)
 
 
+@pytest.mark.parametrize("option", ["ignore", "enforce"])
+def test_an_id_of_the_loaders_is_refused(option):
+    with pytest.raises(ValueError, match=f"pass {option}='non-finite' to the loader"):
+        guard(Model(), **{option: "non-finite"})
+
+
 def test_neither_batch_nor_model_is_kept_alive():
     guard(model := Model())
     batch = next(iter(SafeDataLoader(torch.randn(4, 8, 9, 9), 2)))

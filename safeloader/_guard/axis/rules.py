@@ -12,6 +12,7 @@ from torch import nn
 from ..._core.fields import dtype_name
 from ..._core.findings import Level
 from ..._core.text import count
+from ..weights import is_stock as is_stock
 from ..weights import modules_of
 from ..where import in_loss_function, site
 from .evidence import is_shape_of_a_running_batch
@@ -70,11 +71,6 @@ class Scene(NamedTuple):
 
 def has_convolutions(module: nn.Module) -> bool:
     return any(isinstance(part, CONVOLUTIONS) for part in modules_of(module))
-
-
-def is_stock(module: nn.Module) -> bool:
-    """False for a subclass or a patched `forward`, which may rearrange the input first."""
-    return type(module).forward.__module__.startswith("torch.nn.") and "forward" not in vars(module)
 
 
 def typed(tensor: torch.Tensor, shape: Sequence[int] | None = None) -> str:

@@ -1,0 +1,87 @@
+"""The table of the guard's checks. A new check is one function and one row here.
+
+`api.py` hands the table to the `Reporter`, from which each runner takes the rows of its scope.
+
+axis:      `axis/tracker.py` calls the function with each op, each layer and the output of a tracked call. It returns
+           a `Misread` or None, and the first misread in the order of this table is reported.
+
+step:      The function is about a training step that has failed.
+
+pipeline:  The function compares splits, epochs or ranks.
+"""
+
+from __future__ import annotations
+
+from .._core.checks import NOT_CHECKED, Check
+from .axis import rules
+from .pipeline import order, ranks, scale, splits
+from .step import failure, nonfinite, ranges
+
+TABLE = (
+    Check(
+        "batch-as-channels",
+        "error",
+        "axis",
+        rules.unbatched_convolution,
+        "A convolution takes the batch as channels, or slides its kernel across it.",
+    ),
+    Check("batch-as-time", "error", "axis", rules.sequence_layer, "An RNN or attention takes the batch as time."),
+    Check(
+        "batch-as-features",
+        "error",
+        "axis",
+        rules.OP_RULES["linear"],
+        "A learned matrix combines the values of several samples.",
+    ),
+    Check(
+        "loss-broadcast", "error", "axis", rules.OP_RULES["sub"], "A loss compares every prediction with every target."
+    ),
+    Check(
+        "mispaired-rows",
+        "warning",
+        "axis",
+        rules.mispairing,
+        "Two tensors hold several rows for each sample, in different orders.",
+    ),
+    Check("softmax-over-batch", "warning", "axis", rules.OP_RULES["_softmax"], "A softmax normalises across samples."),
+    Check("one-sample-output", "warning", "axis", rules.one_sample_output, "The model's output comes from one sample."),
+    # A training step that fails.
+    Check(
+        "out-of-range",
+        "error",
+        "step",
+        ranges.out_of_range,
+        "A label or an index is outside what a loss or a table takes.",
+    ),
+    Check("step", "error", "step", failure.diagnose, "A guarded model's training step raises any other exception."),
+    Check(
+        "non-finite-step", "warning", "step", nonfinite.finding_for, "NaN or infinity reaches the loss or a gradient."
+    ),
+    # Splits, epochs and ranks.
+    Check("split-overlap", "warning", "pipeline", splits.overlap, "An evaluation split overlaps the training split."),
+    Check(
+        "class-mismatch",
+        "warning",
+        "pipeline",
+        splits.class_mismatch,
+        "Training and evaluation number the same classes differently.",
+    ),
+    Check(
+        "input-scale",
+        "warning",
+        "pipeline",
+        scale.input_scale,
+        "The model's inputs are scaled otherwise in evaluation than in training.",
+    ),
+    Check("same-order", "warning", "pipeline", order.SameOrder, "A training `DistributedSampler` repeats its order."),
+    Check(
+        "sorted-labels",
+        "warning",
+        "pipeline",
+        order.SortedLabels,
+        "A model trains on unshuffled data that is sorted by class.",
+    ),
+    Check("duplicate-ranks", "warning", "pipeline", ranks.Peers, "Data-parallel ranks train on the same samples."),
+    Check("uneven-ranks", "warning", "pipeline", ranks.Peers, "Data-parallel ranks have different numbers of batches."),
+    NOT_CHECKED,
+)
