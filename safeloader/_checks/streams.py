@@ -1,4 +1,4 @@
-"""`duplicate-stream`: workers digest their first samples, and the main process compares."""
+"""`duplicate-stream`: each worker takes checksums of its first samples, and the main process compares them."""
 
 from __future__ import annotations
 
@@ -8,22 +8,53 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+from .._core.faults import Fault, new_fault
 from .._core.fields import ARRAYS, bounded_walk, family, is_wide
-from .._core.findings import Finding
 from .._core.foreign import may_fail
 from .._schema.values import as_numpy
+from .evidence import WorkerEvidence
 
-# Rightly sharded streams may share a header or begin with constants, so a short or dull match proves nothing.
-COMPARED = 32
-_LEAST_VARIETY = 2
-_MOST_ITEMS = 4096  # of a wide container
-_VARIETY_OF_A_PREFIX = 8
+COMPARED_SAMPLES = 32
+
+# Rightly sharded streams may share a header or begin with constants, so a match needs this many distinct samples.
+_DISTINCT_IN_A_WHOLE_STREAM = 2
+_DISTINCT_IN_A_PREFIX = 8
+
+_MOST_ITEMS = 4096  # Of a wide container.
+_ADVICE = (
+    "split the work in __iter__: info = torch.utils.data.get_worker_info(), "
+    "then read only files[info.id::info.num_workers]"
+)
+
+
+def duplicate_streams(evidence: WorkerEvidence) -> list[Fault]:
+    """Return a fault for the first two workers that yield the same samples in the same order."""
+    for (first, ours), (second, theirs) in itertools.combinations(sorted(evidence.digests.items()), 2):
+        if ours != theirs or not _is_proof(ours, evidence.has_ended):
+            continue
+        which = "all" if len(ours) < COMPARED_SAMPLES else "the first"
+        problem = (
+            f"workers {first} and {second} yield the same stream "
+            f"({which} {len(ours)} samples are equal), so an epoch repeats its samples"
+        )
+        return [new_fault(problem, _ADVICE)]
+    return []
+
+
+def _is_proof(digests: list[int | None], has_ended: bool) -> bool:
+    """Return True if two workers that both have these digests cannot have them by chance."""
+    if None in digests:
+        return False
+    distinct = len(set(digests))
+    if len(digests) >= COMPARED_SAMPLES:
+        return distinct >= _DISTINCT_IN_A_PREFIX
+    return has_ended and distinct >= _DISTINCT_IN_A_WHOLE_STREAM
 
 
 def digest(sample: Any) -> int | None:
     """Return a checksum of a sample's values, or None if some cannot be read without cost or consequence."""
     total = 0
-    with may_fail():  # A value may not pickle.
+    with may_fail():  # A value of the user's may refuse to be read or pickled, and then the sample has no checksum.
         for _, value, inside in bounded_walk(sample):
             if family(value) == "lazy":
                 return None
@@ -34,30 +65,14 @@ def digest(sample: Any) -> int | None:
 
 
 def _bytes_of(value: Any) -> bytes:
-    array = as_numpy(value) if isinstance(value, ARRAYS) else None
-    if array is not None:
-        return array.tobytes()
+    """Return bytes that are equal for equal values, in any process."""
+    if isinstance(value, ARRAYS):
+        array = as_numpy(value)
+        if array is not None:
+            return array.tobytes()
     if family(value) == "image":
         return bytes(value.tobytes())
     if is_wide(value):
         items = value.items() if isinstance(value, Mapping) else value
         return pickle.dumps(list(itertools.islice(items, _MOST_ITEMS)))
     return pickle.dumps(value)
-
-
-def duplicates(digests: dict[int, list[int | None]], ended: bool) -> Finding | None:
-    """`digests` holds each worker's first samples. When the epoch has `ended`, the short ones are whole streams."""
-    for (first, ours), (second, theirs) in itertools.combinations(sorted(digests.items()), 2):
-        whole = len(ours) < COMPARED
-        needed = _LEAST_VARIETY if whole else _VARIETY_OF_A_PREFIX
-        if ours == theirs and None not in ours and len(set(ours)) >= needed and (ended or not whole):
-            problem = (
-                f"workers {first} and {second} yield the same stream "
-                f"({'all' if whole else 'the first'} {len(ours)} samples are equal), so an epoch repeats its samples"
-            )
-            advice = (
-                "split the work in __iter__: info = torch.utils.data.get_worker_info(), "
-                "then read only files[info.id::info.num_workers]"
-            )
-            return Finding("duplicate-stream", problem, "warning", help=(advice,))
-    return None

@@ -1,86 +1,84 @@
-"""The table of checks. A new check is one function and one row here."""
+"""The table of the checks on the data. The guard's checks are in `_guard/table.py`.
+
+A new check is one function and one row here. The loader, `scan`, `ignore=` and `enforce=` then know it, and `make docs`
+adds it to docs/checks.md.
+
+The row's scope says when the function is called, and with what. It returns a list of faults, each from `new_fault`, and
+the runner fills in the row's id and level.
+
+    sample    `function(sample, options)`, for each sample, before the collate
+    layout    `function(layout)`, for each new layout that all the samples of a stacked batch share
+    batch     `function(dataset, is_stacked)` once, and what that returns with each `LoadedBatch`, until it is `.done`
+    collated  `function(collated)`, after the collate
+    workers   `function(evidence)`, in the main process, whenever a worker has added to the `WorkerEvidence`
+
+The scope "event" has no runner. The code that meets the event calls the function, which makes the fault or finding.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable
 
-from .._core.findings import Level
-from .._core.options import suggestion
-from .._core.text import brief
+from .._core.checks import NOT_CHECKED, Check, Scope, read_check_ids
+from .._core.faults import load_fault
+from .._workers.attempts import _recovery
 from .aliasing import SameObject
+from .collating import collate_raised
+from .drift import drift_fault
+from .events import changed_in_place, in_both_splits, transfer_failed, worker_died, worker_stalled
 from .finite import non_finite_faults
+from .generators import shared_generators
+from .handles import shared_handles
+from .mismatch import difference
 from .samples import schema_faults, transposed_lists, validate_faults
+from .streams import duplicate_streams
 
-Scope = Literal["sample", "layout", "batch", "collated", "loading", "workers", "scan", "model"]
-
-
-class Check(NamedTuple):
-    """The inspector calls `function` according to `scope`, and it returns a list of `Fault`s.
-
-    sample:    `function(sample, options)`, for each sample, before the collate
-    layout:    `function(layout)`, for each new layout that all the samples of a stacked batch share
-    batch:     `function(dataset, is_stacked)` once, and what that returns with each `LoadedBatch`, until it is `.done`
-    collated:  `function(collated)`, after the collate
-
-    A check of another scope has no function, since it is raised where the event happens.
-    """
-
-    id: str
-    level: Level
-    scope: Scope
-    function: Callable[..., Any] | None = None
-    once: bool = False  # it is about the dataset or the loader, so a second report would add nothing
-    screened: bool = False  # the quick tests of a whole column rule it out, so a batch that passes them is spared it
-
+__all__ = ["Check", "Scope"]
 
 TABLE = (
-    Check("load", "error", "loading"),
-    Check("schema", "error", "sample", schema_faults, screened=True),
-    Check("validate", "error", "sample", validate_faults),
-    Check("mismatch", "error", "loading"),
-    Check("collate", "error", "loading"),
-    Check("transfer", "error", "loading"),
-    Check("worker-died", "error", "workers"),
-    Check("worker-stalled", "error", "workers"),
-    Check("non-finite", "warning", "collated", non_finite_faults, screened=True),
-    Check("retried", "warning", "loading"),
-    Check("same-object", "warning", "batch", SameObject, once=True, screened=True),
-    Check("drift", "warning", "loading", once=True),
-    Check("transposed-list", "warning", "layout", transposed_lists, once=True),
-    Check("duplicate-stream", "warning", "workers", once=True),
-    Check("shared-rng", "warning", "workers", once=True),
-    Check("shared-handle", "warning", "workers", once=True),
-    Check("in-place", "warning", "scan"),
-    Check("batch-as-channels", "error", "model"),
-    Check("batch-as-time", "error", "model"),
-    Check("batch-as-features", "error", "model"),
-    Check("loss-broadcast", "error", "model"),
-    Check("mispaired-rows", "warning", "model"),
-    Check("softmax-over-batch", "warning", "model"),
-    Check("one-sample-output", "warning", "model"),
-    Check("out-of-range", "error", "model"),
-    Check("step", "error", "model"),
-    Check("non-finite-step", "warning", "model"),
-    Check("split-overlap", "warning", "model"),
-    Check("class-mismatch", "warning", "model"),
-    Check("input-scale", "warning", "model"),
-    Check("same-order", "warning", "model"),
-    Check("sorted-labels", "warning", "model"),
-    Check("duplicate-ranks", "warning", "model"),
-    Check("uneven-ranks", "warning", "model"),
-    Check("not-checked", "warning", "loading", once=True),
+    Check("load", "error", "event", load_fault, "Loading a sample raised."),
+    Check("schema", "error", "sample", schema_faults, "A sample does not fit the schema.", screened=True),
+    Check("validate", "error", "sample", validate_faults, "Your own rule refuses a sample."),
+    Check("mismatch", "error", "event", difference, "The samples of a batch differ in shape, dtype, keys or type."),
+    Check("collate", "error", "event", collate_raised, "A value cannot be collated, or a custom collate raised."),
+    Check("transfer", "error", "event", transfer_failed, "A batch cannot leave its worker."),
+    Check("worker-died", "error", "event", worker_died, "A worker crashed, exited or was killed."),
+    Check("worker-stalled", "error", "event", worker_stalled, "A worker does not answer."),
+    Check("non-finite", "warning", "collated", non_finite_faults, "A field holds NaN or infinity.", screened=True),
+    Check("retried", "warning", "event", _recovery, "A load failed, and succeeded when it was tried again."),
+    Check("same-object", "warning", "batch", SameObject, "Different samples are one memory.", once=True, screened=True),
+    Check("drift", "warning", "event", drift_fault, "A sample that is alone in its batch has a new shape.", once=True),
+    Check("transposed-list", "warning", "layout", transposed_lists, "A field is a long list of numbers.", once=True),
+    Check("duplicate-stream", "warning", "workers", duplicate_streams, "Workers yield the same samples.", once=True),
+    Check("shared-rng", "warning", "workers", shared_generators, "Workers draw the same random numbers.", once=True),
+    Check("shared-handle", "warning", "workers", shared_handles, "Workers share a position in a file.", once=True),
+    Check("in-place", "warning", "event", changed_in_place, "`scan` finds that a load changes the stored data."),
+    NOT_CHECKED,
 )
-CHECKS = tuple(check.id for check in TABLE)
-ONCE = frozenset(check.id for check in TABLE if check.once)
+
+# The guard has a check of the same id, and the loader has none.
+_SPLIT_OVERLAP = Check(
+    "split-overlap", "warning", "event", in_both_splits, "`scan(against=)` finds a sample in both splits."
+)
+
+
+def scan_checks() -> tuple[Check, ...]:
+    """Return the rows whose ids `scan` takes."""
+    return (*TABLE, _SPLIT_OVERLAP)
+
+
+def reported_once() -> frozenset[str]:
+    """Return the ids of the checks that a loader reports only once."""
+    return frozenset(check.id for check in TABLE if check.once)
+
+
+_OF_THE_GUARD = """batch-as-channels batch-as-time batch-as-features loss-broadcast mispaired-rows softmax-over-batch
+one-sample-output out-of-range step non-finite-step split-overlap class-mismatch input-scale same-order sorted-labels
+duplicate-ranks uneven-ranks"""
+CHECKS = (*(check.id for check in TABLE), *_OF_THE_GUARD.split())
+ONCE = reported_once()
 
 
 def read_ignore(ignore: str | Iterable[str] | None, option: str = "ignore") -> frozenset[str]:
-    if ignore is None:
-        return frozenset()
-    checks = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
-    for check in checks:
-        if check not in CHECKS:
-            hint = suggestion(check, CHECKS) or "."
-            raise ValueError(f"{option}: there is no check {brief(check)}{hint} The checks are {', '.join(CHECKS)}")
-    return frozenset(checks)
+    """Return the given ids, which may be those of either table."""
+    return read_check_ids(option, ignore, [NOT_CHECKED._replace(id=check_id) for check_id in CHECKS])
