@@ -1,1 +1,1 @@
-"""The checks. Each looks at samples or workers and returns what it finds; none raises, warns or loads."""
+"""The checks on the data, and their table. Each returns what it finds, and none raises, warns or loads a sample."""

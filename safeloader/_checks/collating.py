@@ -13,7 +13,7 @@ from .._core.census import Census, comparable, expected
 from .._core.copies import copy_of
 from .._core.exceptions import PAGE_FILE, SHARED_MEMORY, machine_advice
 from .._core.faults import Fault
-from .._core.fields import FieldPath, FieldType, Layout, TooDeep, bounded_layout_of, field_name, layout_of, leaves, read_out
+from .._core.fields import FieldPath, FieldType, Layout, TooDeep, field_name, layout_of, leaves, read_out
 from .._core.findings import Finding
 from .._core.foreign import may_fail
 from .._core.frames import line_of
@@ -71,7 +71,7 @@ def layouts_of(samples: Mapping[int, Any], is_stacked: bool) -> dict[int, Layout
             if is_stacked:
                 layouts[entry] = layout_of(read_out(sample))
             else:
-                layouts[entry] = bounded_layout_of(sample)
+                layouts[entry] = layout_of(sample, bounded=True)
         except TooDeep:
             layouts[entry] = {}
     return layouts
@@ -290,7 +290,7 @@ class CollateBisector:
     def _failing_alone(self, may_name_all: bool) -> list[Fault]:
         """Return a fault for each sample that fails on its own.
 
-        If all of several samples do, it is rather the collate that is at fault, and none is named unless `may_name_all`.
+        If all of several samples do, the collate is rather at fault, and none is named unless `may_name_all`.
         """
         failures = self._try_each(self.samples, lambda entry: [entry])
         good_entries = [entry for entry in self.samples if entry not in failures]
@@ -305,7 +305,7 @@ class CollateBisector:
         return self._faults(failures)
 
     def _failures_in_full_batches(self, failures_alone: _Failures) -> _Failures:
-        """Return the samples that fail also in a whole batch of their copies, as the collate may just need that size."""
+        """Return the samples that fail also in a whole batch of their copies. The collate may just need that size."""
         step = math.ceil(len(failures_alone) / _MOST_FULL_BATCHES)
         tried = list(failures_alone)[::step]
         size = self.full_size or len(self.samples)

@@ -11,25 +11,15 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor, float32, int64, strided  # a name in the torch module is slow to look up
+from torch import Tensor, float32, int64, strided  # A name in the torch module is slow to look up.
 
 from .._core.faults import Fault, new_fault
-from .._core.fields import (
-    WIDEST,
-    Attribute,
-    FieldPath,
-    bounded_leaves,
-    family,
-    field_name,
-    leaves,
-    read_out,
-    type_of,
-    value_at,
-)
+from .._core.fields import WIDEST, Attribute, FieldPath, family, field_name, leaves, read_out, type_of, value_at
 from .._core.text import function_name
 from .._schema.values import as_numpy, describe, non_finite
 from .._workers.batch import MISSING
-from .nan_history import NanHistory, field_key
+from .bad_rows import Array, bad_rows, samples_of, with_rows_first
+from .nan_history import FieldKey, NanHistory, field_key
 from .rows import RowFinder, columns_of
 
 _ADVICE = (
@@ -38,70 +28,89 @@ _ADVICE = (
 )
 _IN_THE_COLLATE = "look in the collate for a 0/0 or a log(0)"
 _ALONE = "it is alone in its batch: if the collate uses a batch's deviation or range, pass drop_last=True"
-_ITEMS_PER_SAMPLE = 256
-_CLOSE_LOOK = 64  # times the usual bound, for the samples of a batch that is known to hold NaN
-_WHOLE = frozenset({int, bool, str, bytes, type(None)})
+
+_ITEMS_PER_SAMPLE = 256  # How far the quick test looks into a batch.
+_CLOSE_LOOK = 64  # In a batch that is known to hold NaN, each sample is searched this many times as far as usual.
+_ALWAYS_FINITE = frozenset({int, bool, str, bytes, type(None)})
 _REAL = frozenset({int, float})
 
 
 class Collated(NamedTuple):
-    """Samples, and what the collate made of them."""
+    """The samples of a batch, and what the collate made of them. A check of the scope "collated" is given one."""
 
-    samples: Mapping[int, Any]  # by entry, without substitutes
-    batch: Any = MISSING  # MISSING where they have not been stacked
-    collate: Any = None  # None for the default one
-    entries: Sequence[int | None] = ()  # for each sample that a custom collate was given; None for a substitute
-    is_short: bool = False  # other batches have more samples
-    given: Sequence[Any] = ()  # the samples that a custom collate was given, substitutes included
-    history: NanHistory | None = None  # of the earlier batches; None where every NaN is to be reported
+    samples: Mapping[int, Any]  # By their entries, without substitutes.
+    batch: Any = MISSING  # It is MISSING where the samples have not been collated, as in a scan.
+    collate: Any = None  # It is None for the default collate.
+    entries: Sequence[int | None] = ()  # The entry of each of the `given` samples, and None for a substitute.
+    is_short: bool = False  # Other batches have more samples.
+    given: Sequence[Any] = ()  # The samples that a custom collate was given, substitutes included.
+    history: NanHistory | None = None  # That of the earlier batches, or None where every NaN is to be reported.
 
 
 def non_finite_faults(collated: Collated) -> list[Fault]:
-    history = collated.history or NanHistory()
+    """Return the faults for NaN and infinity. Where there is a batch, its samples are searched only if it has some."""
+    history = collated.history
+    if history is None:
+        history = NanHistory()
     if collated.batch is MISSING:
-        return _of_the_samples(collated.samples, history, is_stacked=False)
-    if collated.collate is None:
-        if not any(_is_non_finite(value) for _, value in leaves(read_out(collated.batch))):
-            return []
-        return _of_the_samples(collated.samples, history, is_stacked=True)
-    bad_fields = non_finite_fields(collated.batch, len(collated.entries), history.skipped)
+        return _in_the_samples(collated.samples, history, is_stacked=False)
+    if collated.collate is not None:
+        return _under_a_custom_collate(collated, history)
+    if any(_is_non_finite(value) for _, value in leaves(read_out(collated.batch))):
+        return _in_the_samples(collated.samples, history, is_stacked=True)
+    return []
+
+
+def _under_a_custom_collate(collated: Collated, history: NanHistory) -> list[Fault]:
+    """Return the faults of the samples that hold NaN. If none does, the collate has made it, and is at fault."""
+    size = len(collated.entries)
+    bad_fields = non_finite_fields(collated.batch, size, history.skipped)
     if not bad_fields:
-        return []  # The collate may have mended them, or have left them unread.
-    faults = _of_the_samples(collated.samples, history, is_stacked=False)
-    explained = bool(faults)
+        return []  # The collate may have mended the samples' NaN, or have left it unread.
+    faults = _in_the_samples(collated.samples, history, is_stacked=False)
+    came_with_the_samples = bool(faults)
     for path, value in bad_fields:
-        key = field_key("batch", path, collated.batch, len(collated.entries))
-        if not explained and history.may_be_a_fault(key):
-            for fault in _made_by_the_collate(collated, path, value):
-                fault.nan_key = key
-                faults.append(fault)
+        key = field_key("batch", path, collated.batch, size)
+        if not came_with_the_samples and history.may_be_a_fault(key):
+            faults += _made_by_the_collate(collated, path, value, key)
         history.note(key)
     return faults
 
 
-def _of_the_samples(samples: Mapping[int, Any], history: NanHistory, is_stacked: bool) -> list[Fault]:
-    """The default collate has read all of a sample, while a custom one may leave most of it unread."""
+def _in_the_samples(samples: Mapping[int, Any], history: NanHistory, is_stacked: bool) -> list[Fault]:
+    """Return a fault for each field of each sample that holds NaN or infinity, and note those fields in the history."""
     faults = []
     for entry, sample in samples.items():
-        fields = leaves(read_out(sample)) if is_stacked else bounded_leaves(sample, _CLOSE_LOOK)
-        for path, value in fields:
+        for path, value in _fields_of_a_sample(sample, is_stacked):
             key = field_key("sample", path)
-            values = None if key in history.skipped else non_finite(value)
-            if values is not None:
-                fault = _fault(f"has {describe(values)}", values, entry, path)
-                fault.aspect, fault.got, fault.violates = "values", type_of(value), _is_non_finite
-                fault.nan_key = key
-                faults.append(fault)
-                history.note(key)
+            if key in history.skipped:
+                continue
+            bad_values = non_finite(value)
+            if bad_values is None:
+                continue
+            fault = _fault(f"has {describe(bad_values)}", bad_values, entry, path)
+            fault.aspect = "values"
+            fault.got = type_of(value)
+            fault.violates = _is_non_finite
+            fault.nan_key = key
+            faults.append(fault)
+            history.note(key)
     return faults
 
 
-def non_finite_fields(batch: Any, size: int, skipped: Collection[Any]) -> list[tuple[FieldPath, Any]]:
+def _fields_of_a_sample(sample: Any, is_stacked: bool) -> Iterator[tuple[FieldPath, Any]]:
+    """Return the leaves to search. The default collate has read them all, while a custom one may leave most unread."""
+    if is_stacked:
+        return leaves(read_out(sample))
+    return leaves(sample, bounded=True, samples=_CLOSE_LOOK)
+
+
+def non_finite_fields(batch: Any, size: int, skipped: Collection[FieldKey]) -> list[tuple[FieldPath, Any]]:
     """Return the fields of a custom collate's batch that hold NaN or infinity, other than those that are `skipped`."""
     found = []
-    for path, value in _fields_of(batch, size):
+    for path, value in _fields_of_a_batch(batch, size):
         if isinstance(value, np.memmap):
-            continue
+            continue  # Searching it would read a file that the batch may only refer to.
         if skipped and field_key("batch", path, batch, size) in skipped:
             continue
         if _is_non_finite(value):
@@ -109,19 +118,33 @@ def non_finite_fields(batch: Any, size: int, skipped: Collection[Any]) -> list[t
     return found
 
 
-def is_surely_finite(batch: Any, size: int) -> bool:
-    """The quick test of what a custom collate has made. False means that it takes `non_finite_fields` to tell.
+def _fields_of_a_batch(batch: Any, size: int) -> Iterator[tuple[FieldPath, Any]]:
+    """Yield the leaves of a batch. An object of the user's own class is searched one level deep, by its attributes."""
+    for path, value in leaves(batch, bounded=True, samples=size):
+        is_an_object = family(value) == "other" and type(getattr(value, "__dict__", None)) is dict
+        if not is_an_object:
+            yield path, value
+            continue
+        for inner_path, leaf in leaves(vars(value), bounded=True, samples=size):
+            if inner_path:
+                yield (*path, Attribute(inner_path[0]), *inner_path[1:]), leaf
 
-    It is a tuned loop, which keeps no paths. The last field is read first,
-    as it is the likeliest to be in a cache.
+
+def is_surely_finite(batch: Any, size: int) -> bool:
+    """Return True if a custom collate's batch has no NaN or infinity. False means that `non_finite_fields` must tell.
+
+    It runs for every good batch, so it is one tuned loop that keeps no paths. The last field is read first, as it is
+    the likeliest to be in a cache.
     """
     waiting = [batch]
-    widest, most_items = max(size, WIDEST), _ITEMS_PER_SAMPLE * size
-    for value in waiting:  # It grows.
+    widest = max(size, WIDEST)
+    most_items = _ITEMS_PER_SAMPLE * size
+    for value in waiting:  # The list grows as containers are opened.
         cls = type(value)
         if cls is Tensor:
             dtype = value.dtype
             if dtype is float32 and value.is_cpu and value.layout is strided and not value.is_nested:
+                # A sum of finite values can overflow, hence the second look.
                 if not math.isfinite(value.sum().tolist()) and _is_non_finite(value):
                     return False
             elif dtype is not int64 and _is_non_finite(value):
@@ -130,89 +153,91 @@ def is_surely_finite(batch: Any, size: int) -> bool:
             if len(value) > widest or len(waiting) > most_items:
                 continue
             items = value.values() if cls is dict else value
+            # A long run of plain values is tested in one go. For a few items it is quicker to queue them.
             types = set(map(type, items)) if len(items) > 8 else {cls}
-            if not types <= _REAL and not types <= _WHOLE:
+            if not types <= _REAL and not types <= _ALWAYS_FINITE:
                 waiting += reversed(items)
             elif float in types and not all(map(math.isfinite, items)):
                 return False
         elif cls is float:
             if not math.isfinite(value):
                 return False
-        elif cls not in _WHOLE and non_finite_fields(value, size, ()):
+        elif cls not in _ALWAYS_FINITE and non_finite_fields(value, size, ()):
             return False
     return True
-
-
-def _fields_of(batch: Any, size: int) -> Iterator[tuple[FieldPath, Any]]:
-    """Yield the leaves of a batch, and those of the attributes of a batch class of the user's own."""
-    for path, value in bounded_leaves(batch, size):
-        attributes = getattr(value, "__dict__", None) if family(value) == "other" else None
-        if type(attributes) is not dict:
-            yield path, value
-            continue
-        for (name, *below), leaf in (pair for pair in bounded_leaves(attributes, size) if pair[0]):
-            yield (*path, Attribute(name), *below), leaf
 
 
 def _is_non_finite(value: Any) -> bool:
     return non_finite(value) is not None
 
 
-def _fault(problem: str, values: np.ndarray[Any, Any], entry: int | None, path: FieldPath) -> Fault:
+def _fault(problem: str, bad_values: Array, entry: int | None, path: FieldPath) -> Fault:
     fault = new_fault(problem, *_ADVICE, path=path)
-    fault.amend(expected="finite values", got=describe(values))
+    fault.amend(expected="finite values", got=describe(bad_values))
     fault.entry = entry
     return fault
 
 
-def _made_by_the_collate(collated: Collated, path: FieldPath, value: Any) -> list[Fault]:
-    """Name the samples whose rows hold the bad values, if all those rows can be tied to samples. Else name none."""
+def _made_by_the_collate(collated: Collated, path: FieldPath, value: Any, key: FieldKey) -> list[Fault]:
+    """Return a fault for each sample in whose row the collate has made NaN, or else one that names no sample."""
     name = function_name(collated.collate)
     faults = []
-    for entry, values in _bad_values_by_entry(collated, path, value).items():
-        faults.append(_fault(f"gets {describe(values)} in collate_fn {name}", values, entry, path))
+    for entry, bad_values in _bad_values_by_entry(collated, path, value).items():
+        fault = _fault(f"gets {describe(bad_values)} in collate_fn {name}", bad_values, entry, path)
+        faults.append(fault)
     if not faults:
-        all_values = non_finite(value)
-        assert all_values is not None
-        problem = f"collate_fn {name} returns {describe(all_values)} from samples that have none"
-        faults.append(_fault(problem, all_values, None, path))
+        all_bad_values = non_finite(value)
+        assert all_bad_values is not None
+        problem = f"collate_fn {name} returns {describe(all_bad_values)} from samples that have none"
+        faults.append(_fault(problem, all_bad_values, None, path))
     for fault in faults:
+        fault.nan_key = key
         fault.amend(field=field_name(path, "batch"), help=(_IN_THE_COLLATE, *_ADVICE))
         if collated.is_short and len(collated.entries) == 1:
             fault.amend(blame="nothing", help=(_ALONE, *fault.finding.help))
     return faults
 
 
-def _bad_values_by_entry(collated: Collated, path: FieldPath, value: Any) -> dict[int, np.ndarray[Any, Any]]:
+def _bad_values_by_entry(collated: Collated, path: FieldPath, value: Any) -> dict[int, Array]:
+    """Return the bad values of a field by the sample whose row holds them. It is empty unless all of that is proven."""
     size = len(collated.entries)
-    rows = {row: non_finite(values) for row, values in _rows_of(collated.batch, size, path, value).items()}
-    bad_rows = {row: values for row, values in rows.items() if values is not None}
-    if not bad_rows or not collated.given:
+    by_row = _bad_values_by_row(collated.batch, size, path, value)
+    if not by_row or not collated.given:
         return {}
-    if 2 * len(bad_rows) > size > 1:
+    if size > 1 and 2 * len(by_row) > size:
         return {}  # One long sample gives all the others padding, and one bad sample spoils a mean over the batch.
     order = RowFinder().order(columns_of(collated.given), collated.batch)
-    by_entry = {}
-    for row, values in bad_rows.items():
-        place = order[row]
-        entry = None if place is None else collated.entries[place]
-        if entry is None:
-            return {}
-        by_entry[entry] = values
-    return by_entry
+    places = samples_of(by_row, order)
+    if places is None:
+        return {}
+    entries = samples_of(places, collated.entries)
+    if entries is None:
+        return {}  # One is a substitute.
+    return dict(zip(entries, by_row.values()))
 
 
-def _rows_of(batch: Any, size: int, path: FieldPath, value: Any) -> dict[int, Any]:
-    """Return the rows that a field holds, by their number. There are none unless just one axis can be the batch's."""
-    for depth, key in enumerate(path):
-        if type(key) is int and depth and len(value_at(batch, path[:depth])) == size:
-            return {key: value}
+def _bad_values_by_row(batch: Any, size: int, path: FieldPath, value: Any) -> dict[int, Array]:
+    """Return the bad values of a field by their rows. It is empty if the field does not show its rows."""
+    own_row = _row_in_a_list(batch, size, path)
+    if own_row is not None:
+        bad_values = non_finite(value)
+        assert bad_values is not None
+        return {own_row: bad_values}
     array = as_numpy(value)
     if array is None:
         return {}
-    if size == 1:
-        return {0: array}
-    axes = [axis for axis, length in enumerate(array.shape[:2]) if length == size]
-    if len(axes) != 1:
+    is_bad = np.asarray(~np.isfinite(array))
+    rows = bad_rows(is_bad, size, "custom collate")
+    if rows is None:
         return {}
-    return dict(enumerate(np.moveaxis(array, axes[0], 0)))
+    (values,) = with_rows_first(array, size, "custom collate")
+    (masks,) = with_rows_first(is_bad, size, "custom collate")
+    return {row: values[row][masks[row]] for row in rows}
+
+
+def _row_in_a_list(batch: Any, size: int, path: FieldPath) -> int | None:
+    """Return the row that a whole field belongs to, if it lies in an inner list that has an item for each sample."""
+    for depth, key in enumerate(path):
+        if depth > 0 and type(key) is int and len(value_at(batch, path[:depth])) == size:
+            return key
+    return None

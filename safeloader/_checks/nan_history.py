@@ -20,10 +20,10 @@ from .._core.fields import FieldPath
 from .._core.findings import Finding, amend
 from .._core.text import count
 
-IN_A_ROW = 4  # batches
+IN_A_ROW = 4  # NaN in so many batches in a row is taken as meant.
 _MOST_FIELDS = 1000
 
-FieldKey = tuple[Any, ...]  # "sample" or "batch", and then a path in which any item of a list is None
+FieldKey = tuple[Any, ...]  # It is "sample" or "batch", and then a path in which any item of a list is None.
 
 
 def field_key(root: str, path: FieldPath, batch: Any = None, size: int = 0) -> FieldKey:
@@ -35,30 +35,45 @@ def field_key(root: str, path: FieldPath, batch: Any = None, size: int = 0) -> F
     is_list_of_rows = type(batch) is list and len(batch) == size
     steps = []
     for depth, step in enumerate(path):
-        is_an_item = type(step) is int and (depth > 0 or is_list_of_rows)
-        steps.append(None if is_an_item else step)
+        lists_hold_items = depth > 0 or is_list_of_rows
+        if type(step) is int and lists_hold_items:
+            step = None
+        steps.append(step)
     return (root, *steps)
 
 
+def _is_of_a_sample(key: FieldKey) -> bool:
+    """Return True for a field of the samples, and False for one that a custom collate has made."""
+    return bool(key[0] == "sample")
+
+
 @dataclasses.dataclass
-class _Record:
-    """The batches in which one field has held NaN."""
+class _BatchesWithNan:
+    """Counts the batches in which one field has held NaN."""
 
     total: int = 0
     in_a_row: int = 0
 
+    def count(self, has_nan: bool) -> None:
+        """Count one more batch."""
+        if has_nan:
+            self.total += 1
+            self.in_a_row += 1
+        else:
+            self.in_a_row = 0
+
 
 class NanHistory:
-    """Which fields have held NaN, batch after batch. Each fetcher has one, and so has the loader for all of them."""
+    """Knows which fields have held NaN, batch after batch. Each fetcher has one, and the loader has one for all."""
 
     def __init__(self, searches_always: bool = False, is_final: bool = True) -> None:
         """A history that is not final has seen only some of the batches, and leaves the decision to its owner."""
         self._searches_always = searches_always
         self._is_final = is_final
-        self._records: dict[FieldKey, _Record] = {}
-        self._noted: set[FieldKey] = set()
+        self._counts: dict[FieldKey, _BatchesWithNan] = {}
+        self._noted: set[FieldKey] = set()  # The fields that hold NaN in the present batch.
         self._batches = 0
-        self.meant: set[FieldKey] = set()
+        self.meant: set[FieldKey] = set()  # The fields whose NaN is taken to be meant.
 
     def for_a_fetcher(self, is_enforced: bool, is_a_worker: bool) -> NanHistory:
         """Return a copy. A worker sees only some batches, so it leaves to the loader what it need not decide."""
@@ -70,7 +85,9 @@ class NanHistory:
     @property
     def skipped(self) -> Collection[FieldKey]:
         """The fields that are no longer searched."""
-        return () if self._searches_always else self.meant
+        if self._searches_always:
+            return ()
+        return self.meant
 
     def note(self, key: FieldKey) -> None:
         """Note that the present batch holds NaN in this field."""
@@ -79,23 +96,25 @@ class NanHistory:
     def finish_batch(self) -> Collection[FieldKey]:
         """Count the present batch. Return the fields in which it held NaN, or was taken to."""
         self._batches += 1
-        if not self._noted and not self._records:
+        if not self._noted and not self._counts:
             return self.meant
-        noted, self._noted = self._noted, set()
-        for key in noted - self._records.keys():
-            if len(self._records) < _MOST_FIELDS:
-                self._records[key] = _Record()
-        for key, record in self._records.items():
-            record.total += key in noted
-            record.in_a_row = record.in_a_row + 1 if key in noted else 0
-            if record.in_a_row >= IN_A_ROW:
+        noted = self._noted
+        self._noted = set()
+        for key in noted - self._counts.keys():
+            if len(self._counts) < _MOST_FIELDS:
+                self._counts[key] = _BatchesWithNan()
+        for key, batches in self._counts.items():
+            batches.count(has_nan=key in noted)
+            if batches.in_a_row >= IN_A_ROW:
                 self.meant.add(key)
         return noted | self.meant
 
     def has_been_finite(self, key: FieldKey) -> bool:
         """Return True if the field was finite in an earlier batch, and in at least half of them."""
-        batches_with_nan = self._records.get(key, _Record()).total
-        return key not in self.meant and self._batches >= max(1, 2 * batches_with_nan)
+        if key in self.meant or self._batches == 0:
+            return False
+        batches_with_nan = self._counts.get(key, _BatchesWithNan()).total
+        return 2 * batches_with_nan <= self._batches
 
     def may_be_a_fault(self, key: FieldKey) -> bool:
         """Return True if NaN that the collate has made in this field is to be reported."""
@@ -106,21 +125,22 @@ class NanHistory:
 
 @dataclasses.dataclass
 class CollateNanCount:
-    """For a scan, whose workers read the batches in no order: in how many a custom collate has made NaN."""
+    """Counts the batches in which a custom collate has made NaN. It is for a scan, whose batches come in no order."""
 
     batches: int = 0
     with_nan: collections.Counter[FieldKey] = dataclasses.field(default_factory=collections.Counter)
-    keys: dict[str | None, FieldKey] = dataclasses.field(default_factory=dict)  # by the field that a finding names
+    keys: dict[str | None, FieldKey] = dataclasses.field(default_factory=dict)  # By a finding's `field`.
 
     def add(self, keys: Collection[FieldKey], faults: Iterable[Fault]) -> None:
         """Count a batch that held NaN in these fields, and has these faults."""
         self.batches += 1
         self.with_nan.update(keys)
         for fault in faults:
-            if fault.nan_key is not None and fault.nan_key[0] == "batch":
+            if fault.nan_key is not None and not _is_of_a_sample(fault.nan_key):
                 self.keys[fault.finding.field] = fault.nan_key
 
     def merge(self, other: CollateNanCount) -> None:
+        """Add the counts of another worker or rank."""
         self.batches += other.batches
         self.with_nan += other.with_nan
         self.keys |= other.keys
@@ -137,26 +157,29 @@ class NanReports:
 
     def __init__(self) -> None:
         self.history = NanHistory()
-        self._warned: set[FieldKey] = set()
+        self._warned: set[FieldKey] = set()  # The fields whose first finding has been reported.
         self._held: dict[FieldKey, list[Finding]] = collections.defaultdict(list)
 
     def sift(self, findings: Sequence[Finding], keys: Mapping[int, list[FieldKey]]) -> list[Finding]:
-        """Return those of a batch's findings that are to be reported now. `keys` has the fields of each NaN finding.
+        """Return those of a batch's findings that are to be reported now.
 
-        While a field of the samples has held NaN in most batches, all its findings but the first are held back.
+        `keys` has the fields of each NaN finding, by its place in `findings`. While a field of the samples has held NaN
+        in most batches, it is not yet known whether that is meant, so all its findings but the first are held back.
         """
         reported = []
         for place, finding in enumerate(findings):
             if place not in keys or any(map(self.history.has_been_finite, keys[place])):
                 reported.append(finding)
                 continue
-            open_keys = [key for key in keys[place] if key[0] == "sample" and key not in self.history.meant]
-            if not self._warned.issuperset(open_keys):
-                self._warned.update(open_keys)
-                alike = sum(open_keys[0] in others for others in keys.values())
-                reported.append(_as_the_first(finding, alike - 1))
-            elif open_keys:
-                self._held[open_keys[0]].append(finding)
+            undecided = [key for key in keys[place] if _is_of_a_sample(key) and key not in self.history.meant]
+            if not undecided:
+                continue
+            if self._warned.issuperset(undecided):
+                self._held[undecided[0]].append(finding)
+                continue
+            self._warned.update(undecided)
+            findings_of_the_field = sum(undecided[0] in its_keys for its_keys in keys.values())
+            reported.append(_as_the_first(finding, others=findings_of_the_field - 1))
         return reported
 
     def finish_batch(self, keys: Collection[FieldKey]) -> list[Finding]:
@@ -182,6 +205,7 @@ class NanReports:
 
 
 def _as_the_first(finding: Finding, others: int) -> Finding:
+    """Return a field's first finding, with a word on the `others` of its batch that are held back."""
     if not others:
         return finding
     detail = (

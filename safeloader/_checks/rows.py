@@ -2,6 +2,9 @@
 
 A collate may reorder its samples, so a row's place proves nothing. A row is tied to a sample only by a field that the
 collate passed on, and in which no other sample of the batch is the same.
+
+While a guard is on, this runs for every batch. That is why whole columns go through `map`, `zip` and NumPy here, and
+why next to nothing loops over the samples in Python.
 """
 
 from __future__ import annotations
@@ -14,15 +17,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._core.fields import ARRAYS, FieldPath, bounded_walk, children, is_wide, value_at
+from .._core.fields import ARRAYS, FieldPath, children, is_wide, value_at, walk
 from .._schema.values import as_numpy
 
-Column = Sequence[Any]  # one field of all the samples
+Column = Sequence[Any]  # One field of all the samples.
 Values = np.ndarray[Any, Any]
-Order = list[int | None]  # for each row, its sample's place among those that the collate was given, or None
+Order = list[int | None]  # For each row, its sample's place among those that the collate was given, or None.
 
-_MOST_COLUMNS, _DEEPEST = 12, 2
-_COMPARED = 16  # values of each row
+_MOST_COLUMNS = 12
+_DEEPEST = 2  # The levels of a sample whose fields become columns.
+_COMPARED = 16  # About so many values of each row are compared.
 _MOST_SEARCHES = 3
 _SEQUENCES = (*ARRAYS, list)
 _SCALARS = frozenset({int, float, bool, str})
@@ -34,7 +38,7 @@ class _Padding(NamedTuple):
     column: int
     field: FieldPath
     batch_axis: int
-    direction: int  # 1 where the padding is at the end, and -1 where it is at the start
+    direction: int  # It is 1 where the padding is at the end, and -1 where it is at the start.
 
 
 class RowFinder:
@@ -45,7 +49,11 @@ class RowFinder:
         self._failed_searches = 0
 
     def order(self, columns: list[Column], batch: Any) -> Order:
-        """`columns` are the result of `columns_of` for the samples that the collate was given."""
+        """Return the sample of each row of the batch, or None for a row that nothing proves.
+
+        `columns` are the result of `columns_of` for the samples that the collate was given. A padded field is tried
+        first, and labels, names and lengths fill in the rows that it leaves open.
+        """
         size = len(columns[0])
         if size == 1:
             return [0]
@@ -54,27 +62,39 @@ class RowFinder:
             order = _order_by_padded_field(columns, batch, self._padding)
         if order and None not in order:
             return order
-        fields = {path: value for path, value, _ in bounded_walk(batch, size)}
+        fields = {path: value for path, value, _ in walk(batch, bounded=True, samples=size)}
         if not order:
-            order = self._search(columns, batch, fields)
+            order = self._search_for_a_padded_field(columns, batch, fields)
         return _combined(order, _order_by_labels(columns, list(fields.values())))
 
-    def _search(self, columns: list[Column], batch: Any, fields: dict[FieldPath, Any]) -> Order:
-        """Look for a padded field. After a few batches without one, the collate is taken to pass none on."""
+    def _search_for_a_padded_field(self, columns: list[Column], batch: Any, fields: dict[FieldPath, Any]) -> Order:
+        """Return the order that some padded field proves. After a few batches without one, the search is given up."""
         unknown: Order = [None] * len(columns[0])
         if self._failed_searches == _MOST_SEARCHES:
             return unknown
         paths = [path for path, field in fields.items() if isinstance(field, ARRAYS) and field.ndim > 1]
         for column, path in itertools.product(range(len(columns)), paths[:_MOST_COLUMNS]):
-            paddings = [_Padding(column, path, axis, direction) for axis in (0, 1) for direction in (1, -1)]
-            orders = {padding: _order_by_padded_field(columns, batch, padding) for padding in paddings}
-            matches = [padding for padding in paddings if orders[padding]]
+            matches = _matching_paddings(columns, batch, column, path)
+            if not matches:
+                continue
+            padding, order = matches[0]
             # Constant values match any field, and a few small numbers may match by chance in several ways.
-            if len({tuple(orders[padding]) for padding in matches}) == 1 and orders[matches[0]] != unknown:
-                self._padding = matches[0]
-                return orders[matches[0]]
+            if order != unknown and all(other == order for _, other in matches):
+                self._padding = padding
+                return order
         self._failed_searches += 1
         return unknown
+
+
+def _matching_paddings(columns: list[Column], batch: Any, column: int, path: FieldPath) -> list[tuple[_Padding, Order]]:
+    """Return each way in which the batch's field at `path` can be this column padded, with the order that it gives."""
+    matches = []
+    for batch_axis, direction in itertools.product((0, 1), (1, -1)):
+        padding = _Padding(column, path, batch_axis, direction)
+        order = _order_by_padded_field(columns, batch, padding)
+        if order:
+            matches.append((padding, order))
+    return matches
 
 
 def columns_of(samples: Sequence[Any]) -> list[Column]:
@@ -88,13 +108,15 @@ def columns_of(samples: Sequence[Any]) -> list[Column]:
 
 
 def _fields_of(column: Column) -> list[Column]:
+    """Return a column for each of the first few fields inside this one. There are none if its values are leaves."""
     first = column[0]
     if type(first) in _SCALARS or isinstance(first, ARRAYS):
         return []
     types = set(map(type, column))
     if types == {tuple}:
         return list(itertools.islice(zip(*column), _MOST_COLUMNS))
-    if is_wide(first) or (type(first) is list and len(first) > _MOST_COLUMNS):
+    is_a_long_list = type(first) is list and len(first) > _MOST_COLUMNS
+    if is_a_long_list or is_wide(first):
         return []
     if types == {dict}:
         rows = column
@@ -130,13 +152,15 @@ def _lengths(column: Column) -> list[int]:
 def _labels_of_rows(fields: list[Any], size: int) -> Iterator[list[Hashable]]:
     """Yield each field of the batch that has one item for each row."""
     for field in fields:
-        if isinstance(field, ARRAYS) and field.ndim and field.shape[0] == size and _has_one_value_a_row(field):
+        if isinstance(field, ARRAYS) and _has_one_value_a_row(field, size):
             yield field.reshape(size).tolist()
         elif isinstance(field, (list, tuple)) and len(field) == size:
             yield from map(_labels, columns_of(field))
 
 
-def _has_one_value_a_row(array: Any) -> bool:
+def _has_one_value_a_row(array: torch.Tensor | Values, size: int) -> bool:
+    if array.ndim == 0 or array.shape[0] != size:
+        return False
     return all(length == 1 for length in array.shape[1:])
 
 
@@ -148,17 +172,21 @@ def _order_by_labels(columns: list[Column], fields: list[Any]) -> Order:
     if not row_labels:
         return [None] * size
     tallies = list(map(collections.Counter, row_labels))
-    of_samples, of_rows = [], []
+    of_samples = []
+    of_rows = []
     candidates: list[Sequence[Hashable]] = [*map(_labels, columns), *map(_lengths, columns)]
     for labels in candidates:
-        if labels and labels[0] in itertools.chain(*tallies):
-            tally = collections.Counter(labels)
-            fields_alike = [of_a_field for of_a_field, its_tally in zip(row_labels, tallies) if its_tally == tally]
-            # A second field with these labels in another order, such as negatives, leaves it open which is the rows'.
-            if fields_alike and fields_alike.count(fields_alike[0]) == len(fields_alike):
-                of_samples.append(labels)
-                of_rows.append(fields_alike[0])
-    return _matched(list(zip(*of_samples)), list(zip(*of_rows))) or [None] * size
+        if not labels or labels[0] not in itertools.chain(*tallies):
+            continue  # Most columns are ruled out by their first label, which spares counting them.
+        tally = collections.Counter(labels)
+        fields_alike = [of_a_field for of_a_field, its_tally in zip(row_labels, tallies) if its_tally == tally]
+        # A second field with these labels in another order, such as negatives, leaves it open which is the rows'.
+        if fields_alike and fields_alike.count(fields_alike[0]) == len(fields_alike):
+            of_samples.append(labels)
+            of_rows.append(fields_alike[0])
+    if not of_samples:
+        return [None] * size
+    return _matched(list(zip(*of_samples)), list(zip(*of_rows)))
 
 
 def _matched(of_samples: Sequence[Hashable], of_rows: Sequence[Hashable]) -> Order:
@@ -174,13 +202,15 @@ def _matched(of_samples: Sequence[Hashable], of_rows: Sequence[Hashable]) -> Ord
 def _order_by_padded_field(columns: list[Column], batch: Any, padding: _Padding) -> Order:
     """Match the rows by a few values at places that all the samples have. The result is empty unless all match."""
     try:
-        column, rows = columns[padding.column], as_numpy(value_at(batch, padding.field))
+        column = columns[padding.column]
+        rows = as_numpy(value_at(batch, padding.field))
         if rows is None or rows.shape[padding.batch_axis] != len(column) or not isinstance(column[0], _SEQUENCES):
             return []
         of_samples, of_rows = _values_to_compare(column, rows.swapaxes(0, padding.batch_axis), padding.direction)
     except (TypeError, ValueError, LookupError, AttributeError, RuntimeError):  # The field is not made in this way.
         return []
-    if set(of_samples).difference(of_rows) <= {None}:
+    without_a_row = set(of_samples).difference(of_rows)
+    if without_a_row <= {None}:
         return _matched(of_samples, of_rows)
     return []
 
@@ -190,18 +220,20 @@ def _values_to_compare(column: Column, rows: Values, direction: int) -> tuple[li
 
     The places are spread over the shortest sample, since texts often begin alike. An empty sample has None.
     """
-    edge = 0 if direction == 1 else -1
+    edge = 0 if direction == 1 else -1  # The line that has no padding.
     while rows.ndim > 2:
         rows = rows[:, edge]
         column = [value[edge] for value in column]
     lengths = _lengths(column)
     common_length = min(min(filter(None, lengths)), rows.shape[1])
     places = np.arange(common_length - 1, -1, -1 - common_length // _COMPARED)
-    edges = np.fromiter(itertools.accumulate(lengths, initial=0), np.intp)[:, None]
+    # The samples are joined end to end, so that one `take` reads from all of them.
+    bounds = np.fromiter(itertools.accumulate(lengths, initial=0), np.intp)[:, None]
     if direction == 1:
-        places_in_all = edges[:-1] + places
+        places_in_all = bounds[:-1] + places
     else:
-        places_in_all, rows = edges[1:] - 1 - places, rows[:, ::-1]
+        places_in_all = bounds[1:] - 1 - places
+        rows = rows[:, ::-1]
     values = _joined(column).take(places_in_all, mode="clip")
     if values.dtype != rows.dtype:
         with np.errstate(invalid="ignore", over="ignore"):
@@ -213,6 +245,7 @@ def _values_to_compare(column: Column, rows: Values, direction: int) -> tuple[li
 
 
 def _joined(column: Column) -> Values:
+    """Return the sequences of a column end to end. It raises unless they are all flat sequences of numbers."""
     joined: Values
     if isinstance(column[0], torch.Tensor):
         joined = torch.cat(tuple(column)).numpy()
@@ -224,6 +257,7 @@ def _joined(column: Column) -> Values:
 
 
 def _bytes_of_rows(values: Values) -> list[bytes]:
+    """Return each row of a table as one bytes object, which can be a key of a dict."""
     row_type = f"V{values.shape[1] * values.itemsize}"
     rows: list[bytes] = np.ascontiguousarray(values).view(row_type).ravel().tolist()
     return rows

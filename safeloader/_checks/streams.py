@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._core.faults import Fault, new_fault
-from .._core.fields import ARRAYS, bounded_walk, family, is_wide
+from .._core.fields import ARRAYS, family, is_wide, walk
 from .._core.foreign import may_fail
 from .._schema.values import as_numpy
 from .evidence import WorkerEvidence
@@ -55,7 +55,7 @@ def digest(sample: Any) -> int | None:
     """Return a checksum of a sample's values, or None if some cannot be read without cost or consequence."""
     total = 0
     with may_fail():  # A value of the user's may refuse to be read or pickled, and then the sample has no checksum.
-        for _, value, inside in bounded_walk(sample):
+        for _, value, inside in walk(sample, bounded=True):
             if family(value) == "lazy":
                 return None
             if not inside:

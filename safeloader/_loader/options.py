@@ -9,11 +9,15 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._checks.table import read_ignore
+from .._checks import table
 from .._core import log
+from .._core.checks import read_check_ids
 from .._core.options import POLICIES, Options, read_choice, read_log_path, read_mode, read_replay, suggestion
 from .._core.text import brief
 from .._schema.parse import parse
+
+_SOURCE = "source must be a function from index to path, such as lambda i: paths[i]"
+_VALIDATE = "validate must be a function that takes a sample, and returns False for a bad one"
 
 
 def _read_function(requirement: str, function: Any) -> Any:
@@ -22,23 +26,31 @@ def _read_function(requirement: str, function: Any) -> Any:
     raise TypeError(f"{requirement}; got {brief(function)}")
 
 
-def _is_a_count(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0
+def _read_ids(option: str, ids: Any) -> frozenset[str]:
+    return read_check_ids(option, ids, table.TABLE)
+
+
+def _read_on_error(policy: Any) -> str | None:
+    if policy is None:
+        return None
+    return read_choice("on_error", policy, list(POLICIES))
 
 
 def _read_retries(retries: Any) -> int:
-    if retries is None or _is_a_count(retries):
-        return int(retries or 0)
+    if retries is None:
+        return 0
+    if _is_a_count(retries):
+        return int(retries)
     raise ValueError(f"retries is {brief(retries)}, but must be an int of at least 0")
 
 
 def _read_max_errors(bound: Any) -> int | float:
+    """Return a count as an int, and a share or infinity as a float. The type alone tells 1 from 1.0 afterwards."""
     if bound is None:
         return Options.max_errors
     if _is_a_count(bound):
         return int(bound)
-    is_a_number = isinstance(bound, numbers.Real) and not isinstance(bound, bool)
-    if is_a_number and (0 <= float(bound) <= 1 or bound == math.inf):
+    if _is_a_share_or_infinite(bound):
         return float(bound)
     raise ValueError(
         f"max_errors is {brief(bound)}, but must be a count (an int such as 100), "
@@ -46,35 +58,63 @@ def _read_max_errors(bound: Any) -> int | float:
     )
 
 
-_SOURCE = "source must be a function from index to path, such as lambda i: paths[i]"
-_VALIDATE = "validate must be a function that takes a sample, and returns False for a bad one"
+def _is_a_count(value: Any) -> bool:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        return False
+    return int(value) >= 0
+
+
+def _is_a_share_or_infinite(value: Any) -> bool:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return False
+    return 0 <= float(value) <= 1 or value == math.inf
+
+
+# Each reader returns its option's default for None. They are in the order of `SafeDataLoader`'s arguments.
 _READERS: dict[str, Callable[[Any], Any]] = {
     "schema": parse,
     "mode": read_mode,
-    "on_error": lambda policy: None if policy is None else read_choice("on_error", policy, list(POLICIES)),
+    "on_error": _read_on_error,
     "max_errors": _read_max_errors,
     "source": functools.partial(_read_function, _SOURCE),
-    "ignore": read_ignore,
+    "ignore": functools.partial(_read_ids, "ignore"),
     "replay": read_replay,
     "validate": functools.partial(_read_function, _VALIDATE),
-    "enforce": functools.partial(read_ignore, option="enforce"),
+    "enforce": functools.partial(_read_ids, "enforce"),
     "retries": _read_retries,
 }
 NAMES = tuple(_READERS)
 
 
 def read_options(given: Mapping[str, Any], inherited: Options | None = None, resets: bool = False) -> Options:
-    """What is not `given` is `inherited`. So is what is given as None, unless that `resets` it."""
+    """Return the options that a user has `given`, and for the rest those that are `inherited`, or else the defaults.
+
+    An option that is given as None, or as no ids, is inherited too. With `resets` it goes back to its default instead,
+    which is what setting a loader's attribute does.
+    """
     for name in given:
         if name not in NAMES:
             hint = suggestion(name, NAMES) or "."
             raise TypeError(f"unknown option {name!r}{hint} The options are {', '.join(NAMES)}")
-    empty = [name for name in ("ignore", "enforce") if not resets and not given.get(name)]
-    stated = [name for name, value in given.items() if (resets or value is not None) and name not in empty]
-    values = {"spec" if n == "schema" else n: _READERS[n](given.get(n)) for n in (stated if inherited else NAMES)}
-    return dataclasses.replace(inherited or Options(), **values, log=read_log_path())
+    if inherited is None:
+        inherited = Options()
+        given = dict.fromkeys(NAMES) | dict(given)  # Some defaults come from the environment, so all are read.
+    elif not resets:
+        given = {name: value for name, value in given.items() if _is_stated(name, value)}
+    values = {name: _READERS[name](value) for name, value in given.items()}
+    if "schema" in values:
+        values["spec"] = values.pop("schema")
+    return dataclasses.replace(inherited, **values, log=read_log_path())
+
+
+def _is_stated(name: str, value: Any) -> bool:
+    """Return False for the value that an argument has when the user leaves it out."""
+    if name in ("ignore", "enforce"):
+        return bool(value)
+    return value is not None
 
 
 def start_log(options: Options) -> Options:
-    log.start(options.log if options.mode != "off" else None)
+    """Start the log that the options ask for, unless the checks are off, and return the same options."""
+    log.start(None if options.mode == "off" else options.log)
     return options
