@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from .._core.census import Census, comparable, expected
+from .._core.checksum import checksum
 from .._core.copies import copy_of
 from .._core.exceptions import PAGE_FILE, SHARED_MEMORY, machine_advice
 from .._core.faults import Fault
 from .._core.fields import FieldPath, FieldType, Layout, TooDeep, field_name, layout_of, leaves, read_out
-from .._core.findings import Finding
+from .._core.findings import Finding, amend
 from .._core.foreign import may_fail
 from .._core.frames import line_of
 from .._core.randomness import random_state_kept
@@ -385,15 +386,22 @@ class CollateBisector:
 
     def _fault(self, entry: int | None, error: BaseException) -> Fault:
         """Return the fault of the sample at `entry`, or else of the batch, for the step that has failed."""
-        if not self._failed_in_sending:
-            return collate_raised(self.name, error, entry)
+        if self._failed_in_sending:
+            fault = self._unpicklable(entry, error)
+        else:
+            fault = collate_raised(self.name, error, entry)
+        if entry is not None:
+            fault.amend(checksum=checksum(self.samples[entry]))  # By this `exclude` knows the sample again.
+        return fault
+
+    def _unpicklable(self, entry: int | None, error: BaseException) -> Fault:
         problem = f"cannot be pickled out of the worker: {error_text(error)}"
         if entry is None:
-            problem = f"a batch {problem}"
-        fault = Fault(transfer_failed(problem, error, _PLAIN_DATA), error=error, entry=entry, deliverable=False)
-        if entry is not None:
-            fault.amend(field=_unpicklable_field(self.samples[entry]))
-        return fault
+            finding = transfer_failed(f"a batch {problem}", error, _PLAIN_DATA)
+        else:
+            finding = transfer_failed(problem, error, _PLAIN_DATA)
+            finding = amend(finding, field=_unpicklable_field(self.samples[entry]))
+        return Fault(finding, error=error, entry=entry, deliverable=False)
 
     def _of_a_short_batch(self) -> Fault:
         fault = self._fault(None, self._cause)

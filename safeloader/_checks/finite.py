@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, float32, int64, strided  # A name in the torch module is slow to look up.
 
+from .._core.checksum import checksum
 from .._core.faults import Fault, new_fault
 from .._core.fields import WIDEST, Attribute, FieldPath, family, field_name, leaves, read_out, type_of, value_at
 from .._core.text import function_name
@@ -184,6 +185,7 @@ def _made_by_the_collate(collated: Collated, path: FieldPath, value: Any, key: F
     faults = []
     for entry, bad_values in _bad_values_by_entry(collated, path, value).items():
         fault = _fault(f"gets {describe(bad_values)} in collate_fn {name}", bad_values, entry, path)
+        fault.amend(checksum=checksum(collated.samples[entry]))  # By this `exclude` knows the sample again.
         faults.append(fault)
     if not faults:
         all_bad_values = non_finite(value)
