@@ -108,7 +108,10 @@ def columns_of(samples: Sequence[Any]) -> list[Column]:
 
 
 def _fields_of(column: Column) -> list[Column]:
-    """Return a column for each of the first few fields inside this one. There are none if its values are leaves."""
+    """Return a column for each of the first few fields inside this one. There are none if its values are leaves.
+
+    Plain tuples and dicts do not go through `children`, which for 64 samples takes 70 to 90 µs where this takes 5 to 9.
+    """
     first = column[0]
     if type(first) in _SCALARS or isinstance(first, ARRAYS):
         return []
