@@ -27,8 +27,6 @@ _INFERRED_FROM = 256
 class Schema:
     """What one sample should look like, without the batch axis. docs/schemas.md describes the language."""
 
-    __module__ = "safeloader"
-
     def __init__(self, spec: Any) -> None:
         self._spec = parse(spec)
 
