@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .fields import ARRAYS, bounded_leaves, children, family, is_a_graph, is_numbers, is_wide
+from .fields import ARRAYS, family, is_a_graph, is_numbers, is_wide, leaves, named_fields
 from .foreign import may_fail
 
 _DEEPEST = 6
@@ -35,7 +35,7 @@ def _copy(value: Any, exactly: bool, depth: int) -> Any:
         return copy.copy(value)
     if depth == _DEEPEST or is_wide(value):
         return value
-    with may_fail():  # A subclass may be read-only, or need arguments.
+    with may_fail():  # The user's subclass may be read-only, or need arguments.
         if isinstance(value, ARRAYS):
             return _copy_of_array(value, exactly)
         return _copy_of_container(value, functools.partial(_copy, exactly=exactly, depth=depth + 1))
@@ -43,6 +43,7 @@ def _copy(value: Any, exactly: bool, depth: int) -> Any:
 
 
 def _copy_of_container(value: Any, copy_item: Callable[[Any], Any]) -> Any:
+    """Return a container of the same class that holds copies. One that cannot safely be rebuilt is shared."""
     kind = family(value)
     if type(value) in (list, tuple):
         return type(value)(map(copy_item, value))
@@ -53,9 +54,9 @@ def _copy_of_container(value: Any, copy_item: Callable[[Any], Any]) -> Any:
         for key, item in value.items():
             clone[key] = copy_item(item)
         return clone
-    if kind == "dataclass" and not hasattr(value, "__del__"):
+    if kind == "dataclass" and not hasattr(value, "__del__"):  # A copy's end could close what the original holds.
         clone = copy.copy(value)
-        for name, item in (children(value) or {}).items():
+        for name, item in (named_fields(value) or {}).items():
             object.__setattr__(clone, name, copy_item(item))
         return clone
     if is_a_graph(value):
@@ -64,6 +65,7 @@ def _copy_of_container(value: Any, copy_item: Callable[[Any], Any]) -> Any:
 
 
 def _copy_of_array(array: Any, exactly: bool) -> Any:
+    """Return a copy of an array or a tensor, or the original where `copy_of` says that it is shared."""
     if array.nbytes > _LARGEST:
         return array
     clone: Any
@@ -82,7 +84,7 @@ def _copy_of_array(array: Any, exactly: bool) -> Any:
 
 def differ(sample: Any, other: Any) -> bool:
     """Return True unless a sample and a copy of it surely still hold the same fields and values."""
-    pairs = itertools.zip_longest(bounded_leaves(sample), bounded_leaves(other), fillvalue=(None, None))
+    pairs = itertools.zip_longest(leaves(sample, bounded=True), leaves(other, bounded=True), fillvalue=(None, None))
     with may_fail():  # A user's object may refuse to be compared.
         for (path, value), (other_path, other_value) in pairs:
             if path != other_path or not _are_equal(value, other_value):
@@ -92,6 +94,7 @@ def differ(sample: Any, other: Any) -> bool:
 
 
 def _are_equal(one: Any, other: Any) -> bool:
+    """Return True for two leaves with the same values. In arrays, NaN equals NaN."""
     if one is other:
         return True
     if not isinstance(one, ARRAYS):

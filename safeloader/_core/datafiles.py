@@ -21,10 +21,13 @@ _LARGE_FILE = 64 << 20
 
 
 def _read_npy(path: str) -> Any:
+    """Return the array in a `.npy` file. A large one is mapped, so that its size does not decide our memory."""
     with open(path, "rb") as file:
         if file.read(6) != np.lib.format.MAGIC_PREFIX:
             raise ValueError("it is not a .npy file, whatever its name says")
-    return np.asarray(np.load(path, mmap_mode="r" if os.path.getsize(path) > _LARGE_FILE else None, allow_pickle=False))
+    if os.path.getsize(path) > _LARGE_FILE:
+        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+    return np.asarray(np.load(path, allow_pickle=False))
 
 
 def _read_npz(path: str) -> Any:
@@ -34,7 +37,7 @@ def _read_npz(path: str) -> Any:
 
 def _read_pt(path: str) -> Any:
     refusal = ValueError("it is damaged, or holds objects other than tensors and plain data, which are never unpickled")
-    if tarfile.is_tarfile(path):  # before torch 2.6, weights_only did not cover this old format
+    if tarfile.is_tarfile(path):  # Before torch 2.6, `weights_only` does not cover this old format.
         raise refusal
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
@@ -43,14 +46,18 @@ def _read_pt(path: str) -> Any:
 
 
 def _read_image(path: str) -> Any:
+    """Return an image's pixels, with the channels first."""
     from PIL import Image
 
     with Image.open(path, formats=_IMAGE_FORMATS) as image:
         pixels = np.asarray(image)
-    return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
+    if pixels.ndim == 2:
+        return pixels[None]
+    return pixels.transpose(2, 0, 1)
 
 
 def _read_hdf5(path: str) -> Any:
+    """Return every array in an HDF5 file, by its name."""
     import h5py
 
     arrays = {}
@@ -60,9 +67,13 @@ def _read_hdf5(path: str) -> Any:
             arrays[name] = item[()]
 
     with h5py.File(path, "r") as file:
-        # A lone group is often named after its file, which would make every file's keys differ.
-        lone = next(iter(file.values())) if len(file) == 1 else None
-        (lone if isinstance(lone, h5py.Group) else file).visititems(keep)
+        top = file
+        if len(file) == 1:
+            # A lone group is often named after its file, which would make every file's keys differ.
+            [lone] = file.values()
+            if isinstance(lone, h5py.Group):
+                top = lone
+        top.visititems(keep)
     return arrays
 
 
@@ -74,7 +85,7 @@ def extension(path: str) -> str:
 
 
 def kind_of(path: str) -> str | None:
-    """None for a file that is not read."""
+    """Return the kind of data that a file's name stands for, or None for a file that is not read."""
     return _KINDS.get(extension(path))
 
 
@@ -83,6 +94,7 @@ def is_hidden(path: str) -> bool:
 
 
 def read(path: str) -> Any:
+    """Return what a data file holds. Only a regular file is opened: a named pipe would block for ever."""
     if os.path.islink(path) and not os.path.exists(path):
         raise FileNotFoundError(f"it is a broken link to {os.readlink(path)!r}")
     status = os.stat(path)
@@ -94,15 +106,21 @@ def read(path: str) -> Any:
 
 
 def names_under(root: str, on_error: Callable[[OSError], None]) -> Iterator[str]:
-    """The relative path of every file, in order. Hidden folders and the likes of `Thumbs.db` are passed over."""
+    """Yield the relative path of each file, in order, but for hidden folders and the likes of `Thumbs.db`."""
     visited = set()
-    for folder, inner, names in os.walk(root, onerror=on_error, followlinks=True):
+    for folder, subfolders, names in os.walk(root, onerror=on_error, followlinks=True):
         real = os.path.realpath(folder)
-        if real in visited:
-            inner.clear()
+        if real in visited:  # Links may form a circle.
+            subfolders.clear()
             continue
         visited.add(real)
-        inner[:] = sorted(name for name in inner if not is_hidden(name) and name.lower() not in _CLUTTER)
-        prefix = os.path.relpath(folder, root)
-        prefix = "" if prefix == os.curdir else prefix + os.sep
-        yield from (prefix + name for name in sorted(names) if name.lower() not in _CLUTTER)
+        subfolders[:] = sorted(name for name in subfolders if not is_hidden(name) and not _is_clutter(name))
+        prefix = os.path.relpath(folder, root) + os.sep
+        prefix = prefix.removeprefix(os.curdir + os.sep)
+        for name in sorted(names):
+            if not _is_clutter(name):
+                yield prefix + name
+
+
+def _is_clutter(name: str) -> bool:
+    return name.lower() in _CLUTTER

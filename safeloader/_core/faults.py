@@ -20,7 +20,7 @@ class Fault:
     """A finding with the live evidence that diagnosis needs. It stays in the process that found it."""
 
     finding: Finding
-    aspect: Aspect = "other"
+    aspect: Aspect = "other"  # what is wrong with the field
     path: FieldPath = ()
     got: FieldType | None = None
     wanted_shape: tuple[int | str, ...] | None = None
@@ -38,27 +38,37 @@ class Fault:
     nan_key: tuple[Any, ...] | None = None  # for NaN or infinity: its field, as the history of such values knows it
 
     def amend(self, **changes: Any) -> None:
+        """Change some fields of the finding."""
         self.finding = amend(self.finding, **changes)
 
     def add_detail(self, line: str) -> None:
         self.amend(details=(*self.finding.details, line))
 
     def advise(self, *lines: str) -> None:
+        """Add those of these help lines that the finding does not have yet."""
         self.amend(help=tuple(dict.fromkeys((*self.finding.help, *lines))))
 
 
 def new_fault(problem: str, *advice: str, path: FieldPath | None = None) -> Fault:
-    """What a check returns. The inspector adds the check's id and level, and which sample it is."""
-    return Fault(Finding("", problem, field=None if path is None else field_name(path), help=advice), path=path or ())
+    """Return a fault as a check gives it. Whoever runs the check adds its id and level, and which sample it is."""
+    if path is None:
+        return Fault(Finding("", problem, help=advice))
+    return Fault(Finding("", problem, field=field_name(path), help=advice), path=path)
 
 
 def load_fault(error: BaseException, entry: int | None = None, stream: bool = False) -> Fault:
-    """It is stated, and so grouped, by its root cause."""
+    """Return the fault for an exception from the dataset. It is stated, and so grouped, by its root cause.
+
+    It is fatal in a `stream`, which cannot go on after an exception, and where the machine is at fault.
+    """
     root = causes_of(error)[-1]
-    details = () if root is error else (f"raised again as {error_text(error)}",)
     finding = Finding("load", f"failed to load: {error_text(root)}", cause=type(root).__name__, at=line_of(root, error))
-    found = Fault(amend(finding, details=details), "raised", error=error, entry=entry, deliverable=False, fatal=stream)
-    if advice := machine_advice(error):
-        found.aspect, found.fatal = "other", True
-        found.amend(help=(advice,), blame="nothing")
-    return found
+    fault = Fault(finding, "raised", error=error, entry=entry, deliverable=False, fatal=stream)
+    if root is not error:
+        fault.add_detail(f"raised again as {error_text(error)}")
+    advice = machine_advice(error)
+    if advice is not None:
+        fault.aspect = "other"
+        fault.fatal = True
+        fault.amend(help=(advice,), blame="nothing")
+    return fault

@@ -31,6 +31,8 @@ ChildrenOf = Callable[[FieldPath, Any], Children]
 
 
 class TooDeep(Exception):
+    """A sample cannot be walked to its end. The text is the end of a sentence about that sample."""
+
     def __init__(self) -> None:
         super().__init__(f"is nested more than {MAX_DEPTH} levels deep, or contains itself")
 
@@ -40,7 +42,7 @@ class Attribute(str):
 
 
 class FieldType(NamedTuple):
-    """One field, values aside. Fields with equal field_types stack."""
+    """What a field is, apart from its values. Fields of equal type can be stacked."""
 
     kind: str  # tensor, ndarray, number, numbers (a flat list of them), sequence, mapping, or a class name
     shape: tuple[int, ...] | None = None
@@ -50,53 +52,86 @@ class FieldType(NamedTuple):
 
     def __str__(self) -> str:
         if self.kind in ("tensor", "ndarray"):
-            return f"{self.dtype}{shape_text(self.shape or ())}" + (" with a negative stride" if self.flipped else "")
+            text = f"{self.dtype}{shape_text(self.shape or ())}"
+            if self.flipped:
+                text += " with a negative stride"
+            return text
         if self.kind == "image" and self.shape:
             return f"a PIL image (mode {self.dtype}, {self.shape[1]} wide, {self.shape[0]} high)"
-        if self.kind in ("numbers", "sequence") and self.shape:
-            size, noun = self.shape[0], "number" if self.kind == "numbers" else "item"
-            return f"a sequence of {count(size, noun) if isinstance(size, int) else noun + 's'}"  # or of any length
+        if self.kind == "numbers" and self.shape:
+            return _sequence_text(self.shape[0], "number")
+        if self.kind == "sequence" and self.shape:
+            return _sequence_text(self.shape[0], "item")
         if self.keys is not None:
             return f"a mapping with keys {brief(sorted(self.keys, key=str))}"
         if self.kind == "number":
             return f"a number ({self.dtype})"
         if self.kind == "None":
             return "None"
-        return f"{'an' if self.kind[0] in 'aeiouAEIO' else 'a'} {self.kind}" + (
-            f" of shape {shape_text(self.shape)}" if self.shape else ""
-        )
+        article = "an" if self.kind[0] in "aeiouAEIO" else "a"
+        if self.shape:
+            return f"{article} {self.kind} of shape {shape_text(self.shape)}"
+        return f"{article} {self.kind}"
 
     @property
     def with_type(self) -> str:
-        return {"tensor": f"a tensor ({self})", "ndarray": f"a NumPy array ({self})"}.get(self.kind) or str(self)
+        """The same words as `str` gives, but which also tell a tensor from a NumPy array."""
+        if self.kind == "tensor":
+            return f"a tensor ({self})"
+        if self.kind == "ndarray":
+            return f"a NumPy array ({self})"
+        return str(self)
 
 
-Layout = dict[FieldPath, FieldType]
+def _sequence_text(size: int | str, noun: str) -> str:
+    if isinstance(size, int):
+        return f"a sequence of {count(size, noun)}"
+    return f"a sequence of {noun}s"  # The samples have no usual length.
+
+
+Layout = dict[FieldPath, FieldType]  # the type of every container and leaf of one sample
 
 
 def field_name(path: FieldPath, root: str = "sample") -> str:
-    return root + "".join(f".{key}" if isinstance(key, Attribute) else f"[{brief(key)}]" for key in path)
+    """Return the expression that leads to a field, such as `sample['boxes'][0]`."""
+    name = root
+    for key in path:
+        if isinstance(key, Attribute):
+            name += f".{key}"
+        else:
+            name += f"[{brief(key)}]"
+    return name
 
 
 @functools.lru_cache(maxsize=256)
 def dtype_name(dtype: torch.dtype | np.dtype[Any]) -> str:
+    """Return a dtype's name, which is the same for torch and NumPy."""
     return str(dtype).removeprefix("torch.")
 
 
 def number_dtype(value: Any) -> str:
-    """The dtype that the default collate gives a number."""
+    """Return the dtype that the default collate gives a number."""
     if isinstance(value, np.generic):
         return dtype_name(value.dtype)
+    if isinstance(value, bool):
+        return "bool"
     if isinstance(value, int):
-        return "bool" if isinstance(value, bool) else "int64"
-    return "float64" if isinstance(value, float) else "complex128"
+        return "int64"
+    if isinstance(value, float):
+        return "float64"
+    return "complex128"
 
 
 def _reads_on_demand(cls: type) -> bool:
-    """True for a container whose items may be made or read from disk when asked for, as an `.npz` file's are."""
-    owners = (next((base for base in cls.__mro__ if name in vars(base)), object) for name in ("__getitem__", "items"))
-    made = issubclass(cls, (memoryview, range, array.array))
-    return made or any(owner.__module__.partition(".")[0] not in _EAGER_PACKAGES for owner in owners)
+    """Return True for a container whose items may be made or read when asked for, as an `.npz` file's are."""
+    if issubclass(cls, (memoryview, range, array.array)):
+        return True
+    for method in ("__getitem__", "items"):
+        owner = next((base for base in cls.__mro__ if method in vars(base)), object)
+        package = owner.__module__.partition(".")[0]
+        if package not in _EAGER_PACKAGES:
+            return True
+    return False
 
 
 @functools.lru_cache(maxsize=1024)
@@ -107,8 +142,10 @@ def _family(cls: type) -> str:
         return "ndarray"
     if issubclass(cls, NUMBERS):
         return "number"
-    if issubclass(cls, (str, bytes, bytearray)):
-        return "str" if issubclass(cls, str) else "bytes"
+    if issubclass(cls, str):
+        return "str"
+    if issubclass(cls, (bytes, bytearray)):
+        return "bytes"
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return "namedtuple"
     if issubclass(cls, (Sequence, Mapping)) and _reads_on_demand(cls):
@@ -126,21 +163,25 @@ def _family(cls: type) -> str:
 
 
 def family(value: Any) -> str:
-    """The kind of a value. The checks do not look inside a "lazy" container: see `read_out`."""
-    cls: Any = value.__class__ if isinstance(value, Mapping) else type(value)
+    """Return the kind of a value. The checks do not look inside a "lazy" container: see `read_out`."""
+    cls: Any = type(value)
+    if isinstance(value, Mapping):
+        cls = value.__class__  # A proxy gives the class that it stands for.
     return _family(cls)
 
 
 def is_a_graph(value: Any) -> bool:
-    """Its fields are read with `to_dict`: asking a `HeteroData` for a key would add a type of node."""
+    """Return True for a PyG sample. Read it with `to_dict`: asking a `HeteroData` for a key adds a type of node."""
     return family(value) == "mapping" and not isinstance(value, Mapping)
 
 
 def named_fields(value: Any) -> dict[Any, Any] | None:
-    """The fields of a mapping, named tuple or dataclass."""
+    """Return the fields of a mapping, named tuple or dataclass, or None for anything else."""
     kind = family(value)
     if kind == "mapping":
-        return dict(value) if isinstance(value, Mapping) else value.to_dict()
+        if isinstance(value, Mapping):
+            return dict(value)
+        return value.to_dict()  # type: ignore[no-any-return]
     if kind == "namedtuple":
         return {Attribute(name): item for name, item in zip(value._fields, value)}
     if kind == "dataclass":
@@ -149,10 +190,13 @@ def named_fields(value: Any) -> dict[Any, Any] | None:
 
 
 def is_numbers(value: Any) -> bool:
-    """True for a list of numbers. A short tuple of them is rather a sample's fields."""
-    if not (isinstance(value, list) or (type(value) is tuple and len(value) > LONGEST_RECORD)) or not value:
+    """Return True for a list of numbers. A short tuple of them is rather a sample's fields."""
+    if not isinstance(value, list):
+        if type(value) is not tuple or len(value) <= LONGEST_RECORD:
+            return False
+    if not value or not isinstance(value[0], NUMBERS):
         return False
-    return isinstance(value[0], NUMBERS) and all(issubclass(cls, NUMBERS) for cls in set(map(type, value)))
+    return all(issubclass(cls, NUMBERS) for cls in set(map(type, value)))
 
 
 def children(value: Any) -> Children:
@@ -241,45 +285,80 @@ def bounded_leaves(value: Any, samples: int = 1) -> Iterator[tuple[FieldPath, An
 
 
 def read_out(value: Any, depth: int = 0) -> Any:
-    """A sample with its lazy containers read into plain ones. It is for samples whose collate reads them whole."""
+    """Return a sample with its lazy containers read into plain ones. It is for a collate that reads them whole."""
     if depth > MAX_DEPTH or not any(family(leaf) == "lazy" for _, leaf in leaves(value)):
         return value
     if isinstance(value, Mapping):
         return {key: read_out(value[key], depth + 1) for key in value}
-    if isinstance(value, Sequence) and not isinstance(value, memoryview):
-        items = [read_out(item, depth + 1) for item in value]
-        return type(value)(*items) if family(value) == "namedtuple" else tuple(items) if type(value) is tuple else items
-    return value
+    if not isinstance(value, Sequence) or isinstance(value, memoryview):
+        return value
+    items = [read_out(item, depth + 1) for item in value]
+    if family(value) == "namedtuple":
+        return type(value)(*items)
+    if type(value) is tuple:
+        return tuple(items)
+    return items
 
 
 def value_at(sample: Any, path: FieldPath) -> Any:
+    """Return the field that `walk` gave this path."""
+    value = sample
     for key in path:
-        holder = sample.to_dict() if is_a_graph(sample) else sample
-        sample = getattr(holder, key) if isinstance(key, Attribute) else holder[key]
-    return sample
+        if is_a_graph(value):
+            value = value.to_dict()
+        if isinstance(key, Attribute):
+            value = getattr(value, key)
+        else:
+            value = value[key]
+    return value
 
 
-def type_of(value: Any, inside: dict[Any, Any] | None = None) -> FieldType:
+def type_of(value: Any, inside: Children = None) -> FieldType:
+    """Return the type of a field. A caller that has its children already passes them as `inside`."""
     kind = family(value)
     if kind == "tensor":
-        return FieldType(kind, None if value.is_nested else tuple(value.shape), dtype_name(value.dtype))
+        if value.is_nested:
+            return FieldType(kind, None, dtype_name(value.dtype))
+        return FieldType(kind, tuple(value.shape), dtype_name(value.dtype))
     if kind == "ndarray":
         return FieldType(kind, value.shape, dtype_name(value.dtype), flipped=min(value.strides, default=0) < 0)
     if kind == "number":
         return FieldType(kind, (), number_dtype(value))
     if kind == "image":
-        bands = len(value.getbands())
-        return FieldType(
-            kind, (value.height, value.width, bands) if bands > 1 else (value.height, value.width), value.mode
-        )
-    if inside is None and (inside := children(value)) is None:
-        if kind == "sequence":
-            dtypes = {number_dtype(item) for item in {type(item): item for item in value}.values()}
-            return FieldType("numbers", (len(value),), dtypes.pop() if len(dtypes) == 1 else "float64")
-        return FieldType("None" if value is None else type(value).__name__ if kind in ("other", "lazy") else kind)
+        return FieldType(kind, _shape_of_image(value), value.mode)
+    if kind in ("str", "bytes"):
+        return FieldType(kind)
+    if value is None:
+        return FieldType("None")
+    if kind in ("other", "lazy"):
+        return FieldType(type(value).__name__)
+
+    if inside is None:
+        inside = children(value)
+    if inside is None:  # The one container that is a leaf is a list of numbers.
+        return FieldType("numbers", (len(value),), _dtype_of_numbers(value))
     if kind in ("sequence", "namedtuple"):
         return FieldType("sequence", (len(inside),))
-    return FieldType("mapping" if kind == "mapping" else type(value).__name__, keys=frozenset(inside))
+    if kind == "mapping":
+        return FieldType(kind, keys=frozenset(inside))
+    return FieldType(type(value).__name__, keys=frozenset(inside))
+
+
+def _shape_of_image(image: Any) -> tuple[int, ...]:
+    """Return the shape that a PIL image has as a NumPy array, without decoding it."""
+    bands = len(image.getbands())
+    if bands > 1:
+        return image.height, image.width, bands
+    return image.height, image.width
+
+
+def _dtype_of_numbers(numbers: Sequence[Any]) -> str:
+    """Return the dtype of a list of numbers. One that mixes several counts as float64."""
+    one_of_each_class = {type(number): number for number in numbers}
+    dtypes = set(map(number_dtype, one_of_each_class.values()))
+    if len(dtypes) == 1:
+        return dtypes.pop()
+    return "float64"
 
 
 def layout_of(sample: Any, *, bounded: bool = False) -> Layout:

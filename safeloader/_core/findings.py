@@ -9,7 +9,10 @@ from typing import Any, Literal
 
 from .text import brief, clean
 
-_MOST_OTHERS, _MOST_INDICES = 3, 32
+_MOST_OTHERS = 3
+_MOST_INDICES = 32
+_MOST_FILES = 3
+_EVIDENCE_OF_DAMAGE = ("exception", "decoding", "odd", "drawn")
 
 Blame = Literal["file", "sample", "unconfirmed", "nothing"]
 Level = Literal["error", "warning"]
@@ -27,16 +30,19 @@ class Finding:
     problem: str = ""
     level: Level = "error"
 
+    # Which sample it is.
     index: Any = None
     position: int | None = None
     entry: int | None = None
     inner: str | None = None
 
+    # Which file it comes from.
     file: str | None = None
     files: tuple[str, ...] = ()
     member: str | None = None
     evidence: str | None = None
 
+    # What is wrong, and where it arose.
     field: str | None = None
     expected: str | None = None
     got: str | None = None
@@ -46,6 +52,7 @@ class Finding:
     layer: str | None = None
     at: str | None = None
 
+    # When it was found, and what was done about it.
     epoch: int | None = None
     batch: int | None = None
     worker: int | None = None
@@ -63,136 +70,191 @@ class Finding:
         return render(self)
 
     def __repr__(self) -> str:
-        shown = {name: getattr(self, name) for name in ("check", "index", "file", "field", "layer", "expected", "got")}
-        return f"Finding({', '.join(f'{name}={value!r}' for name, value in shown.items() if value is not None)})"
+        values = {name: getattr(self, name) for name in ("check", "index", "file", "field", "layer", "expected", "got")}
+        shown = [f"{name}={value!r}" for name, value in values.items() if value is not None]
+        return f"Finding({', '.join(shown)})"
 
 
 _FIELDS = tuple(field.name for field in dataclasses.fields(Finding))
 
 
 def amend(finding: Finding, **changes: Any) -> Finding:
-    """`dataclasses.replace`, several times faster: a run past bad samples makes many findings."""
+    """Return a changed copy. It is several times faster than `dataclasses.replace`, for runs with many findings."""
     amended = object.__new__(Finding)
     vars(amended).update(vars(finding), **changes)
     return amended
 
 
 def with_others(finding: Finding, others: Sequence[Finding]) -> Finding:
-    """One finding for a sample that has several."""
+    """Return one finding for a sample that has several. The others become lines of its details."""
+    if not others:
+        return finding
     details = [f"also, {other.field or 'it'} {other.problem}" for other in others[:_MOST_OTHERS]]
     if len(others) > _MOST_OTHERS:
         details.append(f"and {len(others) - _MOST_OTHERS:,} more of its fields are bad")
-    return amend(finding, details=(*finding.details, *details)) if others else finding
+    return amend(finding, details=(*finding.details, *details))
 
 
 def with_listed_file(finding: Finding, path: str, evidence: str) -> Finding:
-    """`path` names the sample, as a folder's listing or `source=` does. Evidence against another file outranks it."""
-    same = finding.file is not None and os.path.realpath(finding.file) == os.path.realpath(path)
-    others = [file for file in finding.files if file != (finding.file if same else path)]
-    if finding.file is not None and not same and finding.evidence in ("exception", "decoding", "odd", "drawn"):
-        return amend(finding, files=tuple(dict.fromkeys((path, finding.file, *others)))[:3])
-    if same and finding.evidence == "exception":
-        return finding
-    blame = "sample" if finding.blame == "file" and not same else finding.blame
-    member = finding.member if same else None
-    return amend(finding, file=path, files=(path, *others)[:3], member=member, evidence=evidence, blame=blame)
+    """Return the finding with the file that a folder's listing, or `source=`, gives for its sample.
+
+    That file only names the sample, so another file that has been shown to be bad stays the one that is named.
+    """
+    if finding.file is not None and os.path.realpath(finding.file) == os.path.realpath(path):
+        if finding.evidence == "exception":
+            return finding
+        others = [file for file in finding.files if file != finding.file]
+        return amend(finding, file=path, files=(path, *others)[:_MOST_FILES], evidence=evidence)
+
+    others = [file for file in finding.files if file != path]
+    if finding.file is not None and finding.evidence in _EVIDENCE_OF_DAMAGE:
+        files = tuple(dict.fromkeys((path, finding.file, *others)))
+        return amend(finding, files=files[:_MOST_FILES])
+
+    # What was known of the other file does not hold for this one.
+    blame = "sample" if finding.blame == "file" else finding.blame
+    return amend(finding, file=path, files=(path, *others)[:_MOST_FILES], member=None, evidence=evidence, blame=blame)
 
 
 def names_a_sample(finding: Finding) -> bool:
+    """Return True if the finding says which sample of the dataset or the stream it is about."""
     return finding.index is not None or finding.position is not None
 
 
 def to_record(finding: Finding) -> dict[str, Any]:
+    """Return a finding's fields by name, as logs and reports store them."""
     return {name: getattr(finding, name) for name in _FIELDS}
 
 
 def from_record(record: Mapping[str, Any]) -> Finding:
-    """The inverse of `to_record` after a trip through JSON. Raises `ValueError` for a value of the wrong type."""
-    values = {name: _tuples(record[name]) for name in _FIELDS if record.get(name) is not None}
+    """Return the finding for a record that has been through JSON. Raise `ValueError` if it is malformed."""
+    values = {name: _lists_to_tuples(record[name]) for name in _FIELDS if record.get(name) is not None}
     if "check" not in values:
         raise ValueError("a finding has no 'check'")
     for name, value in values.items():
-        if name in ("files", "details", "help"):
-            right = isinstance(value, tuple) and all(isinstance(item, str) for item in value)
-        elif name == "batch_indices":
-            right = isinstance(value, tuple)
-        elif name in ("position", "entry", "epoch", "batch", "worker", "rank"):
-            right = isinstance(value, int)
-        else:
-            right = name == "index" or isinstance(value, str)
-        if not right:
+        if not _has_the_right_type(name, value):
             raise ValueError(f"a finding's {name!r} is of type {type(value).__name__}")
     return Finding(**values)
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+def _lists_to_tuples(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_lists_to_tuples, value))
+    return value
+
+
+def _has_the_right_type(name: str, value: Any) -> bool:
+    if name == "index":
+        return True
+    if name == "batch_indices":
+        return isinstance(value, tuple)
+    if name in ("files", "details", "help"):
+        return isinstance(value, tuple) and all(isinstance(item, str) for item in value)
+    if name in ("position", "entry", "epoch", "batch", "worker", "rank"):
+        return isinstance(value, int)
+    return isinstance(value, str)
 
 
 def location(finding: Finding) -> str | None:
+    """Return the finding's file, and the member inside it, as text that is safe to print."""
     if finding.file is None:
         return None
-    return clean(finding.file, 240) + (f", {clean(finding.member, 160)}" if finding.member else "")
+    text = clean(finding.file, 240)
+    if finding.member:
+        text += f", {clean(finding.member, 160)}"
+    return text
 
 
 def headline(finding: Finding) -> str:
-    """The first line, which stands alone in a log."""
-    if finding.index is not None:
-        subject = f"sample {brief(finding.index)}"
-    elif finding.position is not None:
-        stream = "the stream" if finding.worker is None else f"worker {finding.worker}'s stream"
-        subject = f"the sample at position {finding.position} of {stream}"
-    elif finding.entry is not None:
-        subject = f"the sample at position {finding.entry} of its batch"
-    else:
-        return clean(finding.problem, 800)
+    """Return the first line of the message, which must stand alone in a log."""
+    problem = clean(finding.problem, 800)
+    sample = _sample_name(finding)
+    if sample is None:
+        return problem
     file = location(finding)
-    return f"{subject}{f' ({file})' if file else ''} {clean(finding.problem, 800)}"
+    if file:
+        return f"{sample} ({file}) {problem}"
+    return f"{sample} {problem}"
 
 
-def _where(finding: Finding) -> str:
+def one_line(finding: Finding) -> str:
+    """Return the short form of the message, for a warning that follows a full one of its kind."""
+    remarks = [finding.check]
+    if finding.field not in (None, "sample"):
+        remarks.append(f"in {finding.field}")
+    remarks.append(_action_text(finding))
+    if finding.rank is not None:
+        remarks.append(f"rank {finding.rank}")
+    return f"{headline(finding)} ({clean('; '.join(filter(None, remarks)))})"
+
+
+def render(finding: Finding) -> str:
+    """Return the whole message: the headline, and a labelled line for each thing that is known."""
+    rows: list[tuple[str, str | None]] = []
+    if finding.field != "sample":
+        rows.append(("field", finding.field))
+    if finding.layer:  # Other findings have it in their headline.
+        rows.append(("got", finding.got))
+    rows.append(("inside", finding.inner))
+    rows += [("reads", file) for file in finding.files if file != finding.file]
+    rows.append(("origin", finding.origin))
+    rows.append(("at", finding.at))
+    rows += [("detail", line) for line in finding.details]
+    rows.append(("where", _where_text(finding)))
+    if finding.index is None:
+        rows.append(("batch", _indices_text(finding.batch_indices)))
+    rows.append(("action", _action_text(finding)))
+    rows.append(("repeat", _code_to_repeat(finding)))
+    rows.append(("check", finding.check))
+    rows += [("help", line) for line in finding.help]
+
+    lines = [f"  {label + ':':7} {clean(text)}" for label, text in rows if text]
+    return "\n".join([headline(finding), *lines])
+
+
+def _sample_name(finding: Finding) -> str | None:
+    """Return the subject of the headline, by the best that is known, or None if no one sample is meant."""
+    if finding.index is not None:
+        return f"sample {brief(finding.index)}"
+    if finding.position is not None:
+        if finding.worker is None:
+            return f"the sample at position {finding.position} of the stream"
+        return f"the sample at position {finding.position} of worker {finding.worker}'s stream"
+    if finding.entry is not None:
+        return f"the sample at position {finding.entry} of its batch"
+    return None
+
+
+def _where_text(finding: Finding) -> str:
     parts = {"epoch": finding.epoch, "batch": finding.batch, "rank": finding.rank, "worker": finding.worker}
     return ", ".join(f"{name} {number}" for name, number in parts.items() if number is not None)
 
 
-def _samples(indices: Sequence[Any]) -> str | None:
-    more = f" and {len(indices) - _MOST_INDICES:,} more" if len(indices) > _MOST_INDICES else ""
-    return f"samples {', '.join(map(brief, indices[:_MOST_INDICES]))}{more}" if indices else None
+def _indices_text(indices: Sequence[Any]) -> str:
+    if not indices:
+        return ""
+    text = "samples " + ", ".join(map(brief, indices[:_MOST_INDICES]))
+    if len(indices) > _MOST_INDICES:
+        text += f" and {len(indices) - _MOST_INDICES:,} more"
+    return text
 
 
-def _action(finding: Finding) -> str | None:
+def _action_text(finding: Finding) -> str:
+    """Return what was done with the sample, where that does not go without saying."""
     if finding.action == "replaced":
         return f"replaced by {finding.substitute}"
+    if finding.action == "dropped":
+        return "dropped from its batch"
     if finding.action == "delivered" and finding.level == "error" and finding.layer is None:
         return "delivered as DataLoader would"
-    return "dropped from its batch" if finding.action == "dropped" else None
+    return ""
 
 
-def one_line(finding: Finding) -> str:
-    """For a warning that follows one of its kind."""
-    field = f"in {finding.field}" if finding.field not in (None, "sample") else None
-    rank = None if finding.rank is None else f"rank {finding.rank}"
-    remarks = "; ".join(filter(None, (finding.check, field, _action(finding), rank)))
-    return f"{headline(finding)} ({clean(remarks)})"
-
-
-def render(finding: Finding) -> str:
-    others = [file for file in finding.files if file != finding.file]
+def _code_to_repeat(finding: Finding) -> str:
+    """Return the expression that loads the sample again, if a loader found it and its key can be shown whole."""
+    if finding.index is None or finding.epoch is None:
+        return ""
     key = brief(finding.index)
-    repeatable = finding.index is not None and finding.epoch is not None and "..." not in key
-    rows = [
-        ("field", finding.field if finding.field != "sample" else None),
-        ("got", finding.got if finding.layer else None),
-        ("inside", finding.inner),
-        *(("reads", file) for file in others),
-        ("origin", finding.origin),
-        ("at", finding.at),
-        *(("detail", line) for line in finding.details),
-        ("where", _where(finding)),
-        ("batch", _samples(finding.batch_indices) if finding.index is None else None),
-        ("action", _action(finding)),
-        ("repeat", f"loader.dataset[{key}]" if repeatable else None),
-        ("check", finding.check),
-        *(("help", line) for line in finding.help),
-    ]
-    return "\n".join([headline(finding), *(f"  {label + ':':7} {clean(text)}" for label, text in rows if text)])
+    if "..." in key:
+        return ""
+    return f"loader.dataset[{key}]"

@@ -1,9 +1,8 @@
-"""`SAFELOADER_LOG`: findings as JSON lines."""
+"""The file that `SAFELOADER_LOG` names, which holds one finding on each line, as JSON."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import datetime
 import json
 import os
@@ -20,24 +19,28 @@ from .text import brief
 
 FORMAT = "safeloader-log"
 VERSION = 1
-CUT_OFF = " [cut off]"
+CUT_OFF = " [cut off]"  # It marks the end of a line that a killed run left unfinished.
 
-_started: set[str] = set()
+_started: set[str] = set()  # the paths that this process has found writable
 
 
 def is_distributed() -> bool:
+    """Return True once this process has joined a process group."""
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def rank() -> int | None:
-    """None in a run of one process."""
+    """Return this process's rank, or None in a run of one process."""
     if is_distributed():
         return torch.distributed.get_rank()
     text = os.environ.get("RANK", "")
-    return int(text) if text.isdecimal() else None
+    if text.isdecimal():
+        return int(text)
+    return None
 
 
 def _open(path: str) -> int:
+    """Open the log for appending, and return its descriptor. An error names the setting that is at fault."""
     try:
         return os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666)
     except OSError as error:
@@ -46,43 +49,62 @@ def _open(path: str) -> int:
 
 def start(path: str | None) -> None:
     """Fail now if the log cannot be written. One that was writable earlier in this run gives a warning instead."""
-    if path is not None:
-        with contextlib.suppress(OSError) if path in _started else contextlib.nullcontext():
-            _close_an_unfinished_line(path)
-        _started.add(path)
+    if path is None:
+        return
+    try:
+        _end_an_unfinished_line(path)
+    except OSError:
+        if path not in _started:
+            raise
+    _started.add(path)
 
 
-def _close_an_unfinished_line(path: str) -> None:
+def _end_an_unfinished_line(path: str) -> None:
+    """End the log's last line, if a run was killed while it wrote it, so that the next record stands alone."""
     with open(_open(path), "r+b", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
-        if size and file.seekable():
-            file.seek(size - 1)
-            if file.read(1) == b"\n":
-                return
-            time.sleep(0.1)  # another rank may be in mid-write
-            if os.fstat(file.fileno()).st_size == size:
-                file.write(b"\n" if _ends_in_a_record(path) else CUT_OFF.encode() + b"\n")
+        if not size or not file.seekable():
+            return
+        file.seek(size - 1)
+        if file.read(1) == b"\n":
+            return
+        time.sleep(0.1)  # Another rank may be in mid-write.
+        if os.fstat(file.fileno()).st_size != size:
+            return
+        if _ends_in_a_record(path):
+            file.write(b"\n")
+        else:
+            file.write(CUT_OFF.encode() + b"\n")
 
 
 def _ends_in_a_record(path: str) -> bool:
     with open(path, encoding="utf-8-sig", errors="replace") as file:
-        try:
-            return bool(json.loads(collections.deque(file, maxlen=1)[0]))
-        except ValueError:
-            return False
+        last_line = "".join(collections.deque(file, maxlen=1))
+    try:
+        return bool(json.loads(last_line))
+    except ValueError:
+        return False
 
 
 def dumps(value: Any) -> str:
-    """One line of JSON that cannot drive a terminal. An index may be anything, and what JSON lacks becomes text."""
+    """Return one line of JSON that cannot drive a terminal. An index may be anything: what JSON lacks becomes text."""
     text = json.dumps(value, ensure_ascii=False, skipkeys=True, default=brief)
-    # This also escapes the lone surrogates in a file name that is not valid Unicode.
-    return text if text.isprintable() else "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text)
+    if text.isprintable():
+        return text
+    return "".join(map(_escaped, text))
+
+
+def _escaped(character: str) -> str:
+    """Return JSON's escape for what does not print, such as a lone surrogate in a file name that is not Unicode."""
+    if character.isprintable():
+        return character
+    return json.dumps(character)[1:-1]
 
 
 def append(path: str, findings: Iterable[Finding], dataset: dict[str, Any] | None = None) -> Finding | None:
-    """Each line is one unbuffered write in append mode, so the lines of several ranks do not mix.
+    """Write findings to the log. If that fails, which must not stop a run, return the warning to give.
 
-    Returns the warning to give if the log cannot be written, which must not stop a run.
+    Each line is one unbuffered write in append mode, so the lines of several ranks do not mix.
     """
     now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
     head = {"format": FORMAT, "version": VERSION, "time": now, "host": socket.gethostname(), "dataset": dataset}

@@ -19,15 +19,18 @@ class RandomState:
     """A snapshot of Python's, NumPy's and torch's global generators."""
 
     def __init__(self) -> None:
-        self._states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self._python = random.getstate()
+        self._numpy = np.random.get_state()
+        self._torch = torch.get_rng_state()
 
     def restore(self) -> None:
-        random.setstate(self._states[0])
-        np.random.set_state(self._states[1])
-        torch.set_rng_state(self._states[2])
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._torch)
 
 
 def is_seeded_generator(value: Any) -> bool:
+    """Return True for a generator that has a state, so that a copy of it would repeat its draws."""
     return issubclass(type(value), _GENERATORS) and not isinstance(value, random.SystemRandom)
 
 

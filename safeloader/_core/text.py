@@ -9,54 +9,73 @@ from typing import Any
 
 from .foreign import may_fail
 
-_KEYS = reprlib.Repr()
-_KEYS.maxlist = _KEYS.maxtuple = 8
-_KEYS.maxstring = _KEYS.maxother = 120
+_SHORT = reprlib.Repr()
+_SHORT.maxlist = _SHORT.maxtuple = 8
+_SHORT.maxstring = _SHORT.maxother = 120
 
 
 def cut(text: str, limit: int = 300) -> str:
-    """`text` without its middle if it is too long: both ends of a path or an error message matter."""
+    """Return `text` without its middle if it is too long: both ends of a path or an error message matter."""
     if len(text) <= limit:
         return text
     return f"{text[: limit * 2 // 3]} [...] {text[-(limit // 3) :]}"
 
 
 def clean(text: str, limit: int = 600) -> str:
-    """One bounded line that cannot drive a terminal: what does not print is spelled out."""
+    """Return one bounded line that cannot drive a terminal: what does not print is spelled out."""
     text = cut(text, limit)
     if text.isprintable():
         return text
-    spelled = (c if c.isprintable() else " " if c in "\r\n\t" else c.encode("unicode_escape").decode() for c in text)
-    return cut("".join(spelled), limit)
+    return cut("".join(map(_spelled_out, text)), limit)
+
+
+def _spelled_out(character: str) -> str:
+    if character.isprintable():
+        return character
+    if character in "\r\n\t":
+        return " "
+    return character.encode("unicode_escape").decode()
 
 
 def printable(text: str, stream: Any) -> str:
-    """`text` with escapes for what the stream's encoding lacks."""
+    """Return `text` with escapes for what the stream's encoding lacks."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def brief(value: Any) -> str:
-    """A short repr of something that a user made."""
-    return clean(_KEYS.repr(value), 200)
+    """Return a short repr of something that a user made."""
+    return clean(_SHORT.repr(value), 200)
 
 
 def shape_text(shape: Sequence[int | str]) -> str:
+    """Return a shape as messages show it, such as `[3, H, W]`."""
     return f"[{', '.join(map(str, shape))}]"
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    """Return a number with its noun, such as "1 sample" or "1,200 samples"."""
+    if number == 1:
+        return f"{number:,} {noun}"
+    return f"{number:,} {noun}s"
 
 
 def error_text(error: BaseException) -> str:
-    text = "(its __str__ fails)"
-    with may_fail():
-        text = str(error)
-    return clean(f"{type(error).__name__}: {text.strip()}" if text else type(error).__name__, 300)
+    """Return an exception's class and message as one short line."""
+    name = type(error).__name__
+    message = "(its __str__ fails)"
+    with may_fail():  # The user's `__str__` may raise.
+        message = str(error)
+    if not message:
+        return clean(name, 300)
+    return clean(f"{name}: {message.strip()}", 300)
 
 
 def function_name(function: Any) -> str:
+    """Return the name of the user's function, through any `partial`. A callable object goes by its class."""
     while isinstance(function, functools.partial):
         function = function.func
-    return clean(getattr(function, "__qualname__", None) or type(function).__name__, 120)
+    name = getattr(function, "__qualname__", None)
+    if not name:
+        name = type(function).__name__
+    return clean(name, 120)
