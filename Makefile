@@ -3,7 +3,7 @@ CONDA ?= micromamba
 BIN := .venv/bin
 SEED ?= 1
 
-.PHONY: demo test lint bench bench-all test-versions
+.PHONY: demo test lint docs bench bench-all test-versions
 
 demo: .venv/.runtime
 	$(BIN)/safeloader demo
@@ -15,6 +15,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.runtime
+	$(BIN)/python docs/write_table_of_checks.py
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/loader_speed.py $(ARGS)

@@ -2,6 +2,7 @@
 
 import pathlib
 import re
+import runpy
 
 import pytest
 import torch
@@ -11,14 +12,18 @@ import safeloader
 from examples import Made, warned
 from recipe_data import DIRT, clean_data
 from safeloader import Finding, SafeLoaderError, SchemaError
-from safeloader._checks.table import CHECKS
+from safeloader._checks import table
 from safeloader._cli.arguments import main
+from safeloader._core.checks import Check
+from safeloader._guard import table as guard_table
 from safeloader._loader.options import NAMES
-from scenarios import message
+from scenarios import SCENARIOS, message
 
 ROOT = pathlib.Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
+CHECKS_PAGE = (ROOT / "docs" / "checks.md").read_text("utf-8")
+with_present_table = runpy.run_path(str(ROOT / "docs" / "write_table_of_checks.py"))["with_present_table"]
 
 
 @pytest.fixture(autouse=True)
@@ -70,9 +75,25 @@ def test_the_before_and_after_are_the_demos(capsys):
     assert all(line in printed for line in (before + after + note).splitlines())
 
 
-@pytest.mark.parametrize("check", CHECKS)
+def test_the_table_of_checks_is_that_of_the_code():
+    assert with_present_table(CHECKS_PAGE) == CHECKS_PAGE, "the table in docs/checks.md is stale: run make docs"
+
+
+def test_a_new_row_gets_into_the_table_of_checks_without_a_section(monkeypatch):
+    row = Check("new", "warning", "sample", lambda sample, options: [], "A text is empty.")
+    monkeypatch.setattr(table, "TABLE", (*table.TABLE, row))
+    assert "\n| `new` | the loader, `scan` | warning | A text is empty. |\n" in with_present_table(CHECKS_PAGE)
+
+
+def test_each_section_is_of_a_check_and_has_a_scenario():
+    sections = set(re.findall(r"^## (.*)", CHECKS_PAGE, re.MULTILINE))
+    assert sections == set(SCENARIOS)
+    assert sections <= {check.id for check in (*table.TABLE, *guard_table.TABLE)}
+
+
+@pytest.mark.parametrize("check", SCENARIOS)
 def test_each_check_is_shown_with_its_real_message(check):
-    section = (ROOT / "docs" / "checks.md").read_text("utf-8").split(f"\n## {check}\n")[1]
+    section = CHECKS_PAGE.split(f"\n## {check}\n")[1]
     assert section.split("```text\n")[1].split("\n```")[0] == message(check)
 
 
