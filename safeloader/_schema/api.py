@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -13,6 +14,7 @@ from .._core.fields import layout_of, read_out
 from .._core.findings import Finding, amend
 from .._core.randomness import random_state_kept
 from .._core.text import error_text
+from .._workers.batch import LoadedBatch
 from .._workers.readers import MapReader
 from .._workers.status import WorkerStatus
 from .._workers.stream import StreamReader
@@ -32,33 +34,18 @@ class Schema:
 
     @classmethod
     def infer(cls, dataset: Any) -> Schema:
-        """The schema that most of 256 samples, spread over the dataset or leading a stream, agree on.
+        """Return the schema that most of 256 samples, spread over the dataset or leading a stream, agree on.
 
         They are loaded in this process, and any that fail to load are passed over. `scan` reads every sample.
         """
         if isinstance(dataset, (DataLoader, str, os.PathLike)):
             raise TypeError("Schema.infer takes a dataset; for a loader or a folder, use scan(...).schema")
-        census, failure, status = Census(), None, WorkerStatus.unwatched()
         with random_state_kept():
-            if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
-                stream = StreamReader(dataset, status)
-                batches = (stream.read(1) for _ in range(_INFERRED_FROM) if not stream.ended)
-            else:
-                reader = MapReader(dataset, status, files=False)
-                batches = (reader.read([index], go_on=True) for index in spread(len(dataset), _INFERRED_FROM))
-            for batch in batches:
-                failure = failure or next((fault.error for fault in batch.faults), None)
-                if failure and batch.keys is None:
-                    raise failure
-                for sample in () if batch.faults else batch.samples:
-                    census.add(tuple(layout_of(read_out(sample)).items()))
-        if not census.fields:
-            why = f"no sample loads; the first raised {error_text(failure)}" if failure else "the dataset is empty"
-            raise ValueError(f"cannot infer a schema: {why}") from failure
+            census = _census_of(dataset)
         return cls(spec_of(census))
 
     def check(self, sample: Any) -> list[Finding]:
-        """One finding for each field of `sample` that does not fit."""
+        """Return one finding for each field of `sample` that does not fit."""
         findings = [fault.finding for fault in Match(self._spec, sample).faults]
         return [amend(finding, problem=f"the sample {finding.problem}") for finding in findings]
 
@@ -70,3 +57,39 @@ class Schema:
 
     def __hash__(self) -> int:
         return hash(self._spec)
+
+
+def _census_of(dataset: Any) -> Census:
+    """Return the census of the samples that load. Raise `ValueError` if there are none."""
+    census = Census()
+    first_error = None
+    for batch in _batches_of_one(dataset):
+        if not batch.faults:
+            for sample in batch.samples:
+                census.add(tuple(layout_of(read_out(sample)).items()))
+        elif first_error is None:
+            first_error = batch.faults[0].error
+        is_a_stream = batch.keys is None
+        if is_a_stream and first_error is not None:  # A stream cannot go on after an exception.
+            raise first_error
+    if census.fields:
+        return census
+    if first_error is None:
+        raise ValueError("cannot infer a schema: the dataset is empty")
+    problem = f"no sample loads; the first raised {error_text(first_error)}"
+    raise ValueError(f"cannot infer a schema: {problem}") from first_error
+
+
+def _batches_of_one(dataset: Any) -> Iterator[LoadedBatch]:
+    """Load samples one at a time, spread over a dataset or from the start of a stream."""
+    status = WorkerStatus.unwatched()
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+        stream = StreamReader(dataset, status)
+        for _ in range(_INFERRED_FROM):
+            if stream.ended:
+                return
+            yield stream.read(1)
+    else:
+        reader = MapReader(dataset, status, files=False)
+        for index in spread(len(dataset), _INFERRED_FROM):
+            yield reader.read([index], go_on=True)

@@ -2,47 +2,103 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from .._core.census import ANY, Census, FieldCensus
 from .._core.fields import ARRAY_KINDS, FieldPath, FieldType
 from .specs import REST, Array, Dimension, Instance, Keyed, Positional, Spec, family_of
 
+_FreeAxes = tuple[int, ...] | None
+_DTYPES_WITHOUT_A_WORD = ("float8", "float128", "complex32")  # in the schema language
 
-def spec_of(census: Census, path: FieldPath = (), free: tuple[int, ...] | None = ()) -> Spec:
-    """An axis is fixed where it has a usual size. The `free` axes never are; None frees all that vary at all."""
-    fields = census.fields
-    field = fields.get(path)
-    usual = field.usual() if field else None
-    if field is None or usual is None:
+
+def spec_of(census: Census, path: FieldPath = (), free: _FreeAxes = ()) -> Spec:
+    """Return the spec that most samples fit in the field at `path`, or None if they agree on nothing.
+
+    An axis is fixed where it has a usual size, unless it is one of the `free` axes. With `free=None` the spec leaves
+    open whatever varies at all: the size of an axis, the length of a sequence, or the presence of a key.
+    """
+    field = census.fields.get(path)
+    if field is None:
         return None
-    if usual.kind in ("str", "bytes"):
-        return Instance(str if usual.kind == "str" else bytes)
+    usual = field.usual()
+    if usual is None:
+        return None
+    if usual.kind == "str":
+        return Instance(str)
+    if usual.kind == "bytes":
+        return Instance(bytes)
     if usual.kind in ARRAY_KINDS:
-        return _array(field, usual, free)
-    children = [child for child in fields if child and child[:-1] == path]
+        return Array(_dimensions(field, usual, free), _dtype(field, usual))
     if usual.kind == "sequence":
-        size = (usual.shape or (ANY,))[0]
-        if size in (0, ANY) or (free is None and len(field.axis(1, 0)) > 1):
-            return None
-        named = [child for child in children if isinstance(child[-1], str)][:size]
-        specs = tuple(spec_of(census, child, free) for child in named or [(*path, place) for place in range(size)])
-        return Positional(specs) if any(specs) else None
-    if not field.keys:
+        return _positional(census, path, usual, free)
+    if field.keys:
+        return _keyed(census, path, free)
+    return None
+
+
+def _paths_below(census: Census, path: FieldPath) -> list[FieldPath]:
+    return [child for child in census.fields if child and child[:-1] == path]
+
+
+def _positional(census: Census, path: FieldPath, usual: FieldType, free: _FreeAxes) -> Positional | None:
+    """Return the spec of a sequence, or None if it has no fixed length or nothing is known of its items."""
+    if not usual.shape or usual.shape[0] in (0, ANY):
         return None
-    enough = field.keys.total() if free is None else field.count * 2 // 3 + 1
-    keys = [child[-1] for child in children if fields[child].count >= enough]
-    plain = [str(key) if isinstance(key, str) else key for key in keys if isinstance(key, str) or type(key) is int]
-    return Keyed(tuple((key, spec_of(census, (*path, key), free)) for key in plain))
+    lengths = census.fields[path].axis(1, 0)
+    if free is None and len(lengths) > 1:
+        return None
+    size = usual.shape[0]
+    paths = [child for child in _paths_below(census, path) if isinstance(child[-1], str)]  # those of a named tuple
+    if not paths:
+        paths = [(*path, index) for index in range(size)]
+    specs = tuple(spec_of(census, child, free) for child in paths[:size])
+    if not any(specs):
+        return None
+    return Positional(specs)
 
 
-def _array(field: FieldCensus, usual: FieldType, free: tuple[int, ...] | None) -> Array:
-    dtype, shape = usual.dtype, usual.shape
-    if dtype is not None and (family_of(dtype) is None or dtype.startswith(("float8", "float128", "complex32"))):
-        dtype = None
+def _keyed(census: Census, path: FieldPath, free: _FreeAxes) -> Keyed:
+    """Return the spec of a mapping or a dataclass, with the keys that enough samples have."""
+    field = census.fields[path]
+    if free is None:
+        enough = field.keys.total()
+    else:
+        enough = field.count * 2 // 3 + 1
+    specs = []
+    for child in _paths_below(census, path):
+        key = child[-1]
+        if isinstance(key, str):
+            key = str(key)  # It may be an `Attribute`.
+        elif type(key) is not int:
+            continue  # The schema could not be written as a literal.
+        if census.fields[child].count >= enough:
+            specs.append((key, spec_of(census, (*path, key), free)))
+    return Keyed(tuple(specs))
+
+
+def _dtype(field: FieldCensus, usual: FieldType) -> str | None:
+    """Return the dtype to declare. Numbers that are not in an array get only a family, such as "int"."""
     if "number" in field.kinds or "numbers" in field.kinds:
         families = {family_of(name) for name in field.dtypes}
-        dtype = families.pop() if len(families) == 1 else None
-    if shape is None:
-        return Array((REST,), dtype)
-    loose = free if free is not None else [axis for axis in range(len(shape)) if len(field.axis(len(shape), axis)) > 1]
-    dimensions = (Dimension() if n == ANY or axis in loose else Dimension(None, n, n) for axis, n in enumerate(shape))
-    return Array(tuple(dimensions), dtype)
+        if len(families) == 1:
+            return families.pop()
+        return None
+    if usual.dtype is None or family_of(usual.dtype) is None or usual.dtype.startswith(_DTYPES_WITHOUT_A_WORD):
+        return None
+    return usual.dtype
+
+
+def _dimensions(field: FieldCensus, usual: FieldType, free: Collection[int] | None) -> tuple[Dimension, ...]:
+    if usual.shape is None:
+        return (REST,)
+    rank = len(usual.shape)
+    if free is None:
+        free = [axis for axis in range(rank) if len(field.axis(rank, axis)) > 1]
+    dimensions = []
+    for axis, size in enumerate(usual.shape):
+        if size == ANY or axis in free:
+            dimensions.append(Dimension())
+        else:
+            dimensions.append(Dimension(None, size, size))
+    return tuple(dimensions)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from .._core.faults import Aspect, Fault
@@ -25,142 +25,243 @@ from .values import describe, offenders
 
 
 def array_type(value: Any, depth: int = 0) -> FieldType | None:
-    """The type of anything that counts as an array, regular nested lists of numbers included."""
+    """Return the type of anything that counts as an array, regular nested lists of numbers included, or else None."""
     if depth > MAX_DEPTH:
         raise TooDeep
     if not isinstance(value, (list, tuple)):
-        return type_of(value) if family(value) in ARRAY_KINDS else None
+        if family(value) in ARRAY_KINDS:
+            return type_of(value)
+        return None
     if not value:
         return FieldType("numbers", (0,))
-    if isinstance(value[0], NUMBERS):
-        flat = type_of(list(value))
-        return flat if flat.kind == "numbers" else None
-    rows = {array_type(row, depth + 1) if isinstance(row, (list, tuple)) else None for row in value}
-    shapes, dtypes = {row and row.shape for row in rows}, {row and row.dtype for row in rows}
-    shape = shapes.pop()
-    if shapes or shape is None:
+    if not isinstance(value[0], NUMBERS):
+        return _type_of_nested_lists(value, depth)
+    flat = type_of(list(value))
+    if flat.kind == "numbers":
+        return flat
+    return None
+
+
+def _type_of_nested_lists(rows: Sequence[Any], depth: int) -> FieldType | None:
+    """Return the type of a list whose rows are lists of numbers, all of one shape. Mixed dtypes count as float64."""
+    row_types = {array_type(row, depth + 1) if isinstance(row, (list, tuple)) else None for row in rows}
+    shapes = set()
+    dtypes = set()
+    for row_type in row_types:
+        if row_type is None or row_type.shape is None:
+            return None
+        shapes.add(row_type.shape)
+        dtypes.add(row_type.dtype)
+    if len(shapes) > 1:
         return None
-    return FieldType("numbers", (len(value), *shape), dtypes.pop() if len(dtypes) == 1 else "float64")
+    dtype = dtypes.pop() if len(dtypes) == 1 else "float64"
+    return FieldType("numbers", (len(rows), *shapes.pop()), dtype)
+
+
+def _has_axes(value: Any) -> bool:
+    field_type = array_type(value)
+    return field_type is not None and bool(field_type.shape)
 
 
 def _is_sequence(value: Any) -> bool:
-    return family(value) in ("sequence", "namedtuple") or (family(value) == "lazy" and isinstance(value, Sequence))
+    kind = family(value)
+    if kind == "lazy":
+        return isinstance(value, Sequence)
+    return kind in ("sequence", "namedtuple")
+
+
+def _keys_of_sequence(value: Sequence[Any]) -> Iterable[Any]:
+    """Return the key of each item in a field's path: its name in a named tuple, and else its index."""
+    return named_fields(value) or range(len(value))
 
 
 def _fields_of(value: Any) -> Mapping[Any, Any] | None:
-    """Of a lazy mapping, only the fields that the schema describes are read."""
-    return value if family(value) == "lazy" and isinstance(value, Mapping) else named_fields(value)
+    """Return a value's named fields. A lazy mapping is not copied, so only what the schema describes is read."""
+    if family(value) == "lazy" and isinstance(value, Mapping):
+        return value
+    return named_fields(value)
+
+
+def _is_one_array(sequence: Sequence[Any], spec: Array) -> bool:
+    """Return True if a lone shape describes this whole list or tuple, and not just its first field.
+
+    A tuple is taken for a sample's fields, unless it holds numbers and the shape has axes.
+    """
+    if not isinstance(sequence, list):
+        if not isinstance(sequence[0], NUMBERS) or not spec.dimensions:
+            return False
+    return array_type(sequence) is not None
+
+
+def _fits_the_sizes(shape: tuple[int, ...], dimensions: tuple[Dimension, ...]) -> bool:
+    if len(shape) != len(dimensions):
+        return False
+    for size, dimension in zip(shape, dimensions):
+        if not dimension.lo <= size <= dimension.hi:
+            return False
+    return True
 
 
 def limits_on(path: FieldPath, declared: dict[FieldPath, Array]) -> Array | None:
-    """The spec that limits a field's values. That of a nested list is declared for the whole of it."""
-    above = (declared[path[:depth]] for depth in range(len(path) + 1) if path[:depth] in declared)
-    return next((spec for spec in above if spec.limits_values), None)
+    """Return the spec that limits a field's values, if any. That of a nested list is declared for the whole of it."""
+    for depth in range(len(path) + 1):
+        spec = declared.get(path[:depth])
+        if spec is not None and spec.limits_values:
+            return spec
+    return None
 
 
 class Match:
-    """The faults of one sample, and the array spec that applies to each of its fields."""
+    """The result of holding one sample to a schema: its faults, and the spec that applies to each of its fields."""
 
     def __init__(self, spec: Spec, sample: Any, *, values: bool = True) -> None:
+        """Without `values`, only the structure, the shapes and the dtypes are checked."""
         self.faults: list[Fault] = []
         self.arrays: dict[FieldPath, Array] = {}
         self.described: dict[FieldPath, Spec] = {}  # containers too, unless the spec is a lone shape
-        self._sizes: dict[str, tuple[int, FieldPath]] = {}
-        self._values = values
+        self._named_sizes: dict[str, tuple[int, FieldPath]] = {}  # each with the first field that had the name
+        self._reads_values = values
         try:
             if isinstance(spec, Array):
-                self._one_shape(spec, sample, ())
+                self._match_lone_shape(spec, sample, ())
             else:
-                self._field(spec, sample, ())
+                self._match(spec, sample, ())
         except TooDeep as error:
             self.faults.append(Fault(Finding("schema", str(error))))
 
-    def _fail(self, path: FieldPath, aspect: Aspect, verb: str, got: str, expected: str, found: FieldType) -> Fault:
-        problem = f"{verb} {got}, expected {expected}"
-        finding = Finding("schema", problem, field=field_name(path), expected=expected, got=got)
-        self.faults.append(Fault(finding, aspect, path, found))
-        return self.faults[-1]
-
-    def _wrong_type(self, path: FieldPath, value: Any, expected: str) -> Fault:
-        field_type = type_of(value)
-        return self._fail(path, "type", "holds" if path else "is", field_type.with_type, expected, field_type)
-
-    def _one_shape(self, spec: Array, value: Any, path: FieldPath) -> None:
+    def _match_lone_shape(self, spec: Array, value: Any, path: FieldPath) -> None:
+        """Match a schema that is one shape. It describes the first field of a tuple, or the only array of a mapping."""
         if len(path) > MAX_DEPTH:
             raise TooDeep
         if isinstance(value, (tuple, list)) and value:
-            whole = isinstance(value, list) or (isinstance(value[0], NUMBERS) and bool(spec.dimensions))
-            if not (whole and array_type(value)):
-                return self._one_shape(spec, value[0], (*path, next(iter(named_fields(value) or [0]))))
-        elif (fields := _fields_of(value)) is not None:
-            keys = [key for key, field in fields.items() if (field_type := array_type(field)) and field_type.shape]
-            if len(keys) == 1:
-                return self._array(spec, fields[keys[0]], (*path, keys[0]))
-            example = f"schema={{{brief(next(iter(keys or fields), 'key'))}: {str(spec)!r}}}"
-            fault = self._wrong_type(path, value, f"one array; which key does {str(spec)!r} describe?")
-            return fault.advise(f"name the key, as in {example}")
-        return self._array(spec, value, path)
+            if _is_one_array(value, spec):
+                self._match_array(spec, value, path)
+            else:
+                first_key = next(iter(_keys_of_sequence(value)))
+                self._match_lone_shape(spec, value[0], (*path, first_key))
+            return
 
-    def _field(self, spec: Spec, value: Any, path: FieldPath) -> None:
-        self.described[path] = spec
-        if isinstance(spec, Array):
-            self._array(spec, value, path)
-        elif isinstance(spec, Instance):
-            if not isinstance(value, spec.cls):
-                self._wrong_type(path, value, f"an instance of {spec.cls.__name__}")
-        elif isinstance(spec, Positional):
-            if not _is_sequence(value) or len(value) != len(spec.fields):
-                self._wrong_type(path, value, f"a sequence of {count(len(spec.fields), 'field')}")
-                return
-            for place, (key, field) in enumerate(zip(named_fields(value) or range(len(value)), spec.fields)):
-                if field is not None:
-                    self._field(field, value[place], (*path, key))
-        elif isinstance(spec, Keyed):
-            self._keyed(spec, value, path)
-
-    def _keyed(self, spec: Keyed, value: Any, path: FieldPath) -> None:
         fields = _fields_of(value)
         if fields is None:
-            self._wrong_type(path, value, f"a mapping with keys {brief([key for key, _ in spec.fields])}")
+            self._match_array(spec, value, path)
             return
-        spelled = {key: key for key in fields}
-        for key, field in spec.fields:
-            if key not in spelled:
-                got = f"keys {brief(list(fields))}"
-                fault = self._fail(path, "type", "has", got, f"key {brief(key)}", type_of(value))
-                fault.amend(field=field_name((*path, key)))
-            elif field is not None:
-                self._field(field, fields[key], (*path, spelled[key]))
+        keys = [key for key, field in fields.items() if _has_axes(field)]
+        if len(keys) == 1:
+            self._match_array(spec, fields[keys[0]], (*path, keys[0]))
+            return
 
-    def _array(self, spec: Array, value: Any, path: FieldPath) -> None:
-        field_type = array_type(value)
-        if field_type is None or field_type.shape is None:
-            self._wrong_type(path, value, str(spec)).wanted_shape = spec.shape
+        example_key = next(iter(keys or fields), "key")
+        fault = self._add_wrong_type(path, value, f"one array; which key does {str(spec)!r} describe?")
+        fault.advise(f"name the key, as in schema={{{brief(example_key)}: {str(spec)!r}}}")
+
+    def _match(self, spec: Spec, value: Any, path: FieldPath) -> None:
+        self.described[path] = spec
+        if isinstance(spec, Array):
+            self._match_array(spec, value, path)
+        elif isinstance(spec, Positional):
+            self._match_positional(spec, value, path)
+        elif isinstance(spec, Keyed):
+            self._match_keyed(spec, value, path)
+        elif isinstance(spec, Instance) and not isinstance(value, spec.cls):
+            self._add_wrong_type(path, value, f"an instance of {spec.cls.__name__}")
+
+    def _match_positional(self, spec: Positional, value: Any, path: FieldPath) -> None:
+        if not _is_sequence(value) or len(value) != len(spec.fields):
+            self._add_wrong_type(path, value, f"a sequence of {count(len(spec.fields), 'field')}")
+            return
+        for index, key in enumerate(_keys_of_sequence(value)):
+            field_spec = spec.fields[index]
+            if field_spec is not None:
+                self._match(field_spec, value[index], (*path, key))
+
+    def _match_keyed(self, spec: Keyed, value: Any, path: FieldPath) -> None:
+        fields = _fields_of(value)
+        if fields is None:
+            self._add_wrong_type(path, value, f"a mapping with keys {brief([key for key, _ in spec.fields])}")
+            return
+        # The sample's own key may be an `Attribute`, which equals the schema's string but prints with a dot.
+        own_keys = {key: key for key in fields}
+        for key, field_spec in spec.fields:
+            if key not in own_keys:
+                got = f"keys {brief(list(fields))}"
+                fault = self._add_fault(path, "type", "has", got, f"key {brief(key)}", type_of(value))
+                fault.amend(field=field_name((*path, key)))
+            elif field_spec is not None:
+                self._match(field_spec, fields[key], (*path, own_keys[key]))
+
+    def _match_array(self, spec: Array, value: Any, path: FieldPath) -> None:
+        """Match an array's shape, then its dtype, then its values. Only the first that is wrong is a fault."""
+        found = array_type(value)
+        if found is None or found.shape is None:
+            fault = self._add_wrong_type(path, value, str(spec))
+            fault.wanted_shape = spec.shape
             return
         self.arrays[path] = spec
-        if (why := self._misfit(spec.spelled_out(len(field_type.shape)), field_type.shape, path)) is not None:
-            expected = shape_text([str(dimension) for dimension in spec.dimensions])
-            fault = self._fail(path, "shape", "has shape", shape_text(field_type.shape), expected, field_type)
-            fault.wanted_shape = spec.shape
-            fault.amend(problem=fault.finding.problem + why)
-        elif spec.dtype and field_type.dtype and spec.dtype not in (field_type.dtype, family_of(field_type.dtype)):
-            self._fail(path, "dtype", "has dtype", field_type.dtype, spec.dtype, field_type).wanted_dtype = spec.dtype
-        elif spec.limits_values and field_type.dtype and family_of(field_type.dtype) is None:
-            self._fail(path, "dtype", "has dtype", field_type.dtype, "numbers", field_type)
-        elif spec.limits_values and self._values and (refused := offenders(value, spec)) is not None:
-            expected = "finite values" if spec.finite else "values"
-            expected += f" in {spec.ranges_text}" if spec.ranges else ""
-            fault = self._fail(path, "values", "has", describe(refused), expected, field_type)
-            fault.wanted_ranges = spec.ranges
-            fault.violates = lambda array: offenders(array, spec) is not None
 
-    def _misfit(self, dimensions: tuple[Dimension, ...], shape: tuple[int, ...], path: FieldPath) -> str | None:
-        """None if the shape fits; else what to add to the message."""
-        if len(dimensions) != len(shape) or not all(d.lo <= size <= d.hi for d, size in zip(dimensions, shape)):
-            return ""
+        dimensions = spec.spelled_out(len(found.shape))
+        if not _fits_the_sizes(found.shape, dimensions):
+            self._add_wrong_shape(path, found, spec)
+            return
+        conflict = self._bind_named_sizes(dimensions, found.shape, path)
+        if conflict is not None:
+            self._add_wrong_shape(path, found, spec, conflict)
+            return
+
+        dtype = found.dtype  # An empty list has none.
+        if dtype and spec.dtype and spec.dtype not in (dtype, family_of(dtype)):
+            fault = self._add_fault(path, "dtype", "has dtype", dtype, spec.dtype, found)
+            fault.wanted_dtype = spec.dtype
+            return
+
+        if not spec.limits_values:
+            return
+        if dtype and family_of(dtype) is None:
+            self._add_fault(path, "dtype", "has dtype", dtype, "numbers", found)
+        elif self._reads_values:
+            self._match_values(spec, value, path, found)
+
+    def _bind_named_sizes(
+        self, dimensions: tuple[Dimension, ...], shape: tuple[int, ...], path: FieldPath
+    ) -> str | None:
+        """Note the size of each named axis. If one differs from its earlier size, return the words that say so."""
         for dimension, size in zip(dimensions, shape):
-            if dimension.name:
-                first, where = self._sizes.setdefault(dimension.name, (size, path))
-                if first != size:
-                    return f" with {dimension.name}={first}" + (f" as in {field_name(where)}" if where != path else "")
+            if not dimension.name:
+                continue
+            first_size, first_path = self._named_sizes.setdefault(dimension.name, (size, path))
+            if first_size == size:
+                continue
+            if first_path == path:
+                return f" with {dimension.name}={first_size}"
+            return f" with {dimension.name}={first_size} as in {field_name(first_path)}"
         return None
+
+    def _match_values(self, spec: Array, value: Any, path: FieldPath, found: FieldType) -> None:
+        refused = offenders(value, spec)
+        if refused is None:
+            return
+        expected = "finite values" if spec.finite else "values"
+        if spec.ranges:
+            expected += f" in {spec.ranges_text}"
+        fault = self._add_fault(path, "values", "has", describe(refused), expected, found)
+        fault.wanted_ranges = spec.ranges
+        fault.violates = lambda array: offenders(array, spec) is not None
+
+    def _add_wrong_shape(self, path: FieldPath, found: FieldType, spec: Array, conflict: str = "") -> None:
+        expected = shape_text([str(dimension) for dimension in spec.dimensions])
+        fault = self._add_fault(path, "shape", "has shape", shape_text(found.shape or ()), expected, found)
+        fault.wanted_shape = spec.shape
+        fault.amend(problem=fault.finding.problem + conflict)
+
+    def _add_wrong_type(self, path: FieldPath, value: Any, expected: str) -> Fault:
+        found = type_of(value)
+        verb = "holds" if path else "is"
+        return self._add_fault(path, "type", verb, found.with_type, expected, found)
+
+    def _add_fault(
+        self, path: FieldPath, aspect: Aspect, verb: str, got: str, expected: str, found: FieldType
+    ) -> Fault:
+        problem = f"{verb} {got}, expected {expected}"
+        finding = Finding("schema", problem, field=field_name(path), expected=expected, got=got)
+        fault = Fault(finding, aspect, path, found)
+        self.faults.append(fault)
+        return fault

@@ -1,4 +1,4 @@
-"""A parsed schema. These values know nothing of samples."""
+"""A parsed schema. These values know nothing of samples. A pickled `Schema` holds them, by these names."""
 
 from __future__ import annotations
 
@@ -12,17 +12,27 @@ FAMILIES = ("float", "int", "bool", "complex")
 
 
 def family_of(dtype: str) -> str | None:
-    return next((family for family in FAMILIES if dtype.startswith((family, f"u{family}", f"b{family}"))), None)
+    """Return the family of a dtype, such as "int" for "uint8", or None for one that holds no numbers."""
+    for family in FAMILIES:
+        if dtype.startswith((family, f"u{family}", f"b{family}")):
+            return family
+    return None
 
 
-def _span(lo: float, hi: float) -> str:
+def _range_text(lo: float, hi: float) -> str:
     if lo == hi:
         return str(lo)
-    return f"{'' if lo == -math.inf and hi != math.inf else lo}..{'' if hi == math.inf else hi}"
+    if hi == math.inf:
+        return f"{lo}.."
+    if lo == -math.inf:
+        return f"..{hi}"
+    return f"{lo}..{hi}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Dimension:
+    """One axis, with its least and greatest size. In one sample, all axes of the same name have the same size."""
+
     name: str | None = None
     lo: int = 0
     hi: float = math.inf
@@ -30,69 +40,96 @@ class Dimension:
     def __str__(self) -> str:
         if (self.lo, self.hi) == (0, math.inf):
             return self.name or "_"
-        return (f"{self.name}=" if self.name else "") + _span(self.lo, self.hi)
+        sizes = _range_text(self.lo, self.hi)
+        if self.name:
+            return f"{self.name}={sizes}"
+        return sizes
 
 
-REST = Dimension("...")
+REST = Dimension("...")  # It stands for any number of axes.
 
 
 @dataclasses.dataclass(frozen=True)
 class Array:
+    """The spec of a tensor, a NumPy array, a number or a list of numbers."""
+
     dimensions: tuple[Dimension, ...]
-    dtype: str | None = None
-    ranges: tuple[tuple[float, float], ...] = ()
+    dtype: str | None = None  # an exact dtype, or one of `FAMILIES`
+    ranges: tuple[tuple[float, float], ...] = ()  # Each value must lie in one of them, ends included.
     finite: bool = False
 
     @property
     def shape(self) -> tuple[int | str, ...]:
+        """The size of each axis where it is fixed, and else its text."""
         return tuple(each.lo if each.lo == each.hi else str(each) for each in self.dimensions)
 
     def spelled_out(self, rank: int) -> tuple[Dimension, ...]:
-        """Its dimensions, with `...` as the axes that an array of this rank has to spare."""
-        if REST not in (own := self.dimensions):
-            return own
-        place = own.index(REST)
-        return (*own[:place], *[Dimension()] * (rank - len(own) + 1), *own[place + 1 :])
+        """Return the dimensions, with `...` replaced by the axes that an array of this rank has to spare."""
+        dimensions = self.dimensions
+        if REST not in dimensions:
+            return dimensions
+        at = dimensions.index(REST)
+        spare = (Dimension(),) * (rank - len(dimensions) + 1)
+        return dimensions[:at] + spare + dimensions[at + 1 :]
 
     @property
     def limits_values(self) -> bool:
+        """Whether the values must be read to know that an array fits."""
         return self.finite or bool(self.ranges)
 
     @property
     def ranges_text(self) -> str:
-        return ", ".join(_span(*bounds) for bounds in self.ranges)
+        return ", ".join(_range_text(lo, hi) for lo, hi in self.ranges)
 
     def __str__(self) -> str:
-        text = (self.dtype or "") + shape_text([str(each) for each in self.dimensions])
-        return text + (f" in {self.ranges_text}" if self.ranges else "") + (" finite" if self.finite else "")
+        text = shape_text([str(each) for each in self.dimensions])
+        if self.dtype:
+            text = self.dtype + text
+        if self.ranges:
+            text += f" in {self.ranges_text}"
+        if self.finite:
+            text += " finite"
+        return text
 
 
 @dataclasses.dataclass(frozen=True)
 class Instance:
+    """The spec of a field that must only be of a class."""
+
     cls: type
 
 
 @dataclasses.dataclass(frozen=True)
 class Positional:
+    """The spec of a sequence with exactly these fields."""
+
     fields: tuple[Spec, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Keyed:
+    """The spec of a mapping, named tuple or dataclass with at least these keys."""
+
     fields: tuple[tuple[Any, Spec], ...]
 
 
-Spec = Array | Instance | Positional | Keyed | None
+Spec = Array | Instance | Positional | Keyed | None  # None allows anything.
 
 
 def source_of(spec: Spec) -> str:
-    """Python source that parses back to `spec`."""
+    """Return Python source that parses back to `spec`."""
+    if spec is None:
+        return "None"
     if isinstance(spec, Instance):
         if spec.cls in (str, bytes):
             return repr(spec.cls.__name__)
         return f"{spec.cls.__module__}.{spec.cls.__qualname__}".removeprefix("builtins.")
     if isinstance(spec, Positional):
-        return f"({', '.join(map(source_of, spec.fields))}{',' if len(spec.fields) == 1 else ''})"
+        items = ", ".join(map(source_of, spec.fields))
+        if len(spec.fields) == 1:
+            return f"({items},)"
+        return f"({items})"
     if isinstance(spec, Keyed):
-        return "{" + ", ".join(f"{key!r}: {source_of(field)}" for key, field in spec.fields) + "}"
-    return repr(None if spec is None else str(spec))
+        items = ", ".join(f"{key!r}: {source_of(field)}" for key, field in spec.fields)
+        return "{" + items + "}"
+    return repr(str(spec))

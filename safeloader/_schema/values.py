@@ -18,7 +18,7 @@ from .specs import Array
 FINITE = Array((), finite=True)
 
 _NARROW = (torch.float16, torch.bfloat16)
-_WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+_WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)  # Their sums seldom overflow.
 _ORDERED = (*_NARROW, torch.float32, torch.float64, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -32,11 +32,14 @@ def array_on(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     dtype = _numpy_dtype(tensor.dtype)
     if not tensor.numel():
         return np.empty(tuple(tensor.shape), dtype)
+    strides = None
+    if not tensor.is_contiguous():
+        strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
     interface = {
         "version": 3,
         "typestr": dtype.str,
         "shape": tuple(tensor.shape),
-        "strides": None if tensor.is_contiguous() else tuple(stride * dtype.itemsize for stride in tensor.stride()),
+        "strides": strides,
         "data": (tensor.data_ptr(), False),
     }
     return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=tensor))
@@ -46,14 +49,16 @@ def as_numpy(value: Any) -> np.ndarray[Any, Any] | None:
     """Return the numbers in a field, or None if it has none that can be read."""
     if not isinstance(value, torch.Tensor):
         array = np.asarray(value)
-        return array if array.dtype.kind in "biufc" else None
+        if array.dtype.kind not in "biufc":
+            return None
+        return array
     if value.is_meta or value.is_nested or value.is_quantized:
         return None
     tensor = _plain(value)
     if tensor.layout is not torch.strided:
         tensor = tensor.detach().to_dense()
     if tensor.is_floating_point() and tensor.dtype not in (torch.float16, *_WIDE):
-        tensor = tensor.detach().float()
+        tensor = tensor.detach().float()  # NumPy has no bfloat16 or float8.
     if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
         return tensor.numpy(force=True)
     return array_on(tensor)
@@ -69,81 +74,107 @@ def without_masked(value: Any) -> Any:
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    """Every attribute of a subclass goes through its `__torch_function__`."""
-    is_plain = type(tensor) is torch.Tensor or tensor.layout is not torch.strided
-    return tensor if is_plain else tensor.as_subclass(torch.Tensor)
+    """Return a dense tensor without its subclass, in which every attribute goes through `__torch_function__`."""
+    if type(tensor) is torch.Tensor or tensor.layout is not torch.strided:
+        return tensor
+    return tensor.as_subclass(torch.Tensor)
 
 
 def extremes(tensor: torch.Tensor) -> tuple[float, float]:
+    """Return a tensor's least and greatest value. Both are NaN if any value is."""
     lo, hi = torch.aminmax(tensor)
     return lo.item(), hi.item()
 
 
 def surely_fits(tensor: torch.Tensor, spec: Array) -> bool:
-    """True means that every value fits. False means that it takes `offenders` to tell."""
-    if not spec.ranges and tensor.dtype in _WIDE:
-        return cmath.isfinite(tensor.sum().item())  # a sum of finite values can overflow, hence "surely"
-    if not tensor.numel() or not (spec.ranges or tensor.is_floating_point() or tensor.is_complex()):
+    """Return True if a quick test shows that every value fits. False means that it takes `offenders` to tell."""
+    if not spec.ranges:
+        if tensor.dtype in _WIDE:
+            return cmath.isfinite(tensor.sum().item())  # Finite values too can have an infinite sum.
+        if not tensor.is_floating_point() and not tensor.is_complex():
+            return True
+    if not tensor.numel():
         return True
     if tensor.dtype not in _ORDERED:
         return False
     lo, hi = extremes(tensor)
     if spec.finite and not (math.isfinite(lo) and math.isfinite(hi)):
         return False
-    return not spec.ranges or any(first <= lo and hi <= last for first, last in spec.ranges)
+    if not spec.ranges:
+        return True
+    return any(first <= lo and hi <= last for first, last in spec.ranges)
 
 
-def _bound(bound: float, value: Any, array: np.ndarray[Any, Any]) -> float:
-    # 0.1 as a float32 is a little more than 0.1, and must still count as "in 0..0.1".
+def _rounded(bound: float, value: Any, array: np.ndarray[Any, Any]) -> float:
+    """Return a bound in the field's own dtype: 0.1 as a float32 is a little more than 0.1, yet is "in 0..0.1"."""
     if isinstance(value, torch.Tensor) and value.is_floating_point():
         return float(torch.tensor(float(bound), dtype=torch.float64).to(value.dtype).double())
+    if array.dtype.kind != "f":
+        return bound
     with np.errstate(over="ignore"):
-        return float(array.dtype.type(bound)) if array.dtype.kind == "f" else bound
+        return float(array.dtype.type(bound))
 
 
 def offenders(value: Any, spec: Array) -> np.ndarray[Any, Any] | None:
-    """The values of a field that `spec` refuses; None if there are none."""
+    """Return the values of a field that `spec` refuses, or None if there are none or they cannot be read."""
     value = without_masked(value)
-    if isinstance(value, torch.Tensor) and (value := _plain(value)).layout is torch.strided:
-        readable = not (value.is_meta or value.is_nested or value.is_quantized)
-        if not readable or surely_fits(value.detach(), spec):
+    if isinstance(value, torch.Tensor):
+        value = _plain(value)
+        if value.is_meta or value.is_nested or value.is_quantized:
+            return None
+        if value.layout is torch.strided and surely_fits(value.detach(), spec):
             return None
     array = as_numpy(value)
     if array is None:
         return None
-    fits = np.isfinite(array) if spec.finite else np.ones(array.shape, bool)
+    if spec.finite:
+        fits = np.isfinite(array)
+    else:
+        fits = np.ones(array.shape, bool)
     if spec.ranges:
-        inside = np.zeros(array.shape, bool)
+        in_a_range = np.zeros(array.shape, bool)
         for first, last in spec.ranges:
-            inside |= (array >= _bound(first, value, array)) & (array <= _bound(last, value, array))
-        fits &= inside
-    return None if fits.all() else array[~fits]
+            in_a_range |= (array >= _rounded(first, value, array)) & (array <= _rounded(last, value, array))
+        fits &= in_a_range
+    if fits.all():
+        return None
+    return array[~fits]  # type: ignore[no-any-return]
 
 
 def non_finite(value: Any) -> np.ndarray[Any, Any] | None:
-    """`offenders` for the check that needs no schema, which looks only at floats on the CPU."""
+    """Return a field's NaN and infinite values, or None. It needs no schema, and reads only floats on the CPU."""
     value = without_masked(value)
     if isinstance(value, torch.Tensor):
         value = _plain(value)
-        floats = value.is_cpu and value.layout is torch.strided and (value.is_floating_point() or value.is_complex())
+        is_dense_on_the_cpu = value.is_cpu and value.layout is torch.strided
+        is_worth_reading = is_dense_on_the_cpu and (value.is_floating_point() or value.is_complex())
     elif isinstance(value, np.ndarray):
-        floats = value.dtype.kind in "fc"
+        is_worth_reading = value.dtype.kind in "fc"
     elif isinstance(value, NUMBERS):
-        floats = not isinstance(value, int) and not cmath.isfinite(value)
+        is_worth_reading = not isinstance(value, int) and not cmath.isfinite(value)
     else:
-        floats = is_numbers(value) and set(map(type, value)) != {int}
-    return offenders(value, FINITE) if floats else None
+        is_worth_reading = is_numbers(value) and set(map(type, value)) != {int}
+    if not is_worth_reading:
+        return None
+    return offenders(value, FINITE)
 
 
 def describe(values: np.ndarray[Any, Any]) -> str:
-    """A few words on refused values, never a dump."""
-    nans, infinities = int(np.isnan(values).sum()), int(np.isinf(values).sum())
-    parts = [f"{number:,} {name}" for number, name in ((nans, "NaN"), (infinities, "infinite")) if number]
+    """Return a few words on refused values, such as "values from 2 to 7 and 3 NaN", and never the values."""
+    counts = {"NaN": int(np.isnan(values).sum()), "infinite": int(np.isinf(values).sum())}
+    parts = [f"{number:,} {name}" for name, number in counts.items() if number]
     finite = values[np.isfinite(values)].real
-    if finite.size:
-        lo, hi = (
-            f"{end:.6g}" if isinstance(end, float) else str(end) for end in (finite.min().item(), finite.max().item())
-        )
-        span = f"the value {lo}" if lo == hi else f"values from {lo} to {hi}"
-        return " and ".join([span, *parts])
-    return " and ".join(parts) + (" value" if values.size == 1 else " values")
+    if not finite.size:
+        noun = "value" if values.size == 1 else "values"
+        return f"{' and '.join(parts)} {noun}"
+    lo = _number_text(finite.min().item())
+    hi = _number_text(finite.max().item())
+    if lo == hi:
+        return " and ".join([f"the value {lo}", *parts])
+    return " and ".join([f"values from {lo} to {hi}", *parts])
+
+
+def _number_text(number: float) -> str:
+    if isinstance(number, float):
+        return f"{number:.6g}"
+    return str(number)
