@@ -223,12 +223,8 @@ def is_referred_to(value: Any, widest: int = WIDEST) -> bool:
     return not is_an_array
 
 
-def _all_children(path: FieldPath, value: Any) -> Children:
-    return children(value)
-
-
 def walk(
-    value: Any, *, bounded: bool = False, samples: int = 1, children_of: ChildrenOf = _all_children
+    value: Any, *, bounded: bool = False, samples: int = 1, children_of: ChildrenOf | None = None
 ) -> Iterator[tuple[FieldPath, Any, Children]]:
     """Yield the path, the value and the children of every container and leaf, each container before what it holds.
 
@@ -238,7 +234,7 @@ def walk(
     empty, and the walk ends after a fixed number of items for each of the `samples` that the value holds. So that
     those are the ones that matter, shallow fields come first.
 
-    `children_of` is given the path and value of all but the common leaves, and may prune the walk.
+    `children_of` takes the place of `children`, to prune the walk. It is given a path and the value there.
     """
     waiting: collections.deque[tuple[FieldPath, Any]] = collections.deque([((), value)])
     widest = max(WIDEST, samples)
@@ -255,20 +251,24 @@ def walk(
         if bounded and is_wide(item, widest):
             yield path, item, {} if is_referred_to(item, widest) else None
             continue
-        inside = children_of(path, item)
+        if children_of is None:
+            inside = children(item)
+        else:
+            inside = children_of(path, item)
         yield path, item, inside
         if not inside:
             continue
-        below = [((*path, key), child) for key, child in inside.items()]
         if not bounded:
-            waiting.extendleft(reversed(below))
+            for key, child in reversed(inside.items()):
+                waiting.appendleft(((*path, key), child))
         elif len(path) < MAX_DEPTH:
-            waiting.extend(below)
-            items_left -= len(below)
+            items_left -= len(inside)
+            for key, child in inside.items():
+                waiting.append(((*path, key), child))
 
 
 def leaves(
-    value: Any, *, bounded: bool = False, samples: int = 1, children_of: ChildrenOf = _all_children
+    value: Any, *, bounded: bool = False, samples: int = 1, children_of: ChildrenOf | None = None
 ) -> Iterator[tuple[FieldPath, Any]]:
     """Yield the path and the value of each leaf that `walk` comes to."""
     for path, item, inside in walk(value, bounded=bounded, samples=samples, children_of=children_of):
