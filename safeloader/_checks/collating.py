@@ -247,10 +247,7 @@ class CollateBisector:
 
     def _unlike_the_others(self, layouts: Mapping[int, Layout], counts_varying_fields: bool) -> list[Fault]:
         """Return the faults of the samples whose layout is odd, if the rest of the batch collates without them."""
-        oddities = []
-        for disagreement in list(self.disagreements(layouts)):
-            if counts_varying_fields or not disagreement.variable:
-                oddities += [_Oddity(fault, disagreement) for fault in odd_samples(disagreement)]
+        oddities = self._oddities(layouts, counts_varying_fields)
         if not oddities:
             return []
         odd_entries = {oddity.fault.entry for oddity in oddities}
@@ -259,7 +256,19 @@ class CollateBisector:
             return []
         if usual_entries:
             oddities = self._those_that_clash(oddities, usual_entries[0])
-        oddities.sort(key=_Oddity.rank)
+        return self._faults_for(oddities)
+
+    def _oddities(self, layouts: Mapping[int, Layout], counts_varying_fields: bool) -> list[_Oddity]:
+        """Return each way in which a sample is unlike the rest of the batch."""
+        oddities = []
+        for disagreement in self.disagreements(layouts):
+            if counts_varying_fields or not disagreement.variable:
+                oddities += [_Oddity(fault, disagreement) for fault in odd_samples(disagreement)]
+        return oddities
+
+    def _faults_for(self, oddities: list[_Oddity]) -> list[Fault]:
+        """Return the oddities' faults, likeliest first. A field that varies is one fault, unless samples must go."""
+        oddities = sorted(oddities, key=_Oddity.rank)
         faults = [oddity.fault for oddity in oddities]
         likeliest = oddities[0].disagreement
         if likeliest.variable and not self.rescuing:

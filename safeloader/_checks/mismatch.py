@@ -143,25 +143,36 @@ def difference(path: FieldPath, got: FieldType, usual: FieldType, others: str = 
     fault = Fault(finding, "type", path, got)
     if got.keys is not None and usual.keys is not None and got.keys != usual.keys:
         _state_keys(fault, got.keys, usual.keys, others)
-        return fault
-    is_same_kind = got.kind == usual.kind
-    if is_same_kind and got.shape != usual.shape:
-        fault.aspect = "shape"
-        if got.kind in ("tensor", "ndarray", "numbers"):
-            fault.wanted_shape = usual.shape
-        if got.kind in ("tensor", "ndarray"):
-            _state_part(fault, "shape", shape_text(got.shape or ()), shape_text(usual.shape or ()), others)
-            return fault
-    elif is_same_kind and got.dtype and usual.dtype:
+    elif got.kind != usual.kind:
+        _state_types(fault, got, usual, others)
+    elif got.shape != usual.shape:
+        _state_shapes(fault, got, usual, others)
+    elif got.dtype and usual.dtype:
         fault.aspect = "dtype"
         fault.wanted_dtype = usual.dtype
         _state_part(fault, "dtype", got.dtype, usual.dtype, others)
-        return fault
-    if path:
+    else:
+        _state_types(fault, got, usual, others)
+    return fault
+
+
+def _state_types(fault: Fault, got: FieldType, usual: FieldType, others: str) -> None:
+    """Word the fault with both types in full."""
+    if fault.path:
         fault.amend(problem=f"holds {got.with_type}, but {others} hold {usual.with_type}")
     else:
         fault.amend(problem=f"is {got.with_type}, but {others} are {usual.with_type}")
-    return fault
+
+
+def _state_shapes(fault: Fault, got: FieldType, usual: FieldType, others: str) -> None:
+    """Word the fault as a difference in shape. A list or an image is described in full, as it has no `.shape`."""
+    fault.aspect = "shape"
+    if got.kind in ("tensor", "ndarray", "numbers"):
+        fault.wanted_shape = usual.shape
+    if got.kind in ("tensor", "ndarray"):
+        _state_part(fault, "shape", shape_text(got.shape or ()), shape_text(usual.shape or ()), others)
+    else:
+        _state_types(fault, got, usual, others)
 
 
 def _state_part(fault: Fault, part: str, got: str, usual: str, others: str) -> None:

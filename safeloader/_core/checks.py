@@ -16,7 +16,7 @@ from .options import suggestion
 from .text import brief
 
 DataScope = Literal["sample", "layout", "batch", "collated", "workers"]
-GuardScope = Literal["axis", "step", "pipeline"]
+GuardScope = Literal["axis", "step", "pipeline", "training", "evaluation"]
 Scope = DataScope | GuardScope | Literal["event"]
 
 # These are named and not imported, as a table is needed here only to word an error.
@@ -81,6 +81,6 @@ def _ids_in(module_name: str) -> list[str]:
     """Return the ids in the `TABLE` of a module."""
     try:
         module = importlib.import_module(module_name)
-    except ImportError:  # The guard needs private names that this torch may lack.
+    except (ImportError, AttributeError):  # The guard needs private names that this torch may lack.
         return []
     return [check.id for check in module.TABLE]
