@@ -183,9 +183,13 @@ def test_a_slip_in_a_schema_or_policy_still_raises():
 
 
 def test_a_workers_crash_goes_to_the_programs_own_log(tmp_path):
+    def log_crashes(worker):
+        faulthandler.disable()  # A library may have displaced the handlers of the one that the worker inherits.
+        faulthandler.enable(log)
+
     with open(tmp_path / "crashes.log", "w") as log, pytest.raises(SampleError):
         dataset = Made(2, lambda index: os.abort())
-        list(SafeDataLoader(dataset, num_workers=1, worker_init_fn=lambda worker: faulthandler.enable(log)))
+        list(SafeDataLoader(dataset, num_workers=1, worker_init_fn=log_crashes))
     assert "test_same_run.py" in (tmp_path / "crashes.log").read_text()
 
 
