@@ -21,7 +21,7 @@ from collections.abc import Iterable
 
 from .._core.checks import NOT_CHECKED, Check, Scope, read_check_ids
 from .._core.faults import load_fault
-from .._workers.attempts import _recovery
+from .._workers.attempts import retried_finding
 from .aliasing import SameObject
 from .collating import collate_raised
 from .drift import drift_fault
@@ -45,7 +45,7 @@ TABLE = (
     Check("worker-died", "error", "event", worker_died, "A worker crashed, exited or was killed."),
     Check("worker-stalled", "error", "event", worker_stalled, "A worker does not answer."),
     Check("non-finite", "warning", "collated", non_finite_faults, "A field holds NaN or infinity.", screened=True),
-    Check("retried", "warning", "event", _recovery, "A load failed, and succeeded when it was tried again."),
+    Check("retried", "warning", "event", retried_finding, "A load failed, and succeeded when it was tried again."),
     Check("same-object", "warning", "batch", SameObject, "Different samples are one memory.", once=True, screened=True),
     Check("drift", "warning", "event", drift_fault, "A sample that is alone in its batch has a new shape.", once=True),
     Check("transposed-list", "warning", "layout", transposed_lists, "A field is a long list of numbers.", once=True),

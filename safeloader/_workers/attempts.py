@@ -1,9 +1,10 @@
-"""How often a sample is loaded: again after a transient error, and never once it has brought a worker down."""
+"""How often a sample is loaded: again after a transient error, and never once it has crashed or hung a worker."""
 
 from __future__ import annotations
 
 import os
 import time
+import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -14,51 +15,74 @@ from .._core.findings import Finding
 from .._core.text import brief, count, error_text
 from .status import SERIAL, WorkerStatus
 
-FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 30.0
-_TICK = 0.05
+FIRST_PAUSE = 0.1  # seconds; each further pause is twice as long
+_LONGEST_PAUSE = 30.0
+_TICK = 0.05  # seconds between two signs of life during a pause
 
 
-class Convicted(Exception):
-    """Stands for the crash or hang that loading this sample would cause."""
+class _CrashedBefore(Exception):
+    """Raised in place of a load that is known to crash or hang its worker. `finding` describes that earlier event."""
 
     def __init__(self, finding: Finding) -> None:
         self.finding = finding
 
 
 class Attempts:
+    """Loads samples for one reader, with the user's `retries`, and refuses those in `crashed_samples`.
+
+    Where neither applies, `loads_just_once` is True, and the reader saves time by calling the dataset itself.
+    """
+
     def __init__(
-        self, status: WorkerStatus, retries: int = 0, convicted: Mapping[Hashable, Finding] | None = None
+        self,
+        status: WorkerStatus,
+        retries: int = 0,
+        crashed_samples: Mapping[Hashable, Finding] = types.MappingProxyType({}),
     ) -> None:
-        self._status, self._retries, self._convicted = status, retries, convicted or {}
+        self._status = status
+        self._retries = retries
+        self._crashed_samples = crashed_samples
         self._retried: list[Finding] = []
-        self.are_plain = not (retries or convicted)  # each sample is loaded just once
+        self.loads_just_once = not retries and not crashed_samples
 
     def load(self, function: Callable[[Any], Any], argument: Any, keys: Sequence[Any]) -> Any:
-        """`function(argument)`, which loads the samples of `keys`."""
-        for key in keys if self._convicted else ():
-            if (finding := self._convicted.get(hashable_key(key))) is not None:
-                raise Convicted(finding)
+        """Return `function(argument)`, which loads the samples of `keys`. A transient error leads to another try."""
+        if self._crashed_samples:
+            self._refuse_crashed_samples(keys)
         recovery = None
-        for tries in range(self._retries + 1):
+        for failures in range(self._retries + 1):
             try:
                 loaded = function(argument)
             except Exception as error:
-                if tries == self._retries or not is_transient(error) or machine_advice(error):
+                if failures == self._retries or not _is_worth_another_try(error):
                     raise
-                recovery = _recovery(causes_of(error)[-1], keys, tries + 1)
+                recovery = retried_finding(causes_of(error)[-1], keys, failures + 1)
             else:
-                self._retried += [recovery] if recovery else []
+                if recovery is not None:
+                    self._retried.append(recovery)
                 return loaded
-            self._pause(min(FIRST_PAUSE * 2 ** min(tries, 32), _LONGEST_PAUSE))
+            self._pause(failures)
 
-    def _pause(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while (left := deadline - time.monotonic()) > 0:
-            self._status.words[SERIAL] += 1  # or the pause would be taken for a hang
+    def _refuse_crashed_samples(self, keys: Sequence[Any]) -> None:
+        for key in keys:
+            finding = self._crashed_samples.get(hashable_key(key))
+            if finding is not None:
+                raise _CrashedBefore(finding)
+
+    def _pause(self, earlier_pauses: int) -> None:
+        """Wait before the next try, and show signs of life meanwhile, or the pause would be taken for a hang."""
+        doublings = min(earlier_pauses, 32)  # A float cannot hold every power of two.
+        deadline = time.monotonic() + min(FIRST_PAUSE * 2**doublings, _LONGEST_PAUSE)
+        while True:
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return
+            self._status.words[SERIAL] += 1
             time.sleep(min(left, _TICK))
 
     def fault(self, error: BaseException, entry: int | None) -> Fault:
-        if isinstance(error, Convicted):
+        """Return the fault for an error that loading has raised. `entry` is None if it is no one sample's."""
+        if isinstance(error, _CrashedBefore):
             return Fault(error.finding, entry=entry, deliverable=False, is_settled=True)
         fault = load_fault(error, entry)
         if self.has_retried(fault):
@@ -66,22 +90,41 @@ class Attempts:
         return fault
 
     def has_retried(self, fault: Fault) -> bool:
-        return bool(self._retries) and fault.error is not None and is_transient(fault.error) and not fault.fatal
+        """Return True if the load behind this fault was tried again, and failed every time."""
+        if not self._retries or fault.error is None or fault.fatal:
+            return False
+        return is_transient(fault.error)
 
     def take_retried(self) -> list[Finding]:
-        retried, self._retried = self._retried, []
+        """Return a warning for each load since the last call that succeeded, though not at once."""
+        retried = self._retried
+        self._retried = []
         return retried
 
 
-def _recovery(error: BaseException, keys: Sequence[Any], failures: int) -> Finding:
+def _is_worth_another_try(error: Exception) -> bool:
+    """Return True for an error that may pass. A machine that has run out of memory or files would only fail again."""
+    return is_transient(error) and not machine_advice(error)
+
+
+def retried_finding(error: BaseException, keys: Sequence[Any], failures: int) -> Finding:
+    """Return the warning to give if the next try succeeds. It is made now, so that the error need not be kept."""
     problem = f"loaded after {count(failures, 'failed attempt')}: {error_text(error)}"
+    index = None
+    if len(keys) == 1:
+        index = plain_key(keys[0])
+    else:
+        problem = f"samples {brief(plain_key(list(keys)))} {problem}"
+    files: tuple[str, ...] = ()
     path = getattr(error, "filename", None)
+    if isinstance(path, (str, bytes, os.PathLike)):
+        files = (os.fsdecode(path),)
     return Finding(
         "retried",
-        problem if len(keys) == 1 else f"samples {brief(plain_key(list(keys)))} {problem}",
+        problem,
         "warning",
-        index=plain_key(keys[0]) if len(keys) == 1 else None,
-        files=(os.fsdecode(path),) if isinstance(path, (str, bytes, os.PathLike)) else (),
+        index=index,
+        files=files,
         cause=type(error).__name__,
         action="delivered",
         blame="nothing",

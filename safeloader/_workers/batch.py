@@ -19,21 +19,24 @@ MISSING: Any = object()  # stands where a sample did not load, or cannot be told
 
 @dataclasses.dataclass(slots=True)
 class LoadedBatch:
+    """The samples of one batch, and what their reader knows about them. An entry is a position in `samples`."""
+
     samples: list[Any]
     keys: list[Any] | None = None  # None for a stream, or where nobody knows them
     faults: list[Fault] = dataclasses.field(default_factory=list)
-    start: int | None = None  # a stream's position
-    state: RandomState | None = None  # from before the keys in `since`, and then this batch, were loaded
+    start: int | None = None  # the position of the first sample in its stream
+    # A replay starts from the random `state`, loads the keys in `since`, and has then come to this batch.
+    state: RandomState | None = None
     since: Sequence[Any] = ()
-    opened: BatchFiles | None = None
+    opened: BatchFiles | None = None  # the files that each sample has opened
     faulty: Collection[int | None] = ()  # the entries that had a fault, once those are reported
-    seconds: Sequence[float] = ()  # that each load took, in a scan
-    retried: Sequence[Finding] = ()  # loads that have succeeded, though not at once
-    # Where `__getitems__` gives finished batches: the one for some keys.
+    seconds: Sequence[float] = ()  # how long each load took, in a scan
+    retried: Sequence[Finding] = ()  # warnings of loads that have succeeded, though not at once
+    # Where `__getitems__` returns finished batches, this function returns the one for some keys.
     whole: Callable[[list[Any]], Any] | None = None
 
     def name(self, entry: int) -> str:
-        """What a warning calls a substitute."""
+        """Return the words by which a warning refers to this sample when it replaces another."""
         if self.keys is not None:
             return f"sample {brief(plain_key(self.keys[entry]))}"
         if self.start is not None:
@@ -42,16 +45,20 @@ class LoadedBatch:
 
     def only(self, entry: int) -> LoadedBatch:
         """Return a batch of just this sample."""
-        keys = None if self.keys is None else [self.keys[entry]]
-        start = None if self.start is None else self.start + entry
-        return LoadedBatch([self.samples[entry]], keys, start=start)
+        single = LoadedBatch([self.samples[entry]])
+        if self.keys is not None:
+            single.keys = [self.keys[entry]]
+        if self.start is not None:
+            single.start = self.start + entry
+        return single
 
 
 def as_given(samples: list[Any]) -> list[Any]:
-    """Note which samples a custom collate is given, and which fields each dict has, as it may sort or pop them.
+    """Return a shallow copy of the samples for a custom collate, which may sort the list or pop fields from a dict.
 
     No field is copied, and the cost does not grow with what the samples hold.
     """
     if not samples or type(samples[0]) is not dict:
         return list(samples)
+    # This is one expression because it runs for every sample of a good batch.
     return [sample.copy() if type(sample) is dict and len(sample) <= WIDEST else sample for sample in samples]

@@ -8,7 +8,7 @@ import torch
 
 
 def shared_bytes(size: int) -> torch.UntypedStorage:
-    """Zeroed memory that can be sent to another process."""
+    """Return zeroed memory that can be sent to another process."""
     storage: torch.UntypedStorage = torch.UntypedStorage._new_shared(size)
     return storage
 
@@ -20,7 +20,7 @@ def pose_as_worker(dataset: Any, number: int, workers: int, seed: int) -> None:
 
 
 def stop_sharing_memory() -> None:
-    """In a replay's child, which may make no file: have a collate allocate plain memory where it asks for shared."""
+    """Give a collate plain memory where it asks for shared memory. A replay's child process may make no file."""
     storages: Any = torch.UntypedStorage
     storages._new_shared = classmethod(lambda cls, size, device="cpu": cls(size, device=device))
 

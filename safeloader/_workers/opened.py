@@ -14,12 +14,17 @@ from typing import Any
 
 from .status import WorkerStatus
 
-_REMEMBERED = 4096
-_MOST_OF_A_BATCH = 1 << 16
+_MOST_REMEMBERED = 4096  # paths that good loads have opened
+_MOST_OF_A_SAMPLE = 1 << 16
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+_IMAGES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"})
+_SOUNDS = frozenset({".wav", ".flac", ".mp3", ".ogg"})
+_LONGEST_EXTENSION = 6  # with its dot
 
 
 class _Thread(threading.local):
+    """Holds the record of the batch that this thread is loading, if there is one."""
+
     batch: BatchFiles | None = None
 
 
@@ -27,105 +32,137 @@ _thread = _Thread()
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "open" and (batch := _thread.batch) is not None:
-        batch.note(*arguments)
+    """Pass an opened file on to the current batch. Python calls this for every audit event of the whole process."""
+    if event == "open":
+        batch = _thread.batch
+        if batch is not None:
+            batch.note(*arguments)
 
 
 @functools.cache
-def _install() -> None:
+def _install_audit_hook() -> None:
+    """Add the hook, just once: Python has no way to take one out again."""
     sys.addaudithook(_audit)
 
 
 def stop_noting() -> None:
+    """Stop recording files in this thread. A child that is forked in the middle of a batch calls this."""
     _thread.batch = None
+
+
+def _kind_of(path: str) -> str:
+    """Return the kind of a file: its extension, but one word for all images, and one for all sounds."""
+    extension = path[path.rfind(".") :].lower()
+    if extension in _IMAGES:
+        return "image"
+    if extension in _SOUNDS:
+        return "sound"
+    if len(extension) > _LONGEST_EXTENSION:
+        return ""
+    return extension
 
 
 class OpenedFiles:
     """What the earlier good loads of one reader opened. A file counts for a sample only if they did not open it."""
 
     def __init__(self, status: WorkerStatus) -> None:
-        _install()
-        self.on_new = status.note_opened if status.watched else None
-        self.known: dict[str, None] = {}
-        self.kinds: set[str] = set()  # the extensions of which two loads have each opened a file of their own
-        self._once: set[str] = set()
+        _install_audit_hook()
+        self.status = status
+        self.known: dict[str, None] = {}  # a set of paths, with the last one opened at the end
+        self.usual_kinds: set[str] = set()  # two loads have each opened a file of their own of these kinds
+        self._kinds_seen: set[str] = set()
         self.usual_count = 0  # how many files of its own the last good load opened
 
     def remember(self, paths: Collection[str]) -> None:
-        """The paths of one good load."""
-        if len(self.known) > _REMEMBERED:
-            self.known = dict.fromkeys(list(self.known)[_REMEMBERED // 2 :])
-        fresh = [_kind(path[path.rfind(".") :]) for path in paths if path not in self.known]
-        self.usual_count = sum(map(self.kinds.__contains__, fresh))
-        if self.usual_count < len(fresh):
-            self.kinds |= self._once.intersection(fresh)
-            self._once.update(fresh)
+        """Add the paths that one good load has opened."""
+        if len(self.known) > _MOST_REMEMBERED:
+            self.known = dict.fromkeys(list(self.known)[_MOST_REMEMBERED // 2 :])
+        kinds = [_kind_of(path) for path in paths if path not in self.known]
+        self.usual_count = sum(map(self.usual_kinds.__contains__, kinds))
+        if self.usual_count < len(kinds):
+            self.usual_kinds |= self._kinds_seen.intersection(kinds)
+            self._kinds_seen.update(kinds)
         for path in paths:
+            # A file that every sample opens moves to the end each time, and so is never forgotten.
             self.known.pop(path, None)
             self.known[path] = None
 
 
 class BatchFiles:
-    """The files of one batch. Until it is stopped, a file belongs to the sample that `samples` gets next."""
+    """The files that the samples of one batch open.
 
-    __slots__ = ("_earlier", "_outer", "_paths", "_samples", "_settled")
+    It records from the moment that it is made until `stop`. A file belongs to the sample that `samples` gets next, so
+    the reader's loop needs to tell it nothing.
+    """
+
+    __slots__ = ("_earlier", "_is_settled", "_outer", "_paths", "_samples")
 
     def __init__(self, earlier: OpenedFiles, samples: Sized) -> None:
-        self._earlier, self._samples = earlier, samples
+        self._earlier = earlier
+        self._samples = samples
         self._paths: dict[int, dict[str, bool]] = {}  # by entry; True for a path that was written
-        self._settled = False
-        self._outer, _thread.batch = _thread.batch, self
+        self._is_settled = False
+        self._outer = _thread.batch  # A dataset may itself read from a loader.
+        _thread.batch = self
 
     def stop(self) -> None:
-        _thread.batch, self._outer, self._samples = self._outer, None, ()
+        """Stop recording, and let go of the samples."""
+        _thread.batch = self._outer
+        self._outer = None
+        self._samples = ()
 
     def note(self, path: Any, mode: Any, flags: int) -> None:
-        if not isinstance(path, (str, bytes, os.PathLike)):
+        """Record a file for the sample that is loading. The arguments are those of the audit event `open`."""
+        if not isinstance(path, (str, bytes, os.PathLike)):  # It is a descriptor.
             return
-        path, paths = os.fsdecode(path), self._paths.setdefault(len(self._samples), {})
+        path = os.fsdecode(path)
+        entry = len(self._samples)
+        paths = self._paths.setdefault(entry, {})
         if flags & _WRITING:
             paths[path] = True
-        elif path not in paths and len(paths) < _MOST_OF_A_BATCH:
-            paths[path] = False
-            on_new = self._earlier.on_new
-            if on_new and path not in self._earlier.known and path not in self._paths.get(len(self._samples) - 1, ()):
-                on_new(path)
+            return
+        if path in paths or len(paths) >= _MOST_OF_A_SAMPLE:
+            return
+        paths[path] = False
+        status = self._earlier.status
+        if not status.watched or path in self._earlier.known:
+            return
+        if path not in self._paths.get(entry - 1, ()):
+            status.note_opened(path)  # There the main process can still read it, if this file crashes the worker.
 
     def settle(self, faulty: Collection[int | None] = ()) -> None:
-        """Count the other samples of the batch as good loads."""
-        if self._paths and not self._settled:
-            self._settled = True
-            for entry, paths in self._paths.items():
-                if entry not in faulty:
-                    self._earlier.remember(paths)
+        """Count the samples of the batch as good loads, but for the `faulty` entries. Only the first call counts."""
+        if not self._paths or self._is_settled:
+            return
+        self._is_settled = True
+        for entry, paths in self._paths.items():
+            if entry not in faulty:
+                self._earlier.remember(paths)
 
     @property
     def usual_count(self) -> int:
+        """The number of files of its own that the last good load opened."""
         return self._earlier.usual_count
 
     def is_common(self, path: str) -> bool:
+        """Return True if a good load has opened this file too."""
         return path in self._earlier.known
 
     def is_usual_kind(self, path: str) -> bool:
-        """Do good samples open files of their own like this? If not, one load may merely have filled a cache."""
-        return _kind(path[path.rfind(".") :]) in self._earlier.kinds
+        """Return True if good samples open files of their own like this. If not, a load may have filled a cache."""
+        return _kind_of(path) in self._earlier.usual_kinds
 
     def by_entry(self, any_kind: bool = False) -> dict[int, list[str]]:
-        """The files that each sample has read, by default of the kinds that samples read for themselves."""
+        """Return the files that each sample has read, by default only of the kinds that samples read for themselves."""
         return {
-            entry: [path for path, written in paths.items() if not written and (any_kind or self.is_usual_kind(path))]
-            for entry, paths in self._paths.items()
+            entry: [path for path in self._read_by(entry) if any_kind or self.is_usual_kind(path)]
+            for entry in self._paths
         }
 
     def own(self, entry: int) -> list[str]:
-        paths = [path for path, written in self._paths.get(entry, {}).items() if not written]
-        return [path for path in paths if not self.is_common(path)]
+        """Return the files that this sample has read, and that no good load has opened."""
+        return [path for path in self._read_by(entry) if not self.is_common(path)]
 
-
-@functools.lru_cache(maxsize=256)
-def _kind(extension: str) -> str:
-    extension = extension.lower()
-    return next((family[0] for family in _FAMILIES if extension in family), extension if len(extension) < 7 else "")
-
-
-_FAMILIES = ((".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"), (".wav", ".flac", ".mp3", ".ogg"))
+    def _read_by(self, entry: int) -> list[str]:
+        """Return the files that this sample has read. One that it has also written is a cache or a log."""
+        return [path for path, was_written in self._paths.get(entry, {}).items() if not was_written]

@@ -29,6 +29,7 @@ class Recycler:
         self._field = 0
 
     def clear(self) -> None:
+        """Let go of all memory, at the end of an epoch."""
         self._storages.clear()
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, size: int) -> torch.Tensor:
@@ -37,21 +38,21 @@ class Recycler:
             return torch.empty(shape, dtype=dtype, device=CPU)
         self._field += 1
         storages = self._storages[self._field]
-        place = _place_of_unused(storages, size)
-        if place is None:
+        unused = _position_of_unused(storages, size)
+        if unused is None:
             storage = torch.UntypedStorage(size, device=CPU)
         else:
-            storage = compat.share_until_written(storages.pop(place))
+            storage = compat.share_until_written(storages.pop(unused))
             storage.data_ptr()  # This counts as a write. The old storage is gone, so nothing is copied.
         storages.append(storage)
         del storages[:-_DEPTH]
         return torch.empty(0, dtype=dtype, device=CPU).set_(storage).resize_(shape)
 
 
-def _place_of_unused(storages: list[torch.UntypedStorage], size: int) -> int | None:
+def _position_of_unused(storages: list[torch.UntypedStorage], size: int) -> int | None:
     """Find a storage that has no tensor on it, and that the loop has not resized, shared or given to NumPy."""
-    for place, storage in enumerate(storages):
+    for position, storage in enumerate(storages):
         is_as_made = storage.nbytes() == size and storage.resizable() and not storage.is_shared()
         if is_as_made and not compat.has_tensors(storage):
-            return place
+            return position
     return None

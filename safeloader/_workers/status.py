@@ -1,4 +1,8 @@
-"""What each worker is doing, kept where the main process can still read it after the worker has died."""
+"""What each worker is doing, kept where the main process can still read it after the worker has died.
+
+A worker's status is a block of shared memory in four parts: a few 64-bit words, the paths that its current sample has
+opened, the stack of a crash or a stall, and the pickled keys of its batch.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +21,39 @@ from .._core.foreign import may_fail
 from .._core.frames import users_line
 from . import compat, shared
 
-STARTING, IDLE, LOADING, LOADING_BULK, COLLATING, DIAGNOSING, WAITING, INTERRUPTED = range(8)
-STAGE, ENTRY, SERIAL, KEYS_SIZE, OPENED_ENTRY, OPENED_SIZE, TURN, OFFSET, GIVES_STACK = range(9)
-NOW, NOT_YET, NEVER = range(3)  # is the main process waiting for this worker's batch?
+# The positions in `WorkerStatus.words`. Code on the path of a good batch writes these words itself, to save a call.
+STAGE = 0  # one of the stages below
+ENTRY = 1  # the position of the current sample in its batch, or in its stream
+SERIAL = 2  # grows with each batch, and with any other sign of life
+KEYS_SIZE = 3  # the length of the pickled keys, or 0 if there are none
+OPENED_ENTRY = 4  # the entry that has opened the stored paths
+OPENED_SIZE = 5  # the length of those paths
+TURN = 6  # one of the turns below, which the main process writes
+OFFSET = 7  # the position of the current batch in a scan's task
+GIVES_STACK = 8  # true if the worker answers a signal by writing its stack
 
-_OPENED, _STACK, _KEYS = 128, 8 * 1024, 136 * 1024  # where each part starts; faulthandler writes at most 100 frames
+# The stages of a worker.
+STARTING = 0  # It is importing, or in `worker_init_fn`. New memory is zeroed, so nobody has to write this.
+IDLE = 1
+LOADING = 2  # It is loading the one sample at ENTRY.
+LOADING_BULK = 3  # It is loading several samples in one call of `__getitems__`.
+COLLATING = 4
+DIAGNOSING = 5
+WAITING = 6  # It is in `wait_for_turn`.
+INTERRUPTED = 7  # Ctrl-C has reached it.
+
+# The turns of a worker, which say whether the training loop wants its batch.
+NOW = 0
+NOT_YET = 1
+NEVER = 2
+
+# Where each part begins, after the words.
+_OPENED_START = 128
+_STACK_START = 8 * 1024
+_KEYS_START = 136 * 1024  # faulthandler writes at most 100 frames
+
 _STACK_LINE = re.compile(r'File "(.*)", line (\d+),? in (.*)')
+_ESCAPED_CHARACTER = re.compile(r"\\(?:x|u|U)([0-9a-f]{2,8})")
 _CRASHES = ("SIGSEGV", "SIGFPE", "SIGABRT", "SIGBUS", "SIGILL")  # the signals that faulthandler takes
 
 
@@ -32,44 +63,63 @@ def _stack_signal() -> int:
 
 
 def _program_handles_crashes() -> bool:
+    """Return True if the program has a handler of its own for crashes, which ours must not replace."""
     handlers = [signal.getsignal(getattr(signal, name)) for name in _CRASHES]
     return faulthandler.is_enabled() or any(map(callable, handlers))
 
 
-def status_size() -> int:
-    return (4 << 20) if shared.is_available() else (256 << 10)
+def _status_size() -> int:
+    """Return the size of one worker's status. Only in an anonymous file do the unwritten pages cost nothing."""
+    if shared.is_available():
+        return 4 << 20
+    return 256 << 10
+
+
+def _unescape(path: str) -> str:
+    """Return a path from faulthandler's output, which escapes every character beyond ASCII, as it really is."""
+    return _ESCAPED_CHARACTER.sub(lambda match: match[0].encode().decode("unicode_escape"), path)
 
 
 class Activity(NamedTuple):
+    """The words of a status that show progress. A worker whose activity stays the same is stuck."""
+
     stage: int
-    entry: int  # a place in the batch, or in the stream
+    entry: int
     serial: int
-    offset: int  # of the batch in a scan's task
+    offset: int
 
 
 class WorkerStatus:
-    """What one worker is doing."""
+    """What one worker is doing. The worker writes it, and the main process reads it."""
 
     def __init__(self, memory: memoryview, watched: bool = True) -> None:
         self.watched = watched
-        self.words = memory[:_OPENED].cast("q")
-        self._opened, self._stack, self._keys = memory[_OPENED:_STACK], memory[_STACK:_KEYS], memory[_KEYS:]
-        self._stack_file: tuple[int, int] | None = None
+        self.words = memory[:_OPENED_START].cast("q")
+        self._opened = memory[_OPENED_START:_STACK_START]
+        self._stack = memory[_STACK_START:_KEYS_START]
+        self._keys = memory[_KEYS_START:]
+        self._stack_file: tuple[int, int] | None = None  # faulthandler's descriptor, and where `_stack` is in its file
 
     @classmethod
     def unwatched(cls) -> WorkerStatus:
-        """For a reader in the main process."""
-        return cls(memoryview(bytearray(_OPENED)), watched=False)
+        """Return a status that nobody reads, for a reader in the main process. It has only the words."""
+        return cls(memoryview(bytearray(_OPENED_START)), watched=False)
 
     def begin(self, keys: list[Any] | None, stage: int) -> None:
+        """Note that the worker starts on a batch. `keys` is None for a stream."""
         if not self.watched:
             return
-        words, keys = self.words, keys if not keys or type(keys[0]) is int else plain_key(keys)
+        if keys and type(keys[0]) is not int:
+            keys = plain_key(keys)
+        words = self.words
+        # The size is 0 while the keys are written, so a worker that dies meanwhile leaves no half of them.
         words[ENTRY] = words[KEYS_SIZE] = words[OPENED_SIZE] = 0
-        if keys is not None and len(data := pickle.dumps(keys)) <= len(self._keys):
-            self._keys[: len(data)] = data
-            words[KEYS_SIZE] = len(data)
-        if self._stack[0]:
+        if keys is not None:
+            data = pickle.dumps(keys)
+            if len(data) <= len(self._keys):
+                self._keys[: len(data)] = data
+                words[KEYS_SIZE] = len(data)
+        if self._stack[0]:  # That stack is of a stall that has passed.
             self._clear_stack()
         words[SERIAL] += 1
         words[STAGE] = stage
@@ -78,37 +128,56 @@ class WorkerStatus:
         self.words[STAGE] = stage
 
     def activity(self) -> Activity:
+        """Return where the worker is at this moment."""
         return Activity(self.words[STAGE], self.words[ENTRY], self.words[SERIAL], self.words[OFFSET])
 
     def keys(self) -> list[Any] | None:
-        with may_fail():  # none were stored, or the worker died while it wrote them
-            return list(pickle.loads(self._keys[: self.words[KEYS_SIZE]]))
+        """Return the keys of the worker's latest batch, or None if they are not known."""
+        size = self.words[KEYS_SIZE]
+        if not size:
+            return None
+        with may_fail():  # A key may be any object of the user's. If it cannot be unpickled, the keys are not known.
+            return list(pickle.loads(self._keys[:size]))
         return None
 
     def note_opened(self, path: str) -> None:
-        words, data = self.words, os.fsencode(path) + b"\0"
-        start = words[OPENED_SIZE] if words[OPENED_ENTRY] == words[ENTRY] else 0
-        if start + len(data) <= len(self._opened):
-            self._opened[start : start + len(data)] = data
-            words[OPENED_SIZE], words[OPENED_ENTRY] = start + len(data), words[ENTRY]
+        """Add a path to those that the current sample has opened, if there is room."""
+        data = os.fsencode(path) + b"\0"
+        start = self._opened_size()
+        end = start + len(data)
+        if end <= len(self._opened):
+            self._opened[start:end] = data
+            self.words[OPENED_SIZE] = end
+            self.words[OPENED_ENTRY] = self.words[ENTRY]
 
     def opened(self) -> list[str]:
-        """The files that the sample in progress has opened, and earlier ones had not."""
-        size = self.words[OPENED_SIZE] if self.words[OPENED_ENTRY] == self.words[ENTRY] else 0
-        return [os.fsdecode(path) for path in bytes(self._opened[:size]).split(b"\0")[:-1]]
+        """Return the files that the current sample has opened, and that earlier ones had not."""
+        paths = bytes(self._opened[: self._opened_size()]).split(b"\0")[:-1]
+        return [os.fsdecode(path) for path in paths]
+
+    def _opened_size(self) -> int:
+        """Return the length of the current sample's paths. The reader's loop does not clear an earlier sample's."""
+        if self.words[OPENED_ENTRY] != self.words[ENTRY]:
+            return 0
+        return self.words[OPENED_SIZE]
 
     def wait_for_turn(self) -> bool:
-        """In the worker: wait until the training loop wants this batch. False if it has stopped before that."""
-        words, parent = self.words, os.getppid()
-        stage, words[STAGE] = words[STAGE], WAITING
+        """In the worker, wait until the training loop wants this batch. Return False if it has stopped before that."""
+        words = self.words
+        parent = os.getppid()  # It changes if the main process dies.
+        stage = words[STAGE]
+        words[STAGE] = WAITING
         while words[TURN] == NOT_YET and os.getppid() == parent:
             time.sleep(0.01)
         words[STAGE] = stage
         return words[TURN] == NOW
 
-    def write_stacks_to(self, descriptor: int, slot_start: int) -> None:
-        """In the worker: write the stack of a crash or a stall to the table's file. The program's own handlers stay."""
-        self._stack_file = descriptor, slot_start + _STACK
+    def write_stacks_to(self, descriptor: int, status_start: int) -> None:
+        """In the worker, have the stack of a crash or a stall written to this status. The program's handlers stay.
+
+        `descriptor` is that of the table's file, in which this status begins at `status_start`.
+        """
+        self._stack_file = (descriptor, status_start + _STACK_START)
         self._clear_stack()
         if not _program_handles_crashes():
             faulthandler.enable(descriptor, all_threads=False)
@@ -117,80 +186,105 @@ class WorkerStatus:
             self.words[GIVES_STACK] = True
 
     def _clear_stack(self) -> None:
-        if self._stack[0]:
+        """Erase the stored stack, and have faulthandler write the next one at the start again."""
+        if self._stack[0]:  # Erasing pages that were never written would make them take up memory.
             self._stack[:] = bytes(len(self._stack))
         if self._stack_file is not None:
             os.lseek(*self._stack_file, os.SEEK_SET)
 
     def note_exit(self, error: BaseException) -> None:
-        """In the worker: `sys.exit` leaves no stack unless we write one."""
+        """In the worker, store the stack of a `sys.exit` in faulthandler's format, since that leaves none by itself."""
+        if not self.watched:
+            return
         frames = reversed(traceback.extract_tb(error.__traceback__, -50))
         text = "".join(f'File "{frame.filename}", line {frame.lineno} in {frame.name}\n' for frame in frames)
         data = text.encode("utf-8", "replace")[: len(self._stack) - 1] + b"\0"
-        if self.watched:
-            self._stack[: len(data)] = data
+        self._stack[: len(data)] = data
 
     def last_line(self, ask: int | None = None) -> str | None:
-        """The user's line in the stack that a dead worker left, or that the live process `ask` gives now."""
-        known = 0
+        """Return the user's line in the stack that a dead worker left, or that the live process `ask` gives now."""
         if ask is not None and self.words[GIVES_STACK]:
-            known, deadline = len(self._stack_text()), time.monotonic() + 1
-            with contextlib.suppress(OSError):
-                os.kill(ask, _stack_signal())
-            while len(self._stack_text()) == known and time.monotonic() < deadline:
-                time.sleep(0.01)
-            time.sleep(0.05)  # the stack is written piece by piece
-        lines = _STACK_LINE.findall(self._stack_text()[known:])
+            stack = self._ask_for_stack(ask)
+        else:
+            stack = self._stack_text()
+        lines = _STACK_LINE.findall(stack)
         return users_line((_unescape(file), int(number), function) for file, number, function in lines)
+
+    def _ask_for_stack(self, pid: int) -> str:
+        """Signal a live worker, and return the stack that it writes within a second, after any earlier ones."""
+        earlier = len(self._stack_text())
+        deadline = time.monotonic() + 1
+        with contextlib.suppress(OSError):  # It may have ended meanwhile.
+            os.kill(pid, _stack_signal())
+        while len(self._stack_text()) == earlier and time.monotonic() < deadline:
+            time.sleep(0.01)
+        time.sleep(0.05)  # The stack is written piece by piece.
+        return self._stack_text()[earlier:]
 
     def _stack_text(self) -> str:
         return bytes(self._stack).partition(b"\0")[0].decode("utf-8", "replace")
 
 
 class StatusTable:
-    """The status of each worker of one iterator. It holds one descriptor, and only until the workers have started."""
+    """The statuses of all the workers of one iterator or scan, in one block of shared memory.
+
+    On Linux that is an anonymous file, to which faulthandler can write. The table holds its descriptor only until the
+    workers have started. Elsewhere it is torch's shared memory, and a crash leaves no stack.
+    """
 
     def __init__(self, workers: int) -> None:
         self.workers = workers
-        self._descriptor = shared.create(workers * status_size()) if shared.is_available() else None
+        self._descriptor: int | None = None
         self._storage: Any = None
+        size = workers * _status_size()
+        if not shared.is_available():
+            self._storage = compat.shared_bytes(size)
+            return
+        self._descriptor = shared.create(size)
         try:
-            size = workers * status_size()
-            self._storage = compat.shared_bytes(size) if self._descriptor is None else shared.mapped(self._descriptor)
+            self._storage = shared.mapped(self._descriptor)
         except BaseException:
             self.close()
             raise
 
-    def __getstate__(self) -> Any:
-        return (self._storage, None) if self._descriptor is None else (None, shared.handle_of(self._descriptor))
+    def __getstate__(self) -> tuple[Any, Any]:
+        """Return either the storage or a handle of the file, for a worker that is spawned."""
+        if self._descriptor is None:
+            return self._storage, None
+        return None, shared.handle_of(self._descriptor)
 
-    def __setstate__(self, state: Any) -> None:
-        storage, handle = state
-        self._descriptor = handle and handle.detach()
-        self._storage = storage if self._descriptor is None else shared.mapped(self._descriptor)
+    def __setstate__(self, state: tuple[Any, Any]) -> None:
+        self._storage, handle = state
+        self._descriptor = None
+        if handle is not None:
+            descriptor = handle.detach()
+            self._descriptor = descriptor
+            self._storage = shared.mapped(descriptor)
 
     def status(self, worker: int) -> WorkerStatus:
-        return WorkerStatus(shared.bytes_of(self._storage)[worker * status_size() : (worker + 1) * status_size()])
+        """Return a view of one worker's status."""
+        start = worker * _status_size()
+        return WorkerStatus(shared.bytes_of(self._storage)[start : start + _status_size()])
 
     def take_up(self, worker: int) -> WorkerStatus:
-        """In the worker."""
+        """In a worker that has just started, return its own status, set up to receive the stack of a crash."""
         status = self.status(worker)
         if self._descriptor is not None:
-            own = os.open(shared.path_of(self._descriptor), os.O_WRONLY)  # with a position of its own
+            # An inherited descriptor shares its position with the other workers, so the file is opened anew.
+            own_descriptor = os.open(shared.path_of(self._descriptor), os.O_WRONLY)
             self.workers_started()
-            status.write_stacks_to(own, worker * status_size())
+            status.write_stacks_to(own_descriptor, worker * _status_size())
         status.set_stage(IDLE)
         return status
 
     def workers_started(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
+        """Close the descriptor, which only a new worker needs. The statuses can still be read."""
+        descriptor = self._descriptor
+        self._descriptor = None
         if descriptor is not None:
             os.close(descriptor)
 
     def close(self) -> None:
+        """Let go of the descriptor and of the memory."""
         self.workers_started()
         self._storage = None
-
-
-def _unescape(path: str) -> str:
-    return re.sub(r"\\(?:x|u|U)([0-9a-f]{2,8})", lambda m: m[0].encode().decode("unicode_escape"), path)
