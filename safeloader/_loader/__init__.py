@@ -1,1 +1,1 @@
-"""The loader. A sample flows one way: fetch, check, collate, transport, delivery."""
+"""The public loader, the fetcher that makes its batches, and the iterator that hands them to the training loop."""

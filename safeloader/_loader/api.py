@@ -1,4 +1,4 @@
-"""`SafeDataLoader`, `wrap` and `safe_collate`."""
+"""`SafeDataLoader`, `wrap` and `safe_collate`: three ways to put a `CheckedCollate` into a loader's `collate_fn`."""
 
 from __future__ import annotations
 
@@ -26,30 +26,6 @@ _Loader = TypeVar("_Loader")
 _Value = TypeVar("_Value")
 
 
-def _unwrapped(collate: Any) -> tuple[Any, CheckedCollate | None]:
-    return (collate.collate, collate) if isinstance(collate, CheckedCollate) else (collate, None)
-
-
-def _state_for(dataset: Any, earlier: CheckedCollate | None) -> LoaderState:
-    """A trainer's rebuild passes our collate back in, with the same dataset."""
-    if earlier is not None and earlier.owner is not None:
-        return earlier.owner if earlier.owner.dataset_id == id(dataset) else LoaderState(None, dataset)
-    return LoaderState(Journal(shared=earlier.findings if earlier else None), dataset)
-
-
-def _is_surely_meant_for_us(name: str, value: Any) -> bool:
-    """Return True if a bad value is a slip. The other options have names that programs use for ends of their own."""
-    return name in ("on_error", "max_errors") or (name == "schema" and isinstance(value, str))
-
-
-def _without_the_programs_own(given: dict[str, Any], earlier: CheckedCollate | None) -> dict[str, Any]:
-    """Lightning rebuilds a loader from its attributes, and so passes the program's own ones back in as options."""
-    if earlier is None or earlier.owner is None:
-        return given
-    own = earlier.owner.own_attributes
-    return {name: value for name, value in given.items() if name not in own or own[name] is not value}
-
-
 class _Fallback(Generic[_Value]):
     """A read-only property that gives way to an attribute of the same name, which a program may set for its own use."""
 
@@ -64,11 +40,15 @@ class _Fallback(Generic[_Value]):
 
 
 class CheckedLoader(DataLoader[_T_co]):
-    """What `SafeDataLoader` and a wrapped loader have in common."""
+    """What `SafeDataLoader` and a wrapped loader have in common.
+
+    Whatever is assigned to its `collate_fn` is wrapped in a `CheckedCollate` with the present options. So
+    `loader.collate_fn = loader.collate_fn` is how a change of the options takes effect.
+    """
 
     _safe_options: Options
     _safe_state: LoaderState
-    _foreign_names: Collection[str] = ()  # of options, which the program uses for attributes of its own
+    _foreign_names: Collection[str] = ()  # names of options that the program uses for attributes of its own
     _iterator: Any
     collate_fn: Any
 
@@ -83,25 +63,35 @@ class CheckedLoader(DataLoader[_T_co]):
         if self._safe_options.mode == "off":
             return None
         fetched = self._safe_state.history.fetched(sampler_id(self))
-        if (is_ahead := fetched.is_ahead()) is None:
+        is_ahead = fetched.is_ahead()
+        if is_ahead is None:
             return None
-        return fetched.before if is_ahead else fetched.last
+        if is_ahead:  # A wrapper has fetched one batch more than it has yielded.
+            return fetched.before
+        return fetched.last
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Put the checks around a new `collate_fn`, and apply a new value of an option."""
         if name == "collate_fn":
-            value = self._with_checks(_unwrapped(value)[0])
-        elif name in NAMES and name not in self._foreign_names and hasattr(self, "_safe_options"):
-            self._set_option(name, value)
+            value = self._with_checks(_without_checks(value))
+        elif name in NAMES and name not in self._foreign_names:
+            if hasattr(self, "_safe_options"):  # A subclass may set attributes before it calls our constructor.
+                self._set_option(name, value)
         super().__setattr__(name, value)
 
     def _with_checks(self, collate: Any) -> Any:
+        """Return what goes into `collate_fn` for this collate of the user's."""
         if self._safe_options.mode == "off":
             return or_torchs(collate, self.batch_sampler is not None)
-        self._safe_state.sampler_ids.add(sampler_id(self))
-        return CheckedCollate(collate, self._safe_options, self._safe_state, self._safe_state.journal.findings)
+        state = self._safe_state
+        state.sampler_ids.add(sampler_id(self))
+        return CheckedCollate(collate, self._safe_options, state, state.journal.findings)
 
     def _set_option(self, name: str, value: Any) -> None:
-        """A value that is no option's is the program's own, such as `loader.mode = "train"`, and changes nothing."""
+        """Change an option from the next epoch on.
+
+        A value that the option cannot have, as in `loader.mode = "train"`, is the program's own, and changes nothing.
+        """
         try:
             options = read_options({name: value}, self._safe_options, resets=True)
         except (TypeError, ValueError):
@@ -110,28 +100,27 @@ class CheckedLoader(DataLoader[_T_co]):
             self._safe_state.own_attributes[name] = value
             return
         start_log(options)
-        if hasattr(type(self), "_stock"):
+        if hasattr(type(self), "_stock"):  # A wrapped loader has its options on its class.
             type(self)._safe_options = options
         else:
             self._safe_options = options
-        self.collate_fn = self.collate_fn
-        self._iterator = None
+        _apply_options(self)
 
     def __iter__(self) -> Any:
+        """Begin an epoch. If something cannot be pickled for a spawned worker, the error says what it is."""
         if getattr(getattr(self, "_iterator", None), "has_lost_workers", False):
-            self._iterator = None
+            self._iterator = None  # torch would use it again, for its persistent workers.
         try:
             return super().__iter__()
         except (pickle.PicklingError, AttributeError, TypeError) as error:
-            options, collate = self._safe_options, _unwrapped(self.collate_fn)[0]
-            parts = {"dataset": self.dataset, "worker_init_fn": self.worker_init_fn, "validate": options.validate}
-            checked = self.num_workers and options.mode != "off" and "transfer" not in options.ignore
-            if not checked or not (finding := unpicklable(error, **parts, collate_fn=collate)):
+            finding = _pickling_finding(self, error)
+            if finding is None:
                 raise
-            (finding,) = self._safe_state.journal.record([finding], options)
+            (finding,) = self._safe_state.journal.record([finding], self._safe_options)
             raise sample_error(finding, Cause.of(error, keep_class=True)) from error
 
     def __getstate__(self) -> dict[str, Any]:
+        """Return the attributes for a copy or a pickle, which starts with a state of its own."""
         return {name: value for name, value in vars(self).items() if name not in ("_safe_state", "_ahead_of")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -157,6 +146,7 @@ class SafeDataLoader(CheckedLoader[_T_co]):
     """
 
     __module__ = "safeloader"
+    # An option that was not given reads as its default.
     schema: Any = None
     on_error = max_errors = source = replay = validate = retries = None
     ignore: Any = ()
@@ -190,15 +180,29 @@ class SafeDataLoader(CheckedLoader[_T_co]):
         retries: int | None = None,
         **others: Any,
     ) -> None:
+        # An iterator could be read only once, and a trainer that rebuilds the loader reads these again.
         if isinstance(ignore, Iterator):
             ignore = tuple(ignore)
         if isinstance(enforce, Iterator):
             enforce = tuple(enforce)
-        values = schema, mode, on_error, max_errors, source, ignore, replay, validate, enforce, retries
-        earlier = _unwrapped(collate_fn)[1]
-        given = _without_the_programs_own(dict(zip(NAMES, values)), earlier)
-        self._safe_state = _state_for(dataset, earlier)
-        inherited = None if earlier is None else earlier.options_for(dataset, bool(shuffle))
+        given = {
+            "schema": schema,
+            "mode": mode,
+            "on_error": on_error,
+            "max_errors": max_errors,
+            "source": source,
+            "ignore": ignore,
+            "replay": replay,
+            "validate": validate,
+            "enforce": enforce,
+            "retries": retries,
+        }
+        inherited = None
+        if isinstance(collate_fn, CheckedCollate):
+            given = _without_the_programs_own(given, collate_fn)
+            inherited = collate_fn.options_for(dataset, bool(shuffle))
+        # torch's constructor sets `collate_fn`, which needs these two.
+        self._safe_state = _state_for(dataset, collate_fn)
         self._safe_options = start_log(read_options(given, inherited))
         self._show_options(given | {"mode": self._safe_options.mode})
         try:
@@ -219,44 +223,21 @@ class SafeDataLoader(CheckedLoader[_T_co]):
                 **others,
             )
         except TypeError:
-            known = [*inspect.signature(DataLoader.__init__).parameters, *NAMES]
-            for name in (name for name in others if name not in known):
-                raise TypeError(f"SafeDataLoader has no argument {name!r}{suggestion(name, known)}") from None
+            _refuse_unknown_arguments(others)
             raise
         share_on_rebuild(self)
 
     def _show_options(self, given: dict[str, Any]) -> None:
-        """Lightning rebuilds a loader from its attributes. A subclass's own attributes and methods stay as they are."""
+        """Store the options as attributes, from which Lightning rebuilds a loader.
+
+        A subclass's own attributes and methods of the same names stay as they are.
+        """
         for name, value in given.items():
             is_the_subclasses = getattr(type(self), name, None) != getattr(SafeDataLoader, name, None)
-            is_default = value is None or (type(value) is tuple and not value)
             if name in vars(self):
                 self._safe_state.own_attributes[name] = vars(self)[name]
-            elif not is_the_subclasses and not is_default:
+            elif not is_the_subclasses and not _is_default(value):
                 vars(self)[name] = value
-
-
-def _wrapped_class(stock: Any, options: Options, state: LoaderState, foreign: Collection[str]) -> Any:
-    """The checks live on the class, so that they survive a rebuild even where the constructor drops `collate_fn`."""
-
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _rewrapped, (stock, self._safe_options, foreign), self.__getstate__()
-
-    body = {
-        "_safe_options": options,
-        "_safe_state": state,
-        "_stock": stock,
-        "_foreign_names": foreign,
-        "__reduce_ex__": reduce,
-    }
-    for name in ("indices", "findings"):
-        if hasattr(stock, name):  # The class has its own use for the name.
-            body[name] = inspect.getattr_static(stock, name)
-    return type(stock)(stock.__name__, (CheckedLoader, stock), {**body, "__module__": stock.__module__})
-
-
-def _rewrapped(stock: type, options: Options, foreign: Collection[str]) -> Any:
-    return object.__new__(_wrapped_class(stock, options, LoaderState(), foreign))
 
 
 def wrap(loader: _Loader, **options: Any) -> _Loader:
@@ -265,46 +246,168 @@ def wrap(loader: _Loader, **options: Any) -> _Loader:
     if inner is None:
         raise TypeError(f"wrap takes a DataLoader, not a {type(loader).__name__}; for a dataset, use SafeDataLoader")
     add_checks(inner, options)
-    if "base_dataloader" in vars(loader):
+    if "base_dataloader" in vars(loader):  # Accelerate's wrapper fetches ahead, and passes `.findings` on by itself.
         vars(inner)["_ahead_of"] = weakref.ref(loader)
     elif inner is not loader:
         vars(loader).setdefault("findings", inner._safe_state.journal.findings)
     return loader
 
 
-def add_checks(loader: Any, given: dict[str, Any], foreign: Collection[str] = ()) -> None:
-    """The loader's attributes that are named as options stay its own, and so do those in `foreign`."""
-    earlier, ours = _unwrapped(loader.collate_fn)[1], isinstance(loader, CheckedLoader)
+def safe_collate(collate_fn: Callable[[Any], Any] | None = None, **options: Any) -> Callable[[Any], Any]:
+    """Return a collate function with the checks, for code that builds its own loader. It takes the same options."""
+    if collate_fn is not None and not callable(collate_fn):
+        raise TypeError("safe_collate takes a collate function: write safe_collate() or safe_collate(pad, schema=...)")
     inherited = None
-    if ours:
-        inherited = loader._safe_options
-    elif earlier is not None:
-        inherited = earlier.options_for(loader.dataset, shuffles(loader))
-    options = start_log(read_options(given, inherited))
-    if getattr(loader, "_initial_iter_for_state_dict", False):  # a StatefulDataLoader that has started early
+    findings: list[Finding] = []
+    if isinstance(collate_fn, CheckedCollate):
+        inherited = collate_fn.options
+        findings = collate_fn.findings
+    parsed = start_log(read_options(options, inherited))
+    collate: Callable[[Any], Any] | None = _without_checks(collate_fn)
+    if parsed.mode != "off":
+        return CheckedCollate(collate, parsed, None, findings)
+    if collate is None:
+        return _as_torch_would
+    return collate
+
+
+def add_checks(loader: Any, given: dict[str, Any], foreign: Collection[str] = ()) -> None:
+    """Put the checks on a `DataLoader`, or change the options of one that has them.
+
+    The attributes that it has under the names of options stay its own, and so do those named in `foreign`.
+    """
+    options = start_log(read_options(given, _present_options(loader)))
+    if getattr(loader, "_initial_iter_for_state_dict", False):
+        # A `StatefulDataLoader` has made its iterator early, to save its state. A new one must go on from there.
         loader.load_state_dict(loader.state_dict())
     if isinstance(loader, SafeDataLoader):
-        own = loader._safe_state.own_attributes
-        shown = {name: value for name, value in (given | {"mode": options.mode}).items() if name not in own}
-        vars(loader).update(shown, _safe_options=options)
+        for name, value in (given | {"mode": options.mode}).items():
+            if name not in loader._safe_state.own_attributes:
+                vars(loader)[name] = value
+        vars(loader)["_safe_options"] = options  # Lightning would record an assignment, and repeat it on a rebuild.
+    elif isinstance(loader, CheckedLoader):
+        stock = getattr(loader, "_stock", type(loader))
+        loader.__class__ = _wrapped_class(stock, options, loader._safe_state, loader._foreign_names)
     else:
-        state = loader._safe_state if ours else _state_for(loader.dataset, earlier)
-        foreign = loader._foreign_names if ours else {*foreign, *(name for name in NAMES if hasattr(loader, name))}
-        loader.__class__ = _wrapped_class(getattr(loader, "_stock", type(loader)), options, state, foreign)
+        state = _state_for(loader.dataset, loader.collate_fn)
+        names_in_use = [name for name in NAMES if hasattr(loader, name)]
+        loader.__class__ = _wrapped_class(type(loader), options, state, {*foreign, *names_in_use})
+    _apply_options(loader)
+
+
+def _present_options(loader: DataLoader[Any]) -> Options | None:
+    """Return the options that a loader or its collate already has, if any."""
+    if isinstance(loader, CheckedLoader):
+        return loader._safe_options
+    if isinstance(loader.collate_fn, CheckedCollate):
+        return loader.collate_fn.options_for(loader.dataset, shuffles(loader))
+    return None
+
+
+def _apply_options(loader: CheckedLoader[Any]) -> None:
+    """Have the next epoch run with the loader's present options."""
     loader.collate_fn = loader.collate_fn
-    loader._iterator = None
+    loader._iterator = None  # Persistent workers have the old ones.
+
+
+def _wrapped_class(stock: Any, options: Options, state: LoaderState, foreign: Collection[str]) -> Any:
+    """Return a subclass of `stock` for one wrapped loader, under the same name.
+
+    The options and the state live on the class, so that they survive a trainer's rebuild even where the constructor
+    drops `collate_fn`.
+    """
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        # Pickle would look this class up by its name, and find the stock one.
+        return _rewrapped, (stock, self._safe_options, foreign), self.__getstate__()
+
+    body = {
+        "__module__": stock.__module__,
+        "__reduce_ex__": reduce,
+        "_safe_options": options,
+        "_safe_state": state,
+        "_stock": stock,
+        "_foreign_names": foreign,
+    }
+    for name in ("indices", "findings"):
+        if hasattr(stock, name):  # The class has its own use for the name.
+            body[name] = inspect.getattr_static(stock, name)
+    metaclass = type(stock)
+    return metaclass(stock.__name__, (CheckedLoader, stock), body)
+
+
+def _rewrapped(stock: type, options: Options, foreign: Collection[str]) -> Any:
+    """Return an empty wrapped loader, for pickle or `copy` to fill. Pickles refer to this function by its name."""
+    return object.__new__(_wrapped_class(stock, options, LoaderState(), foreign))
+
+
+def _without_checks(collate: Any) -> Any:
+    """Return the user's own collate, which may be inside one of ours."""
+    if isinstance(collate, CheckedCollate):
+        return collate.collate
+    return collate
+
+
+def _state_for(dataset: Any, collate: Any) -> LoaderState:
+    """Return the state for a loader of this dataset that has been given this collate.
+
+    A trainer's rebuild passes the collate of one of our loaders back in, with the same dataset, and shares its state.
+    """
+    if not isinstance(collate, CheckedCollate):
+        return LoaderState(None, dataset)
+    if collate.owner is None:  # It is a `safe_collate`, whose `.findings` has those of every loader that it serves.
+        return LoaderState(Journal(shared=collate.findings), dataset)
+    if collate.owner.dataset_id == id(dataset):
+        return collate.owner
+    return LoaderState(None, dataset)
+
+
+def _without_the_programs_own(given: dict[str, Any], collate: CheckedCollate) -> dict[str, Any]:
+    """Return the options without the program's own attributes, which Lightning passes back in when it rebuilds."""
+    if collate.owner is None:
+        return given
+    own = collate.owner.own_attributes
+    return {name: value for name, value in given.items() if name not in own or own[name] is not value}
+
+
+def _is_default(value: Any) -> bool:
+    """Return True for None and `()`. It does not use `==`, which a program's value may answer with an array."""
+    if type(value) is tuple:
+        return not value
+    return value is None
+
+
+def _is_surely_meant_for_us(name: str, value: Any) -> bool:
+    """Return True if a bad value is a slip. The other options have names that programs use for ends of their own."""
+    if name == "schema":
+        return isinstance(value, str)
+    return name in ("on_error", "max_errors")
+
+
+def _refuse_unknown_arguments(names: Iterable[str]) -> None:
+    """Raise for a name that neither `DataLoader` nor we take. torch's own error could not suggest one of ours."""
+    known = [*inspect.signature(DataLoader.__init__).parameters, *NAMES]
+    for name in names:
+        if name not in known:
+            raise TypeError(f"SafeDataLoader has no argument {name!r}{suggestion(name, known)}") from None
+
+
+def _pickling_finding(loader: CheckedLoader[Any], error: Exception) -> Finding | None:
+    """Return the finding that names the part of the loader that could not go to a worker, if that is the error."""
+    options = loader._safe_options
+    if not loader.num_workers or options.mode == "off" or "transfer" in options.ignore:
+        return None
+    return unpicklable(
+        error,
+        dataset=loader.dataset,
+        worker_init_fn=loader.worker_init_fn,
+        validate=options.validate,
+        collate_fn=_without_checks(loader.collate_fn),
+    )
 
 
 def _as_torch_would(samples: Any) -> Any:
-    return default_collate(samples) if isinstance(samples, list) else default_convert(samples)
-
-
-def safe_collate(collate_fn: Callable[[Any], Any] | None = None, **options: Any) -> Callable[[Any], Any]:
-    """The sample checks as a collate function, for code that builds its own loader. It takes the same options."""
-    if collate_fn is not None and not callable(collate_fn):
-        raise TypeError("safe_collate takes a collate function: write safe_collate() or safe_collate(pad, schema=...)")
-    collate, earlier = _unwrapped(collate_fn)
-    parsed = start_log(read_options(options, earlier.options if earlier else None))
-    if parsed.mode == "off":
-        return collate if collate is not None else _as_torch_would
-    return CheckedCollate(collate, parsed, None, earlier.findings if earlier else [])
+    """Collate as `DataLoader` does by default. This is what `safe_collate()` returns when the checks are off."""
+    if isinstance(samples, list):
+        return default_collate(samples)
+    return default_convert(samples)

@@ -17,7 +17,7 @@ from .link import Link, or_torchs
 from .recorder import EpochRecorder
 from .replacements import Replacements
 from .state import LoaderState
-from .trainers import Start
+from .trainers import EpochStart
 
 
 class DirectCollate:
@@ -36,9 +36,9 @@ class DirectCollate:
         """Return the collated batch, after its findings have been raised or warned of."""
         with self._lock:
             if self._recorder is None:
-                self._recorder = EpochRecorder(self._state, self.link.options, None, Start())
+                self._recorder = EpochRecorder(self._state, self.link.options, None, EpochStart())
             batch = LoadedBatch(list(samples) if self.link.batched else [samples])
             result = assemble(self._context, batch)
-            collated = self._recorder.open(result)
-            self._recorder.remember(result, self.link.batched, shuffled=False)
-            return collated
+            self._recorder.add_to_journal(result)
+            self._recorder.add_to_history(result, self.link.batched, shuffled=False)
+            return result.batch

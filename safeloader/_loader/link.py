@@ -15,60 +15,93 @@ from .._checks.nan_history import NanHistory
 from .._core import history
 from .._core.findings import Finding
 from .._core.options import Options
-from .._workers.buffers import Pool
+from .._workers.buffers import BufferPool
 from .._workers.recycling import Recycler
 from .._workers.status import NEVER, NOT_YET, TURN, StatusTable, WorkerStatus
 from .replacements import SamplerCopy
 
 
+def _new_token() -> str:
+    return uuid.uuid4().hex
+
+
 @dataclasses.dataclass
 class Link:
-    collate: Any
+    """All that the fetchers of one iterator need to know.
+
+    torch passes an iterator's collate on to its fetchers, in the main process or in each worker, so this object poses
+    as the collate. It is also the sign by which torch knows to make our fetcher.
+    """
+
+    collate: Any  # the user's own, or torch's
     options: Options
-    batched: bool
-    sampler: SamplerCopy | None = None
+    batched: bool  # False under `batch_size=None`
+    sampler: SamplerCopy | None = None  # to draw replacements from
     prepare: Callable[[Any], Any] | None = None  # what a trainer does to the samples before our collate gets them
     batch_size: int = 0  # 0 where it is not known
     shuffles: bool = False
-    skips_empty: bool = False
-    stream_batches: tuple[int, ...] | None = ()
-    token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
-    pid: int = dataclasses.field(default_factory=os.getpid)
+    skips_empty: bool = False  # A batch whose samples have all been dropped may be skipped.
+    stream_batches: tuple[int, ...] | None = ()  # as in `EpochStart`
+    token: str = dataclasses.field(default_factory=_new_token)  # names the `Receiver` of the workers' batches
+    pid: int = dataclasses.field(default_factory=os.getpid)  # of the main process
     table: StatusTable | None = None
-    prefetch: int = 0
+    prefetch: int = 0  # how many batches each worker has in flight; 0 for a loader with no workers
     persistent: bool = False
-    handles: list[Handle] = dataclasses.field(default_factory=list)
+    handles: list[Handle] = dataclasses.field(default_factory=list)  # the dataset's open files, which forks share
     recycler: Recycler | None = None  # for a loader with no workers
-    is_guarded: bool = dataclasses.field(default_factory=lambda: history.is_read)  # a spawned worker cannot see that
-    convicted: Mapping[Hashable, Finding] = dataclasses.field(default_factory=dict)  # of bringing a worker down
+    is_guarded: bool = dataclasses.field(default_factory=lambda: history.is_read)  # A spawned worker cannot see that.
+    convicted: Mapping[Hashable, Finding] = dataclasses.field(default_factory=dict)  # as in `LoaderState`
     singly: frozenset[Hashable] = frozenset()  # batches in which a worker was lost, on no known sample
     reopened: Sequence[int] = ()  # files that the main process has opened since the first workers were forked
     nans: NanHistory = dataclasses.field(default_factory=NanHistory)  # of the loader's earlier epochs
-    _status: WorkerStatus | None = None
+    _status: WorkerStatus | None = None  # in a worker, its own
 
     def __call__(self, samples: Any) -> Any:
-        """Only a stock fetcher calls this."""
-        return self.collate(self.prepare(samples) if self.prepare else samples)
+        """Collate with no checks. Only a stock fetcher calls this, where ours could not be set up."""
+        if self.prepare is not None:
+            samples = self.prepare(samples)
+        return self.collate(samples)
 
     @property
     def is_custom(self) -> bool:
+        """True if the collate is not torch's."""
         return self.collate not in (default_collate, default_convert)
 
     def for_new_workers(self, singly: frozenset[Hashable]) -> Link:
+        """Return a copy for workers that are restarted. They share no token and no status with the old ones."""
         assert self.table is not None
-        return dataclasses.replace(self, token=uuid.uuid4().hex, table=StatusTable(self.table.workers), singly=singly)
+        return dataclasses.replace(self, token=_new_token(), table=StatusTable(self.table.workers), singly=singly)
 
-    def worker_end(self, worker: int, workers: int) -> tuple[WorkerStatus, Pool]:
-        """The worker's status, and its buffers for one epoch."""
+    def worker_end(self, worker: int, workers: int) -> tuple[WorkerStatus, BufferPool]:
+        """In a worker that begins an epoch, return its status, and its buffers for that epoch."""
         if self._status is None:
-            for descriptor in self.reopened:
-                own_position(descriptor)
-            self._status = self.table.take_up(worker) if self.table else WorkerStatus.unwatched()
-        elif self._status.words[TURN] == NEVER:  # that was about the last epoch
+            self._status = self._set_up_worker(worker)
+        elif self._status.words[TURN] == NEVER:  # The worker is persistent, and that was about the last epoch.
             self._status.words[TURN] = NOT_YET
-        # All workers together get two buffers more than they have batches in flight.
-        return self._status, Pool(self.prefetch + (2 if workers == 1 else worker < 2))
+        return self._status, BufferPool(self.prefetch + _spare_buffers(worker, workers))
+
+    def _set_up_worker(self, worker: int) -> WorkerStatus:
+        """Do what a new worker needs just once, and return its status."""
+        for descriptor in self.reopened:
+            own_position(descriptor)  # The first workers did not share this file's position, so neither may these.
+        if self.table is None:
+            return WorkerStatus.unwatched()
+        return self.table.take_up(worker)
+
+
+def _spare_buffers(worker: int, workers: int) -> int:
+    """Return this worker's share of the two buffers that all workers together have beyond their batches in flight."""
+    if workers == 1:
+        return 2
+    if worker < 2:
+        return 1
+    return 0
 
 
 def or_torchs(collate: Any, batched: bool) -> Any:
-    return collate if collate is not None else default_collate if batched else default_convert
+    """Return `collate`, or for None the function that `DataLoader` would use."""
+    if collate is not None:
+        return collate
+    if batched:
+        return default_collate
+    return default_convert

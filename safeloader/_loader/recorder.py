@@ -1,27 +1,27 @@
-"""Opening results in the main process, where findings are counted and issued as their batch is delivered."""
+"""Recording an epoch in the main process: findings are counted and issued when their batch is delivered."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any, NoReturn
 
-from .._checks import handles
-from .._checks.table import ONCE
+from .._checks import handles, table
 from .._checks.workers import Comparison
 from .._core import history
 from .._core.boundary import Boundary
-from .._core.datasets import identity
 from .._core.errors import Cause, SafeLoaderWarning, sample_error
 from .._core.findings import Finding, amend
+from .._core.identity import identity
 from .._core.journal import EpochReport
 from .._core.log import is_distributed
 from .._core.options import LEFT_OUT, Options
 from . import groups
 from .result import BatchResult
 from .state import LoaderState
-from .trainers import Start
+from .trainers import EpochStart
 
 _POSITIONS = (
     "this loader does not shuffle, and its batches no longer match the sampler's indices (Lightning's batch_indices): "
@@ -32,117 +32,168 @@ _RANKS = (
     "use safeloader.exclude before the split, or gather objects"
 )
 
-_FOR_A_LATER_GUARD = 4  # batches of an epoch: people take one, and then try a guarded model on it
+# While there is no guard, only an epoch's first batches go into the history. People take one, and then try a guarded
+# model on it.
+_BATCHES_FOR_A_LATER_GUARD = 4
 _NO_NOTES = history.FetchNotes()
 
 
 class EpochRecorder:
-    """One epoch of one loader."""
+    """Passes the findings of one epoch of one loader to its journal, and the batches to its history.
+
+    `dataset` is None for a collate that is called directly. `in_order` means that the training loop may take a batch's
+    place in the epoch for its samples' indices.
+    """
 
     def __init__(
-        self, state: LoaderState, options: Options, dataset: Any, start: Start, in_order: bool = False
+        self, state: LoaderState, options: Options, dataset: Any, start: EpochStart, in_order: bool = False
     ) -> None:
-        """`in_order` means that the loop may take a batch's place for its samples' indices."""
-        self._journal, self._history, self._in_order = state.journal, state.history, in_order
-        self._options, self._steadiness, self._owes_a_total = options, state.steadiness, False
-        self._stop = (
-            history.started(state.history, self, dataset, options.source) if dataset is not None else lambda: None
-        )
-        self._facts = state.history.facts.epoch = start.facts or history.EpochFacts()
-        self._facts.loader = state.history.token
-        self._comparison, self._nans = Comparison(), state.nans
+        self._journal = state.journal
+        self._history = state.history
+        self._steadiness = state.steadiness
+        self._nans = state.nans
+        self._options = options
+        self._in_order = in_order
+        self._comparison = Comparison()
+        self._has_finalizer = False
+        self._batches = start.batch  # how many results the epoch has had
         self.boundary = Boundary()
-        self.batches = start.batch
-        about = identity(dataset) if options.log and dataset is not None else None
-        self.epoch = EpochReport(state.journal, options, state.next_epoch(start), about, ONCE)
 
-    def open(self, result: BatchResult) -> Any:
-        self.batches += 1
+        self._stop_being_live: Callable[[], object] = history.NOTHING
+        if dataset is not None:
+            self._stop_being_live = history.started(state.history, self, dataset, options.source)
+        facts = start.facts
+        if facts is None:
+            facts = history.EpochFacts()
+        facts.loader = state.history.token
+        self._facts = state.history.facts.epoch = facts
+
+        dataset_identity = None
+        if options.log and dataset is not None:
+            dataset_identity = identity(dataset)
+        number = state.next_epoch(start)
+        self.epoch = EpochReport(state.journal, options, number, dataset_identity, table.reported_once())
+
+    def add_to_journal(self, result: BatchResult) -> None:
+        """Count a batch, and have the journal warn of its findings or raise one.
+
+        A fetcher sees only its own batches. What can be told only from those of all workers is decided here.
+        """
+        self._batches += 1
         self.epoch.seen += result.seen
         if result.snapshot is not None and result.worker is not None:
             with self.boundary.around("the checks between workers"):
                 self.warn(self._comparison.add(result.worker, result.snapshot))
-        findings = self._settled(result) if result.findings else []
-        released = self._nans.finish_batch(result.nan_fields)
-        if released:
-            self._report(released)
-        if result.stacked and not self._steadiness.confirms(result.shapes, result.seen) and findings:
-            findings = [finding for finding in findings if finding.check != "drift"]
-        if result.retried:
-            findings = [*result.retried, *findings]
-        if findings:
-            if self._comparison.shares_handle:
-                advice = f"the sample may be fine, as the workers share an open file: {handles.ADVICE}"
-                findings = [amend(finding, help=(advice,)) for finding in findings]
-            findings = list(map(self._with_misalignment, findings))
-            if findings[0].action == "raised" and findings[0].check in self._options.ignore and result.cause:
-                self._raise_as_torch_would(result)
-            self._report(findings, self.batches - 1, result.cause, result.stuck)
+        findings = []
+        if result.findings:
+            findings = self._beside_other_batches(result)
+        held_back = self._nans.finish_batch(result.nan_fields)
+        if held_back:  # This batch shows that the NaN of earlier ones was not meant.
+            self._report(held_back)
+        if result.stacked:
+            has_drifted = self._steadiness.confirms(result.shapes, result.seen)
+            if findings and not has_drifted:
+                findings = [finding for finding in findings if finding.check != "drift"]
+        if findings or result.retried:
+            self._report_batch([*result.retried, *findings], result)
         if self.boundary.has_news:
             self.warn(self.boundary.take())
-        return result.batch
 
-    def _settled(self, result: BatchResult) -> list[Finding]:
-        """Return the findings as they stand beside the batches of all workers and epochs."""
-        findings = [amend(finding, batch=self.batches - 1) for finding in result.findings]
-        for place, its_groups in (result.groups or {}).items():
-            findings[place] = groups.settled(findings[place], its_groups, self._steadiness.shapes, self._options.source)
+    def add_to_history(self, result: BatchResult, batched: bool, shuffled: bool) -> None:
+        """Add a batch that is about to be yielded to the history, where the guard looks for it."""
+        if not history.is_read and self._batches > _BATCHES_FOR_A_LATER_GUARD:
+            return
+        size = result.size if batched else None
+        try:  # `Boundary.around` would cost more, at every step.
+            self._history.add(result.batch, size, result.stacked, shuffled, self._samples_of(result))
+        except Exception as error:
+            self.boundary.caught("the record of batches that the guard reads", error)
+
+    def _samples_of(self, result: BatchResult) -> history.Samples | None:
+        """Return the record of which samples the latest batch holds. It is not worth making until there is a guard."""
+        if not history.is_read:
+            return None
+        notes = result.notes
+        if notes is None:
+            notes = _NO_NOTES
+        number = self._batches - 1
+        return history.Samples(
+            self._history.facts, self._facts, result.keys, self.epoch.number, number, result.worker, notes
+        )
+
+    def _beside_other_batches(self, result: BatchResult) -> list[Finding]:
+        """Return a result's findings as they stand beside the batches of all workers and epochs."""
+        findings = [amend(finding, batch=self._batches - 1) for finding in result.findings]
+        if result.groups is not None:
+            usual_shapes = self._steadiness.shapes
+            for position, its_groups in result.groups.items():
+                findings[position] = groups.settled(findings[position], its_groups, usual_shapes, self._options.source)
         return self._nans.sift(findings, result.nan_findings or {})
+
+    def _report_batch(self, findings: list[Finding], result: BatchResult) -> None:
+        """Report the findings of the latest batch, with the advice that only the main process can give."""
+        if self._comparison.shares_handle:
+            advice = f"the sample may be fine, as the workers share an open file: {handles.ADVICE}"
+            findings = [amend(finding, help=(advice,)) for finding in findings]
+        findings = [self._with_side_effects(finding) for finding in findings]
+        first = findings[0]
+        is_an_ignored_error = first.action == "raised" and first.check in self._options.ignore
+        if is_an_ignored_error and result.cause is not None:
+            _raise_as_torch_would(result.findings[0], result.cause)
+        self._report(findings, self._batches - 1, result.cause, result.stuck)
+
+    def _with_side_effects(self, finding: Finding) -> Finding:
+        """Return the finding with help lines on what else leaving its sample out changes. A loader says each once."""
+        lines = []
+        if finding.action in LEFT_OUT and self._in_order:
+            lines.append(_POSITIONS)
+        if finding.action == "dropped" and is_distributed():
+            lines.append(_RANKS)
+        news = [line for line in lines if self._journal.is_news(line)]
+        if not news:
+            return finding
+        return amend(finding, help=(*finding.help, *news))
 
     def _report(
         self, findings: list[Finding], batch: int | None = None, cause: Cause | None = None, stuck: bool = False
     ) -> None:
-        if not self._owes_a_total:  # an epoch with no findings leaves no finalizer
-            self._owes_a_total = bool(weakref.finalize(self, _close_quietly, self.epoch, os.getpid()))
+        """Report findings, and see to it that their total is given even if the loop just drops its iterator."""
+        if not self._has_finalizer:  # An epoch with no findings needs none.
+            weakref.finalize(self, _close_quietly, self.epoch, os.getpid())
+            self._has_finalizer = True
         self.epoch.report(findings, batch, cause, stuck)
 
-    def remember(self, result: BatchResult, batched: bool, shuffled: bool) -> None:
-        if not history.is_read and self.batches > _FOR_A_LATER_GUARD:
-            return
-        try:
-            samples = None
-            if history.is_read:
-                loader, number, notes = self._history.facts, self.batches - 1, result.notes or _NO_NOTES
-                samples = history.Samples(
-                    loader, self._facts, result.keys, self.epoch.number, number, result.worker, notes
-                )
-            self._history.add(result.batch, result.size if batched else None, result.stacked, shuffled, samples)
-        except Exception as error:
-            self.boundary.caught("the record of batches that the guard reads", error)
-
-    def _with_misalignment(self, finding: Finding) -> Finding:
-        """Say once what else leaving a sample out changes."""
-        lines = [_POSITIONS] * (finding.action in LEFT_OUT and self._in_order)
-        lines += [_RANKS] * (finding.action == "dropped" and is_distributed())
-        news = [line for line in lines if self._journal.is_news(line)]
-        return amend(finding, help=(*finding.help, *news)) if news else finding
-
-    def _raise_as_torch_would(self, result: BatchResult) -> NoReturn:
-        live = result.cause.live if result.cause else None
-        if live is not None and not isinstance(live, StopIteration):
-            raise live
-        raise sample_error(result.findings[0], result.cause)
-
     def warn(self, findings: list[Finding]) -> None:
-        """Of findings that belong to no one batch."""
+        """Warn of findings that belong to no one batch."""
         if findings:
             self.epoch.report([amend(finding, action="delivered") for finding in findings])
 
     def finish(self) -> None:
-        self._stop()
+        """Close an epoch that has run to its end, and give the findings that need a whole epoch."""
+        self._stop_being_live()
         history.note_end()
         self.epoch.record(self._nans.take_held())
         self.warn([*self._comparison.at_end(), *self.boundary.take()])
         self.epoch.close()
 
     def abandon(self) -> None:
-        self._stop()
+        """Close an epoch that has been cut short, by a lost worker or by the start of the next one."""
+        self._stop_being_live()
         self.epoch.record(self._nans.take_held())
         _close_quietly(self.epoch, os.getpid())
 
 
+def _raise_as_torch_would(finding: Finding, cause: Cause) -> NoReturn:
+    """Raise the user's own exception, for a check that is ignored. One from a worker can only be raised as ours."""
+    # A StopIteration would end the user's loop in silence.
+    if cause.live is not None and not isinstance(cause.live, StopIteration):
+        raise cause.live
+    raise sample_error(finding, cause)
+
+
 def _close_quietly(epoch: EpochReport, pid: int) -> None:
-    """For a finalizer, where a warning that has been turned into an error has nobody to go to."""
-    if pid == os.getpid():
-        with contextlib.suppress(SafeLoaderWarning):
-            epoch.close()
+    """Give an epoch's total where no error can be raised, as in a finalizer. A filter may make a warning an error."""
+    if pid != os.getpid():  # A forked child inherits the finalizer.
+        return
+    with contextlib.suppress(SafeLoaderWarning):
+        epoch.close()

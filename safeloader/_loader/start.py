@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -26,61 +27,90 @@ from .trainers import shuffles, start_of
 
 
 class _PortableLink(Link):
-    """A link that can go to a spawned worker."""
+    """A link that can go to a spawned worker. It is here, and not beside `Link`, because it needs the fetcher."""
 
     def __getstate__(self) -> dict[str, Any]:
-        # Only a fork inherits open files. Only the main process calls `source`, so it may be a lambda.
-        return {
-            **vars(self),
-            "handles": [],
-            "reopened": (),
-            "sampler": self.sampler if self.options.rescue != "raised" else None,
-            "options": dataclasses.replace(self.options, source=None),
-        }
+        state = dict(vars(self))
+        # Only a fork inherits open files.
+        state["handles"] = []
+        state["reopened"] = ()
+        # Only the main process calls `source`, so it may be a lambda.
+        state["options"] = dataclasses.replace(self.options, source=None)
+        if self.options.rescue == "raised":  # No replacement is ever drawn.
+            state["sampler"] = None
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        compat.route_fetchers(Link, make_fetcher)
+        compat.route_fetchers(Link, make_fetcher)  # A spawned worker has imported torch afresh.
+
+
+def start_epoch(
+    iterator: Any,
+    loader: DataLoader[Any],
+    collate: Any,
+    prepare: Callable[[Any], Any] | None,
+    options: Options,
+    state: LoaderState,
+) -> None:
+    """Turn an iterator that torch is setting up into ours, or warn that this cannot be done.
+
+    `collate` is the user's own, or None for torch's. `prepare` is what a trainer does to the samples before it.
+    """
+    # A subclass may keep its batch sampler, and yet hand the dataset each list of indices whole.
+    batched = getattr(iterator, "_auto_collation", loader.batch_sampler is not None)
+    link = _PortableLink(or_torchs(collate, batched), options, batched, prepare=prepare)
+    reason = compat.why_not_extensible(iterator, loader)
+    if reason is not None:
+        iterator._collate_fn = link.__call__  # A method is no `Link`, so torch makes its own fetcher.
+        state.journal.warn_once(not_checked(f"this loader is not checked: {reason}"), options)
+        return
+    compat.route_fetchers(Link, make_fetcher)
+    start = start_of(loader)
+    link.stream_batches = start.stream_batches
+    link.sampler = SamplerCopy(iterator._index_sampler, iterator._dataset)
+    _describe_loader(link, loader, state)
+    is_plain = compat.is_plain_iterator(iterator)
+    stock: Any = type(iterator)
+    iterator.__class__ = _extended(stock, _mixin_for(iterator, loader, options))
+    iterator._collate_fn = link
+    iterator._adopt(loader, state, link, start, is_plain)
+
+
+def _describe_loader(link: Link, loader: DataLoader[Any], state: LoaderState) -> None:
+    """Fill in what the fetchers need to know of the loader, and what they are to share with the main process."""
+    batch_size = getattr(loader.batch_sampler, "batch_size", None)
+    if link.batched and type(batch_size) is int:
+        link.batch_size = batch_size
+    link.shuffles = shuffles(loader)
+    link.nans = state.nans.history
+    # Under torch.distributed a skipped batch would put the ranks out of step, and a trainer counts on `len(loader)`.
+    link.skips_empty = state.is_loaders_own(loader) and not is_distributed()
+    if link.options.rescue != "raised":
+        link.convicted = state.crashed_samples
+    if not loader.num_workers:
+        link.recycler = Recycler()
+        return
+    link.prefetch = loader.prefetch_factor or 2
+    link.persistent = loader.persistent_workers
+    if "shared-handle" not in link.options.ignore:
+        link.handles = open_handles(loader.dataset)
+    link.table = StatusTable(loader.num_workers)
+
+
+def _mixin_for(iterator: Any, loader: DataLoader[Any], options: Options) -> type:
+    """Return the part that we add to this iterator. Each of the three extends the one before it."""
+    if not loader.num_workers:
+        return CheckedIterator
+    if options.rescue == "raised" or not compat.can_restart(iterator):
+        return SupervisedIterator
+    return RestartingIterator
 
 
 @functools.cache
 def _extended(stock: Any, mixin: type) -> type:
-    mixins = (mixin, *[SavesItsEpoch] * hasattr(stock, "state_dict"))
-    return type(stock.__name__, (*mixins, stock), {})
-
-
-def start_epoch(
-    iterator: Any, loader: DataLoader[Any], collate: Any, prepare: Any, options: Options, state: LoaderState
-) -> None:
-    """`collate` is the user's own, or None for torch's."""
-    # A subclass may keep its batch sampler, and yet hand the dataset each list of indices whole.
-    batched = getattr(iterator, "_auto_collation", loader.batch_sampler is not None)
-    link = _PortableLink(or_torchs(collate, batched), options, batched, prepare=prepare)
-    batch_size = getattr(loader.batch_sampler, "batch_size", None)
-    if batched and type(batch_size) is int:
-        link.batch_size = batch_size
-    link.shuffles, link.nans = shuffles(loader), state.nans.history
-    if reason := compat.why_not_extensible(iterator, loader):
-        iterator._collate_fn = link.__call__
-        state.journal.warn_once(not_checked(f"this loader is not checked: {reason}"), options)
-        return
-    compat.route_fetchers(Link, make_fetcher)
-    start, plain = start_of(loader), compat.is_plain_iterator(iterator)
-    link.stream_batches = start.stream_batches
-    # Under torch.distributed a skipped batch would put the ranks out of step, and a trainer counts on `len(loader)`.
-    link.skips_empty = state.is_loaders_own(loader) and not is_distributed()
-    link.sampler = SamplerCopy(iterator._index_sampler, iterator._dataset)
-    if loader.num_workers:
-        link.prefetch, link.persistent = loader.prefetch_factor or 2, loader.persistent_workers
-        link.handles = [] if "shared-handle" in options.ignore else open_handles(loader.dataset)
-        link.table = StatusTable(loader.num_workers)
-    else:
-        link.recycler = Recycler()
-    stock: Any = type(iterator)
-    mixin: Any = SupervisedIterator if loader.num_workers else CheckedIterator
-    if options.rescue != "raised":
-        link.convicted = state.convicted
-        mixin = RestartingIterator if compat.can_restart(iterator) else mixin
-    iterator.__class__ = _extended(stock, mixin)
-    iterator._collate_fn = link
-    iterator._adopt(loader, state, link, start, plain)
+    """Return a subclass of the `stock` iterator class, of the same name, with our mixin in front."""
+    mixins = [mixin]
+    if hasattr(stock, "state_dict"):
+        mixins.append(SavesItsEpoch)
+    return type(stock.__name__, (*mixins, stock), {"_stock_class": stock})

@@ -12,33 +12,43 @@ from .._checks.nan_history import NanReports
 from .._core.findings import Finding
 from .._core.history import LoaderHistory
 from .._core.journal import Journal
-from .trainers import Start
+from .trainers import EpochStart
 
 
 class LoaderState:
-    """It is shared with the loaders that a trainer rebuilds from this one."""
+    """All that outlasts an epoch of one loader. The loaders that a trainer rebuilds from that one share it."""
 
     def __init__(self, journal: Journal | None = None, dataset: Any = None) -> None:
-        self.journal = journal or Journal()
+        if journal is None:
+            journal = Journal()
+        self.journal = journal
         self.history = LoaderHistory()
         self.steadiness = Steadiness()
         self.nans = NanReports()
+        # A trainer's copy of the loader is known by these. They are ids, so that the state keeps neither object alive.
         self.dataset_id = id(dataset)
         self.sampler_ids: set[int] = set()
-        self.convicted: dict[Hashable, Finding] = {}  # the samples that have brought a worker down
+        self.crashed_samples: dict[Hashable, Finding] = {}  # by key: those that have crashed or hung a worker
         self.own_attributes: dict[str, Any] = {}  # what the program has set under the name of an option
-        self.has_delivered = False
-        self.counted = False  # by `safeloader run`
-        self._next_epoch = self._declared = 0
+        self.has_delivered = False  # True once a loader that restarts its workers has yielded a batch
+        self.counted = False  # True once `safeloader run` has counted this loader
+        self._next_epoch = 0
+        self._last_set_epoch = 0
 
-    def next_epoch(self, start: Start) -> int:
-        """Epochs are counted, until a `set_epoch` or a resume says otherwise."""
-        if start.epoch is not None and (start.resumed or start.epoch != self._declared):
-            self._next_epoch = start.epoch
-            self._declared = self._declared if start.resumed else start.epoch
+    def next_epoch(self, start: EpochStart) -> int:
+        """Return the number of the epoch that begins. Epochs are counted, until `set_epoch` or a resume says otherwise.
+
+        A sampler's epoch counts only when it changes, since one whose `set_epoch` is never called stays at 0.
+        """
+        if start.epoch is not None:
+            if start.resumed:
+                self._next_epoch = start.epoch
+            elif start.epoch != self._last_set_epoch:
+                self._next_epoch = self._last_set_epoch = start.epoch
+        number = self._next_epoch
         self._next_epoch += 1
-        return self._next_epoch - 1
+        return number
 
     def is_loaders_own(self, loader: DataLoader[Any]) -> bool:
-        """False for a stock loader that merely has our collate."""
+        """Return True if the loader itself holds this state, and False for a stock one that only has our collate."""
         return getattr(loader, "_safe_state", None) is self

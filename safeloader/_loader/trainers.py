@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
@@ -13,19 +13,38 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetR
 from .._core.history import NOTHING, EpochFacts, weakly
 
 EPOCH_KEY = "_safeloader_epoch"  # added to a `StatefulDataLoader`'s state
+_DEEPEST_SAMPLER = 8  # A sampler may refer to itself.
+
+
+def _attributes(value: Any) -> Mapping[str, Any]:
+    """Return what an object itself holds. `getattr` could run a property, or be passed on to a wrapped object."""
+    return getattr(value, "__dict__", {})
+
+
+def _first_int(values: Iterable[Any]) -> int | None:
+    for value in values:
+        if type(value) is int:
+            return value
+    return None
 
 
 def innermost_loader(loader: Any) -> DataLoader[Any] | None:
-    """The `DataLoader` that does the work, or None if this is no loader."""
-    inner: Any = vars(loader).get("base_dataloader", loader) if hasattr(loader, "__dict__") else loader  # Accelerate's
-    inner = getattr(inner, "__dict__", {}).get("_dataloader", inner)  # Fabric's
-    stages = getattr(inner, "__dict__", {}).get("pipeline")  # webdataset's
-    inner = stages[0] if isinstance(stages, list) and stages and not isinstance(inner, DataLoader) else inner
-    return inner if isinstance(inner, DataLoader) else None
+    """Return the `DataLoader` that does the work inside a library's wrapper, or None if this is no loader."""
+    inner = _attributes(loader).get("base_dataloader", loader)  # Accelerate's
+    inner = _attributes(inner).get("_dataloader", inner)  # Fabric's
+    if isinstance(inner, DataLoader):
+        return inner
+    stages = _attributes(inner).get("pipeline")  # webdataset's
+    if isinstance(stages, list) and stages and isinstance(stages[0], DataLoader):
+        return stages[0]
+    return None
 
 
 def split_collate(collate: Any) -> tuple[Callable[[Any], Any] | None, Any]:
-    """The Hugging Face `Trainer` wraps a collator to remove columns first. Returns that step, and the collator."""
+    """Return the step that a trainer has put in front of a collate, or None, and that collate.
+
+    The Hugging Face `Trainer` wraps a collator in an object that first removes columns from the samples.
+    """
     if type(collate).__name__ != "RemoveColumnsCollator" or not hasattr(collate, "data_collator"):
         return None, collate
     prepare = copy.copy(collate)
@@ -34,39 +53,58 @@ def split_collate(collate: Any) -> tuple[Callable[[Any], Any] | None, Any]:
 
 
 def share_on_rebuild(loader: DataLoader[Any]) -> None:
-    """Lightning rebuilds some loaders from the arguments it saw. Passing on the collate shares their findings."""
-    arguments = vars(loader).get("__pl_saved_kwargs")
-    if arguments is not None and "collate_fn" not in vars(loader).get("__pl_saved_arg_names", ()):
-        arguments["collate_fn"] = loader.collate_fn
+    """Add our collate to the arguments from which Lightning rebuilds this loader, so that both share their findings."""
+    saved_arguments = vars(loader).get("__pl_saved_kwargs")
+    positional_names = vars(loader).get("__pl_saved_arg_names", ())
+    if saved_arguments is not None and "collate_fn" not in positional_names:
+        saved_arguments["collate_fn"] = loader.collate_fn
 
 
 def samplers_of(loader: DataLoader[Any]) -> list[Any]:
-    """The loader's sampler and those inside it, outermost first."""
-    chain: list[Any] = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
-    while len(chain) < 8:
-        held = getattr(chain[-1], "__dict__", {})
-        if (inner := held.get("batch_sampler", held.get("sampler"))) is None:
+    """Return the loader's sampler and those inside it, outermost first."""
+    outermost: Any = loader.batch_sampler
+    if outermost is None:
+        outermost = loader.sampler
+    samplers = [outermost]
+    while len(samplers) < _DEEPEST_SAMPLER:
+        held = _attributes(samplers[-1])
+        inner = held.get("batch_sampler", held.get("sampler"))
+        if inner is None:
             break
-        chain.append(inner)
-    return chain
+        samplers.append(inner)
+    return samplers
 
 
 def sampler_id(loader: DataLoader[Any]) -> int:
-    """A trainer's copy of a loader wraps the same sampler."""
+    """Return the id of the innermost sampler. A trainer's copy of a loader has the same one, inside its own."""
     return id(samplers_of(loader)[-1])
 
 
+def shuffles(loader: DataLoader[Any]) -> bool:
+    """Return True if the loader is known to draw its samples in a random order."""
+    sampler = samplers_of(loader)[-1]
+    if isinstance(sampler, (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)):
+        return True
+    if type(sampler).__name__ == "RandomSampler":  # torchdata's is no subclass of torch's.
+        return True
+    return getattr(sampler, "shuffle", False) is True
+
+
 def ahead_test(loader: DataLoader[Any]) -> Callable[[], bool]:
-    """Accelerate fetches one batch ahead of the one that it yields, until there are no more."""
-    outer = vars(loader).get("_ahead_of", NOTHING)
-    return lambda: not getattr(outer(), "end_of_dataloader", True)
+    """Return a function that tells whether the training loop has yet to get the batch that this loader yielded last.
+
+    Accelerate's wrapper fetches one batch ahead of the one that it yields, until there are no more.
+    """
+    wrapper = vars(loader).get("_ahead_of", NOTHING)
+    return lambda: not getattr(wrapper(), "end_of_dataloader", True)
 
 
 class _Identity:
-    """Equal only for one object, whose id another may get once it is gone."""
+    """A key that stands for one object without keeping it alive. An id would not do, as a later object may get it."""
 
     def __init__(self, value: Any) -> None:
-        self._id, self._value = id(value), weakly(value)
+        self._id = id(value)
+        self._value = weakly(value)
 
     def __hash__(self) -> int:
         return self._id
@@ -76,18 +114,37 @@ class _Identity:
 
 
 def _dataset_key(dataset: Any) -> Hashable:
-    """`datasets` copies a dataset to remove its columns, and gives equal copies one fingerprint."""
-    return getattr(dataset, "__dict__", {}).get("_fingerprint") or _Identity(dataset)
+    """Return a dataset's key. `datasets` makes a copy to remove columns, and gives equal copies one fingerprint."""
+    fingerprint: Hashable = _attributes(dataset).get("_fingerprint")
+    if fingerprint:
+        return fingerprint
+    return _Identity(dataset)
+
+
+def rebuild_key(loader: DataLoader[Any]) -> tuple[object, ...]:
+    """Return a key that is equal for a loader and the one that a trainer makes anew, to resume or to evaluate."""
+    samplers = samplers_of(loader)
+    batch_size = _first_int(_attributes(sampler).get("batch_size") for sampler in reversed(samplers))
+    innermost = samplers[-1]
+    sampler_key: object = type(innermost)
+    if "indices" in _attributes(innermost):  # Two samplers of this class may draw different splits of one dataset.
+        sampler_key = _Identity(innermost)
+    return _dataset_key(loader.dataset), type(loader.dataset), sampler_key, batch_size
 
 
 def _is_the_trainer_evaluating() -> bool:
-    """The Hugging Face `Trainer` may evaluate before it trains, and nothing on its loader says which it is doing."""
-    frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "evaluation_loop"]
-    return any(frame.f_globals.get("__name__") == "transformers.trainer" for frame in frames)
+    """Return True inside the evaluation loop of the Hugging Face `Trainer`.
+
+    It may evaluate before it trains, and nothing on its loader says which it is doing.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "evaluation_loop" and frame.f_globals.get("__name__") == "transformers.trainer":
+            return True
+    return False
 
 
 class SourceDataset:
-    """Which dataset the `source=` of a `safe_collate` describes. A trainer evaluates with its training collator too.
+    """Works out which dataset the `source=` of a `safe_collate` describes. A trainer evaluates with that collate too.
 
     It is the first dataset that the collate serves, outside the `Trainer`'s evaluation. If that one was read in order
     and another is then shuffled, it could be either, and `source=` is used for neither.
@@ -99,62 +156,77 @@ class SourceDataset:
         self._is_in_doubt = False
 
     def may_be(self, dataset: Any, shuffles: bool) -> bool:
+        """Note that the collate serves this dataset. Return True if `source=` is taken to describe it."""
         key = _dataset_key(dataset)
         if self._key is None and not _is_the_trainer_evaluating():
-            self._key, self._was_shuffled = key, shuffles
-        if key != self._key and shuffles and not self._was_shuffled:
+            self._key = key
+            self._was_shuffled = shuffles
+        if key == self._key:
+            return not self._is_in_doubt
+        if shuffles and not self._was_shuffled:
             self._is_in_doubt = True
-        return key == self._key and not self._is_in_doubt
+        return False
 
 
-def rebuild_key(loader: DataLoader[Any]) -> tuple[Any, ...]:
-    """Equal for a loader and the one that a trainer makes anew, after a resume or for each evaluation."""
-    samplers = samplers_of(loader)
-    held = [getattr(each, "__dict__", {}) for each in reversed(samplers)]
-    size = next((size for each in held if type(size := each.get("batch_size")) is int), None)
-    sampler = _Identity(samplers[-1]) if "indices" in held[0] else type(samplers[-1])
-    return _dataset_key(loader.dataset), type(loader.dataset), sampler, size
-
-
-def shuffles(loader: DataLoader[Any]) -> bool:
-    sampler = samplers_of(loader)[-1]
-    random = isinstance(sampler, (RandomSampler, SubsetRandomSampler, WeightedRandomSampler))
-    return random or getattr(sampler, "shuffle", False) is True or type(sampler).__name__ == "RandomSampler"
-
-
-class Start(NamedTuple):
+class EpochStart(NamedTuple):
     """Where in the run an iterator begins."""
 
     epoch: int | None = None  # as given to `set_epoch`, or as saved
-    batch: int = 0
-    resumed: bool = False
+    batch: int = 0  # how many batches of the epoch are skipped
+    resumed: bool = False  # from the saved state of a `StatefulDataLoader`
     # For each worker, the batches that its stream gave before the state was saved; None if that cannot be known.
     stream_batches: tuple[int, ...] | None = ()
-    facts: EpochFacts | None = None
+    facts: EpochFacts | None = None  # what the guard is told of this epoch
 
 
-def start_of(loader: DataLoader[Any]) -> Start:
+def start_of(loader: DataLoader[Any]) -> EpochStart:
+    """Return where the epoch begins that this loader is about to run."""
     samplers = samplers_of(loader)
-    dataset: Any = loader.dataset
-    facts = EpochFacts(weakly(dataset), weakly(samplers[-1]), weakly(samplers[0]))
-    facts.length, facts.size = (len(each) if type(each) in (list, tuple) else None for each in (samplers[0], dataset))
-    return _place_in_the_run(loader)._replace(facts=facts)
+    facts = EpochFacts(weakly(loader.dataset), weakly(samplers[-1]), weakly(samplers[0]))
+    facts.length = _length_if_a_list(samplers[0])
+    facts.size = _length_if_a_list(loader.dataset)
+    epoch = _epoch_as_set(samplers, loader.dataset)
+    skipped = sum(_attributes(sampler).get("skip_batches", 0) for sampler in samplers)  # Accelerate's way to resume
+    start = EpochStart(epoch, skipped, facts=facts)
+    saved_state = getattr(loader, "next_iter_state", None)  # torchdata's way
+    if isinstance(saved_state, dict):
+        return _resumed(start, saved_state, max(loader.num_workers, 1))
+    return start
 
 
-def _place_in_the_run(loader: DataLoader[Any]) -> Start:
-    held = [getattr(each, "__dict__", {}) for each in samplers_of(loader)]
-    epochs = [each.get("epoch") for each in held]
-    if isinstance(loader.dataset, IterableDataset):
-        epochs.append(inspect.getattr_static(loader.dataset, "epoch", None) and getattr(loader.dataset, "epoch", None))
-    epoch = next((each for each in epochs if type(each) is int), None)
-    skipped = sum(each.get("skip_batches", 0) for each in held)  # Accelerate's way to resume
-    state = getattr(loader, "next_iter_state", None)  # torchdata's
-    if not isinstance(state, dict):
-        return Start(epoch, skipped)
-    snapshot, workers = state.get("_snapshot", {}), max(loader.num_workers, 1)
-    saved = snapshot.get("_snapshot_step", state.get("_num_yielded", 0))
-    fetchers = [each.get("fetcher_state") or {} for each in snapshot.get("_worker_snapshots", {}).values()]
-    in_turn = workers == 1 or not any(each.get("fetcher_ended") for each in fetchers)
-    shares = tuple(len(range(worker, saved, workers)) for worker in range(workers)) if in_turn else None
-    batch = skipped + saved + state.get("_steps_since_snapshot", 0)
-    return Start(state.get(EPOCH_KEY, epoch or 0), batch, resumed=True, stream_batches=shares)
+def _length_if_a_list(value: Any) -> int | None:
+    """Return the length of a list or tuple. It takes no weak reference, so it cannot be asked for that later."""
+    if type(value) in (list, tuple):
+        return len(value)
+    return None
+
+
+def _epoch_as_set(samplers: list[Any], dataset: Any) -> int | None:
+    """Return the number that `set_epoch` has given to a sampler or to a stream, if there is one."""
+    epochs = [_attributes(sampler).get("epoch") for sampler in samplers]
+    # A stream's may be a property. The static look-up keeps a `__getattr__` from being asked.
+    if isinstance(dataset, IterableDataset) and inspect.getattr_static(dataset, "epoch", None) is not None:
+        epochs.append(getattr(dataset, "epoch", None))
+    return _first_int(epochs)
+
+
+def _resumed(start: EpochStart, state: dict[str, Any], workers: int) -> EpochStart:
+    """Return `start`, moved to where a `StatefulDataLoader` was when it saved this state."""
+    snapshot = state.get("_snapshot", {})
+    in_snapshot = snapshot.get("_snapshot_step", state.get("_num_yielded", 0))
+    stream_batches = None
+    # Workers take turns, and so their shares are known, only until one of their streams ends.
+    if workers == 1 or not _has_a_stream_ended(snapshot):
+        stream_batches = tuple(len(range(worker, in_snapshot, workers)) for worker in range(workers))
+    epoch = state.get(EPOCH_KEY, start.epoch or 0)
+    batch = start.batch + in_snapshot + state.get("_steps_since_snapshot", 0)
+    return start._replace(epoch=epoch, batch=batch, resumed=True, stream_batches=stream_batches)
+
+
+def _has_a_stream_ended(snapshot: dict[str, Any]) -> bool:
+    """Return True if any worker had come to the end of its stream when torchdata took this snapshot."""
+    for worker_snapshot in snapshot.get("_worker_snapshots", {}).values():
+        fetcher_state = worker_snapshot.get("fetcher_state")
+        if fetcher_state and fetcher_state.get("fetcher_ended"):
+            return True
+    return False
