@@ -145,7 +145,6 @@ class SafeDataLoader(CheckedLoader[_T_co]):
         retries: How many more times a load is tried after a transient error, such as a time-out. By default 0.
     """
 
-    __module__ = "safeloader"
     # An option that was not given reads as its default.
     schema: Any = None
     on_error = max_errors = source = replay = validate = retries = None
