@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader, Dataset, default_collate, default_convert
 
+from .._core.checks import MisplacedCheckError
 from .._core.errors import Cause, sample_error
 from .._core.findings import Finding
 from .._core.journal import Journal
@@ -94,6 +95,8 @@ class CheckedLoader(DataLoader[_T_co]):
         """
         try:
             options = read_options({name: value}, self._safe_options, resets=True)
+        except MisplacedCheckError:  # The id of one of the guard's checks can only be meant for us.
+            raise
         except (TypeError, ValueError):
             if type(self) is SafeDataLoader and _is_surely_meant_for_us(name, value):
                 raise
