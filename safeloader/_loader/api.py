@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from torch.utils.data import DataLoader, Dataset, default_collate, default_convert
 
 from .._core.checks import MisplacedCheckError
-from .._core.errors import Cause, sample_error
+from .._core.errors import OriginalError, sample_error
 from .._core.findings import Finding
 from .._core.journal import Journal
 from .._core.options import Options, suggestion
@@ -120,7 +120,7 @@ class CheckedLoader(DataLoader[_T_co]):
             if finding is None:
                 raise
             (finding,) = self._safe_state.journal.record([finding], self._safe_options)
-            raise sample_error(finding, Cause.of(error, keep_class=True)) from error
+            raise sample_error(finding, OriginalError.of(error, keep_class=True)) from error
 
     def __getstate__(self) -> dict[str, Any]:
         """Return the attributes for a copy or a pickle, which starts with a state of its own."""

@@ -12,7 +12,7 @@ from .._checks import handles, table
 from .._checks.workers import Comparison
 from .._core import history
 from .._core.boundary import Boundary
-from .._core.errors import Cause, SafeLoaderWarning, sample_error
+from .._core.errors import OriginalError, SafeLoaderWarning, sample_error
 from .._core.findings import Finding, amend
 from .._core.identity import identity
 from .._core.journal import EpochReport
@@ -155,7 +155,7 @@ class EpochRecorder:
         return amend(finding, help=(*finding.help, *news))
 
     def _report(
-        self, findings: list[Finding], batch: int | None = None, cause: Cause | None = None, stuck: bool = False
+        self, findings: list[Finding], batch: int | None = None, cause: OriginalError | None = None, stuck: bool = False
     ) -> None:
         """Report findings, and see to it that their total is given even if the loop just drops its iterator."""
         if not self._has_finalizer:  # An epoch with no findings needs none.
@@ -183,7 +183,7 @@ class EpochRecorder:
         _close_quietly(self.epoch, os.getpid())
 
 
-def _raise_as_torch_would(finding: Finding, cause: Cause) -> NoReturn:
+def _raise_as_torch_would(finding: Finding, cause: OriginalError) -> NoReturn:
     """Raise the user's own exception, for a check that is ignored. One from a worker can only be raised as ours."""
     # A StopIteration would end the user's loop in silence.
     if cause.live is not None and not isinstance(cause.live, StopIteration):
