@@ -35,7 +35,7 @@ def plain_environment(restored_environment, monkeypatch):
     torch.manual_seed(0)
     torch.set_num_threads(1)  # Lightning changes it, and a thread pool does not survive a fork
     # The guard reads the batches of every loader that is alive, and an earlier test's may not have been collected.
-    for record in (history._loaders, history._latest, history.live, history.traced):
+    for record in (history._loaders, history._last_two, history.live, history.traced):
         record.clear()
     if reporters := sys.modules.get("safeloader._guard.reporter"):
         reporters.guards.clear()

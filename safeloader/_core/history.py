@@ -1,16 +1,26 @@
-"""The history of recent batches: the only place where the loader and the guard meet. No batch is kept alive."""
+"""The history of recent batches: the only place where the loader and the guard meet.
+
+A guard is given a model and no loader, so there is one history for the whole process, in this module's variables. It
+holds shapes, keys and small copies of values. It keeps no batch, dataset or function of the user's alive.
+
+    A loader writes:    `started` when an epoch begins, `LoaderHistory.add` for each batch, `note_end` when it is over.
+    A guard writes:     `is_read` while it is on, and `note_call` for each call of its model.
+    A guard reads:      `newest`, `since`, `recent` and `held`, and the variables below.
+
+This file has the variables, the records, the loader's side, the guard's side, and the search for a batch's tensors, in
+that order. Much of it runs for every batch. Another thread may add a batch at any time, so a loop goes over a copy.
+"""
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import itertools
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import _C, Tensor, strided  # a name in the torch module is slow to look up, and these are, at every step
@@ -18,29 +28,108 @@ from torch import _C, Tensor, strided  # a name in the torch module is slow to l
 from .fields import Attribute, FieldPath, value_at
 from .sketch import Sketch, extremes_of_rows, sketch_of
 
-_MOST_TENSORS, _DEEPEST = 24, 4
 NOTHING: Callable[[], Any] = type(None)  # stands for a weak reference that is dead
+
+_MOST_TENSORS = 24  # of one batch
+_DEEPEST = 4
 _ATOMS = frozenset({str, int, float, bool, type(None)})
 _MOST_BATCHES = 66  # a trainer that accumulates the gradients of 64 fetches them all first
 _MOST_OF_A_LOADER = 4  # its older batches are in `traced`, for as long as there is room
 _MOST_LOADERS = 16  # a federated run has thousands, and nearly all are idle
 
+# The variables
+
+is_read = False  # there is a guard, so it is worth keeping which samples a batch holds
+
+generation = 0  # how many loaders have yielded a batch
+yielded = 0  # how many batches they have yielded, which is the serial number of the newest
+ended = 0  # how many epochs they have finished
+_yielded_at_last_call = 0  # the value of `yielded` when a guarded module was last called
+
+live: dict[int, LoaderHistory] = {}  # the loaders in mid-iteration, by the id of their epoch
+_loaders: weakref.WeakSet[LoaderHistory] = weakref.WeakSet()  # the loaders that have batches on record
+
+traced: collections.deque[Batch] = collections.deque(maxlen=_MOST_BATCHES)  # the last batches whose samples are known
+_last_two: collections.deque[Batch] = collections.deque(maxlen=2)  # they outlive a loader that made just one batch
+
+
+# The records
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Batch:
+    """The record of one batch that a loader has yielded."""
+
+    size: int | None  # None: the loader does not batch
+    stacked: bool  # the default collate made it, so axis 0 is the batch
+    shuffled: bool
+    fields: list[Field]
+    serial: int  # its number among the batches of all loaders, from 1
+    samples: Samples | None  # kept only once there is a guard
+
+    @property
+    def sample_count(self) -> int:
+        """The number of its samples, which is 1 if the loader does not batch."""
+        return self.size or 1
+
+    @property
+    def known_samples(self) -> Samples:
+        """The `samples` of a batch that has come from `traced`, and so has them."""
+        assert self.samples is not None
+        return self.samples
+
+    @property
+    def may_be_prefetched(self) -> bool:
+        """True if its loader has been ahead of the model, so that the newest batch need not be the model's."""
+        return self.samples is not None and self.samples.loader.is_ahead
+
+    def earlier(self) -> list[Batch]:
+        """Return the earlier batches of the same loader that are still on record."""
+        if self.samples is None:
+            return []
+        before = [batch for batch in traced.copy() if batch.serial < self.serial]
+        return [batch for batch in before if batch.known_samples.loader is self.samples.loader]
+
+    def earlier_fields(self, path: FieldPath) -> list[Field]:
+        """Return the field at `path` of each of the `earlier` batches."""
+        return [field for batch in self.earlier() for field in batch.fields if field.path == path]
+
 
 class Field:
-    """One tensor of a yielded batch."""
+    """The record of one tensor of a yielded batch."""
 
     __slots__ = ("extremes", "path", "shape", "single", "sketch", "storage", "strides", "tensor", "version")
 
-    def __init__(self, path: FieldPath, tensor: Tensor, traces: bool) -> None:
-        self.path, self.shape, self.strides = path, tensor.shape, tensor.stride()
-        self.tensor, self.storage = weakref.ref(tensor), weakref.ref(tensor.untyped_storage())
+    def __init__(self, path: FieldPath, tensor: Tensor, keeps_values: bool) -> None:
+        self.path = path
+        self.shape = tensor.shape
+        self.strides = tensor.stride()
+        self.tensor = weakref.ref(tensor)
+        self.storage = weakref.ref(tensor.untyped_storage())
         self.version = _version_of(tensor)
         # For one sample's tensor in a custom collate's list: the step of `path` that leads into that list.
         self.single: int | None = None
-        self.sketch = sketch_of(tensor) if traces else None
+        self.sketch: Sketch | None = None
         self.extremes: Tensor | None = None  # of each row, for labels or indices too many to sketch whole
-        if self.sketch is not None and self.sketch.may_hide_labels and tensor.is_cpu:
-            self.extremes = extremes_of_rows(tensor.as_subclass(Tensor))
+        if keeps_values:
+            self.sketch = sketch_of(tensor)
+            if self.sketch.may_hide_labels and tensor.is_cpu:
+                self.extremes = extremes_of_rows(tensor.as_subclass(Tensor))
+
+    @property
+    def sketched_values(self) -> Tensor | None:
+        """The values in its sketch, which are all of them or a few from each row."""
+        if self.sketch is None:
+            return None
+        return self.sketch.values
+
+    @property
+    def own_row(self) -> int | None:
+        """The row of the batch that the whole tensor belongs to, if it is an item of a custom collate's list."""
+        if self.single is None:
+            return None
+        row: int = self.path[self.single]
+        return row
 
 
 def _version_of(tensor: Tensor) -> int | None:
@@ -51,27 +140,47 @@ def _version_of(tensor: Tensor) -> int | None:
         return None
 
 
-def sketch_among(tensor: Tensor, fields: Iterable[Field]) -> Sketch:
-    """Return the sketch of the field that is this very tensor, unchanged. Any other tensor gets a new sketch."""
-    for field in fields:
-        if field.tensor() is not tensor or field.sketch is None or field.version is None:
-            continue
-        if field.version == tensor._version:
-            return field.sketch
-    return sketch_of(tensor)
+@dataclasses.dataclass(slots=True, eq=False)
+class Samples:
+    """Which samples a batch holds, and where the batch has come from."""
+
+    loader: LoaderFacts
+    of_epoch: EpochFacts
+    keys: list[Any] | None  # None for a stream
+    epoch: int
+    number: int  # of the batch, in its epoch
+    worker: int | None
+    notes: FetchNotes
+
+    @property
+    def is_not_the_first(self) -> bool:
+        """True if the loader has yielded a batch before this one."""
+        return self.epoch != 0 or self.number != 0
 
 
 class FetchNotes(NamedTuple):
     """What only the fetcher knows of a batch's samples."""
 
-    start: int | None = None  # the first one's place in its stream
-    files: list[tuple[str, ...]] | None = None
+    start: int | None = None  # the first one's position in its stream
+    files: list[tuple[str, ...]] | None = None  # those that each sample has opened
     order: Sequence[int | None] | None = None  # under a custom collate: the sample in each row
     shapes: Sequence[Sequence[tuple[int, ...]]] = ()  # and of each field, its shape in each sample
 
 
+@dataclasses.dataclass(eq=False)
+class EpochFacts:
+    """What is known of one pass over a loader. Each function gives None once its object is gone."""
+
+    dataset: Callable[[], Any] = NOTHING
+    sampler: Callable[[], Any] = NOTHING  # the innermost
+    batches: Callable[[], Any] = NOTHING  # the outermost sampler
+    length: int | None = None  # in batches, if that is known without asking
+    size: int | None = None  # of a dataset that is a list
+    loader: Hashable = None  # equal for the epochs of one loader
+
+
 class LoaderFacts:
-    """What outlives a loader in the record of its batches. Each function gives None once its object is gone."""
+    """What outlives a loader in the records of its batches. Each function gives None once its object is gone."""
 
     def __init__(self) -> None:
         self.dataset: Callable[[], Any] = NOTHING
@@ -84,121 +193,108 @@ class LoaderFacts:
     def is_live(self) -> bool:
         """Return True while the loader is in mid-iteration."""
         for key in self.live_keys:
-            history = live.get(key)
-            if history is not None and history.facts is self:
+            loader = live.get(key)
+            if loader is not None and loader.facts is self:
                 return True
         return False
 
 
-@dataclasses.dataclass(eq=False)
-class EpochFacts:
-    """One pass over a loader. Each function gives None once its object is gone."""
-
-    dataset: Callable[[], Any] = NOTHING
-    sampler: Callable[[], Any] = NOTHING  # the innermost
-    batches: Callable[[], Any] = NOTHING  # the outermost
-    length: int | None = None  # in batches, if that is known without asking
-    size: int | None = None  # of a dataset that is a list
-    loader: Any = None  # equal for the epochs of one loader
-
-
 def weakly(value: Any) -> Callable[[], Any]:
-    with contextlib.suppress(TypeError):  # a list has no weak references
+    """Return a weak reference to `value`, or a dead one if it takes none, as a list does."""
+    try:
         return weakref.ref(value)
-    return NOTHING
+    except TypeError:
+        return NOTHING
 
 
-@dataclasses.dataclass(slots=True, eq=False)
-class Samples:
-    """Which samples a batch holds."""
-
-    loader: LoaderFacts
-    of_epoch: EpochFacts
-    keys: list[Any] | None
-    epoch: int
-    number: int
-    worker: int | None
-    notes: FetchNotes
-
-    @property
-    def is_not_the_first(self) -> bool:
-        return bool(self.epoch or self.number)
-
-
-@dataclasses.dataclass(slots=True, eq=False)
-class Batch:
-    size: int | None  # None: the loader does not batch
-    stacked: bool  # the default collate made it, so axis 0 is the batch
-    shuffled: bool
-    fields: list[Field]
-    serial: int
-    samples: Samples | None  # kept only once there is a guard
-
-    def earlier(self) -> list[Batch]:
-        """Those of the same loader that are still on record."""
-        loader = self.samples and self.samples.loader
-        return [
-            each
-            for each in traced.copy()
-            if each.serial < self.serial and each.samples and each.samples.loader is loader
-        ]
+# The loader's side
 
 
 class Fetched(NamedTuple):
-    """The keys of the last two batches."""
+    """The keys of the last two batches that a loader has fetched."""
 
     before: list[Any] | None = None
     last: list[Any] | None = None
     is_ahead: Callable[[], bool | None] = NOTHING  # has the loop yet to get the last? None: that is not known
 
 
-class _Thread(threading.local):
+_NOTHING_FETCHED = Fetched()
+
+
+class _FetchedInThread(threading.local):
+    """What a loader has fetched in the present thread. Another thread may be ahead of the loop."""
+
     def __init__(self) -> None:
-        self.fetched: dict[int | None, tuple[Any, ...]] = {}  # by the id of a sampler; None for any
+        # Each value has the items of a `Fetched`, in a plain tuple, which is faster to make for every batch.
+        self.by_sampler: dict[int | None, tuple[Any, ...]] = {}  # by the sampler's id; None for the latest of any
 
 
 class LoaderHistory:
-    """One loader's last batches."""
+    """One loader's part of the history: its last batches, and their keys."""
 
     def __init__(self) -> None:
         self.batches: collections.deque[Batch] = collections.deque(maxlen=_MOST_OF_A_LOADER)
-        self.facts, self.token = LoaderFacts(), object()
+        self.facts = LoaderFacts()
+        self.token = object()  # stands for the loader in `EpochFacts`
         self.last_serial = 0
-        self._thread = _Thread()  # another thread may be ahead of the loop
+        self._fetched = _FetchedInThread()
 
     def fetched(self, sampler: int) -> Fetched:
-        """A trainer's copy of a loader has its sampler, or else the loader itself has fetched nothing."""
-        fetched = self._thread.fetched
-        return Fetched(*fetched.get(sampler) or fetched.get(None, ()))
+        """Return the keys last fetched with the sampler of this id, or else with any other.
+
+        A trainer may iterate over a copy of the loader that has another sampler, while the loader fetches nothing.
+        """
+        by_sampler = self._fetched.by_sampler
+        if sampler in by_sampler:
+            return Fetched(*by_sampler[sampler])
+        return Fetched(*by_sampler.get(None, _NOTHING_FETCHED))
 
     def note_keys(self, sampler: int, keys: list[Any] | None, is_ahead: Callable[[], bool | None]) -> None:
-        fetched = self._thread.fetched
-        fetched[sampler] = fetched[None] = fetched.get(sampler, (None, None))[1], keys, is_ahead
+        """Note the keys of a batch that has just been fetched."""
+        by_sampler = self._fetched.by_sampler
+        keys_before = by_sampler.get(sampler, _NOTHING_FETCHED)[1]
+        by_sampler[sampler] = by_sampler[None] = keys_before, keys, is_ahead
 
     def forget_other_keys(self) -> None:
-        self._thread.fetched.pop(None, None)
+        """Stop `fetched` from falling back on the keys of another sampler."""
+        self._fetched.by_sampler.pop(None, None)
 
     def add(self, batch: Any, size: int | None, stacked: bool, shuffled: bool, samples: Samples | None) -> None:
+        """Put on record a batch that the loader is about to yield."""
         global generation, yielded
+        keeps_values = samples is not None
         fields = []
         for path, tensor in _named_tensors(batch):
-            field = Field(path, tensor, traces=samples is not None)
+            field = Field(path, tensor, keeps_values)
             fields.append(field)
             if size and not stacked:
-                field.single = _place_in_a_list(batch, path, size)
+                field.single = _step_into_a_list(batch, path, size)
+
         yielded += 1
-        record = Batch(size, stacked, shuffled, fields, yielded, samples)
         if not self.last_serial:
             generation += 1
         self.last_serial = yielded
+
+        record = Batch(size, stacked, shuffled, fields, yielded, samples)
         was_idle = not self.batches
         self.batches.append(record)
-        _latest.append(record)
-        if samples is not None:
+        _last_two.append(record)
+        if keeps_values:
             traced.append(record)
         if was_idle:
             _loaders.add(self)
             _forget_idle_loaders()
+
+
+def _step_into_a_list(batch: Any, path: FieldPath, size: int) -> int | None:
+    """Return which step of `path` leads into a list with an item for each of `size` samples, or None if none does."""
+    holder = batch
+    for depth, key in enumerate(path[:2]):
+        if isinstance(holder, (list, tuple)) and len(holder) == size:
+            if depth > 0 or isinstance(holder, list):  # a tuple at the top is rather the batch's fields
+                return depth
+        holder = value_at(holder, (key,))
+    return None
 
 
 def _forget_idle_loaders() -> None:
@@ -209,26 +305,17 @@ def _forget_idle_loaders() -> None:
         loader.batches = collections.deque(maxlen=_MOST_OF_A_LOADER)
 
 
-_loaders: weakref.WeakSet[LoaderHistory] = weakref.WeakSet()  # those that have batches on record
-_latest: collections.deque[Batch] = collections.deque(maxlen=2)  # outlives a loader that made just one batch
-traced: collections.deque[Batch] = collections.deque(maxlen=_MOST_BATCHES)  # those whose samples are known
-generation = 0  # how many loaders have yielded a batch
-yielded = 0  # how many batches they have yielded
-_called = 0  # how many they had yielded when a guarded module was last called
-ended = 0  # how many epochs they have finished
-live: dict[int, LoaderHistory] = {}  # the loaders in mid-iteration
-is_read = False  # there is a guard, so it is worth keeping which samples a batch holds
-
-
-def started(history: LoaderHistory, epoch: object, dataset: Any, source: Any) -> Callable[[], object]:
-    """The loader is in mid-iteration until the returned function is called, or `epoch` is collected."""
-    facts, key = history.facts, id(epoch)
+def started(loader: LoaderHistory, epoch: object, dataset: Any, source: Any) -> Callable[[], object]:
+    """Note that the loader is in mid-iteration, until the returned function is called or `epoch` is collected."""
+    facts = loader.facts
     facts.began = yielded
     facts.dataset = weakly(dataset)
     facts.source = _weak_source(source, epoch)
-    still_live = [each for each in facts.live_keys if live.get(each) is history]
+
+    key = id(epoch)
+    still_live = [each for each in facts.live_keys if live.get(each) is loader]
     facts.live_keys = [*still_live, key]
-    live[key] = history
+    live[key] = loader
     stop = functools.partial(live.pop, key)
     vars(epoch)["_live"] = weakref.ref(epoch, stop)  # a callback that ran Python code could swallow a Ctrl-C
     return functools.partial(stop, None)
@@ -249,71 +336,100 @@ def _weak_source(source: Any, epoch: object) -> Callable[[], Any]:
 
 
 def note_end() -> None:
+    """Note that a loader has finished an epoch."""
     global ended
     ended += 1
 
 
+# The guard's side
+
+
 def note_call() -> Batch | None:
-    """A guarded module is being called. Returns the newest batch, if it may be the one that it is given."""
-    global _called
-    if yielded > _called + 1:
-        _note_who_is_ahead(_called)
-    _called = yielded
+    """Note that a guarded module is being called. Return the newest batch, if the module may have been given it."""
+    global _yielded_at_last_call
+    if yielded > _yielded_at_last_call + 1:
+        _mark_loaders_that_are_ahead()
+    _yielded_at_last_call = yielded
     batch = newest()
     if batch is None or batch.samples is None or not batch.samples.loader.is_live():
         return None
     return batch
 
 
-def _note_who_is_ahead(called: int) -> None:
+def _mark_loaders_that_are_ahead() -> None:
     """Mark the loaders that have yielded several batches since the last call, alone or between them."""
-    unseen = []
-    for history in list(_loaders):
-        facts = history.facts
+    unseen = []  # for each batch that no call has followed, its loader
+    for loader in list(_loaders):
+        facts = loader.facts
         if facts.is_live():
-            unseen += [facts for batch in list(history.batches) if batch.serial > max(called, facts.began)]
+            seen_up_to = max(_yielded_at_last_call, facts.began)
+            unseen += [facts for batch in list(loader.batches) if batch.serial > seen_up_to]
     if len(unseen) > 1:
         for facts in unseen:
             facts.is_ahead = True
 
 
 def newest() -> Batch | None:
-    return _latest[-1] if _latest else None
+    """Return the batch that any loader has yielded last."""
+    if not _last_two:
+        return None
+    return _last_two[-1]
 
 
 def since(serial: int) -> list[Batch]:
-    return [batch for batch in traced.copy() if batch.serial > serial] if serial < yielded else []
+    """Return the batches of `traced` that came after the one with this serial number, oldest first."""
+    if serial >= yielded:
+        return []
+    return [batch for batch in traced.copy() if batch.serial > serial]
 
 
 def recent() -> list[Batch]:
-    """The batches that a model is likely to be given now, newest first."""
-    held = [batch for loader in list(_loaders) for batch in list(loader.batches)[:-3:-1]]
-    known = {id(batch) for batch in held}
-    newest = [b for b in reversed(_latest) if id(b) in known or any(field.storage() is not None for field in b.fields)]
-    return list({id(batch): batch for batch in newest + held}.values())
+    """Return the batches that a model is likely to be given now: the last two of each loader, newest first."""
+    of_loaders = [batch for loader in list(_loaders) for batch in reversed(list(loader.batches)[-2:])]
+    last = [batch for batch in reversed(_last_two) if batch in of_loaders or _is_still_in_memory(batch)]
+    return list(dict.fromkeys(last + of_loaders))
+
+
+def _is_still_in_memory(batch: Batch) -> bool:
+    return any(field.storage() is not None for field in batch.fields)
 
 
 def held() -> list[Batch]:
-    """Those, and then all the older ones."""
-    older = [batch for loader in list(_loaders) for batch in list(loader.batches)[-3::-1]]
-    return list({id(batch): batch for batch in (*recent(), *older, *reversed(traced.copy()))}.values())
+    """Return every batch on record: the `recent` ones, and then the older ones."""
+    older = [batch for loader in list(_loaders) for batch in reversed(list(loader.batches)[:-2])]
+    return list(dict.fromkeys([*recent(), *older, *reversed(traced.copy())]))
 
 
-def _place_in_a_list(batch: Any, path: FieldPath, size: int) -> int | None:
-    """A tuple at the top is rather the batch's fields."""
-    holder = batch
-    for depth, key in enumerate(path[:2]):
-        if isinstance(holder, (list, tuple)) and len(holder) == size and (depth or not isinstance(holder, tuple)):
-            return depth
-        holder = value_at(holder, (key,))
-    return None
+def sketch_among(tensor: Tensor, fields: Iterable[Field]) -> Sketch:
+    """Return the sketch of the field that is this very tensor, unchanged. Any other tensor gets a new sketch."""
+    for field in fields:
+        if field.tensor() is not tensor or field.sketch is None or field.version is None:
+            continue
+        if field.version == tensor._version:
+            return field.sketch
+    return sketch_of(tensor)
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
-    return tensor.layout is strided and not tensor.is_nested and _C._has_storage(tensor)
+# The tensors of a batch
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Return the first few ordinary tensors in a batch, or in a call's arguments."""
+    if type(value) is tuple and len(value) < _MOST_TENSORS:  # most calls take only tensors, and need no paths
+        for item in value:
+            if type(item) is not Tensor or not _is_ordinary(item):
+                break
+        else:
+            return list(value)
+    return [tensor for _, tensor in _named_tensors(value)]
 
 
 def _named_tensors(value: Any, path: FieldPath = ()) -> list[tuple[FieldPath, Tensor]]:
+    """Return the first few ordinary tensors in `value`, each with its path.
+
+    This runs for every batch and every guarded call, so it does not use the walker of `fields.py`. That one takes 3
+    times as long for two tensors, and 20 times as long for a batch that also has a list of 64 names.
+    """
     items: Iterable[tuple[Any, Any]]
     if isinstance(value, (list, tuple)):
         items = enumerate(value)
@@ -325,8 +441,11 @@ def _named_tensors(value: Any, path: FieldPath = ()) -> list[tuple[FieldPath, Te
         items = ((Attribute(name), getattr(value, name, None)) for name in value.__dataclass_fields__)
     else:
         return []
+    if len(path) >= _DEEPEST:
+        return []
+
     found = []
-    for key, item in itertools.islice(items, _MOST_TENSORS if len(path) < _DEEPEST else 0):
+    for key, item in itertools.islice(items, _MOST_TENSORS):
         if type(item) is Tensor and _is_ordinary(item):
             found.append((path + (key,), item))  # noqa: RUF005
         elif type(item) not in _ATOMS:
@@ -336,12 +455,6 @@ def _named_tensors(value: Any, path: FieldPath = ()) -> list[tuple[FieldPath, Te
     return found
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    """The first few ordinary tensors in a batch, or in a call's arguments."""
-    if type(value) is tuple and len(value) < _MOST_TENSORS:
-        for item in value:
-            if type(item) is not Tensor or not _is_ordinary(item):
-                break
-        else:
-            return list(value)
-    return [tensor for _, tensor in _named_tensors(value)]
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Return True for a dense tensor with memory of its own, and False for a sparse, nested or wrapped one."""
+    return tensor.layout is strided and not tensor.is_nested and _C._has_storage(tensor)
