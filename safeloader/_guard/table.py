@@ -15,7 +15,7 @@ from __future__ import annotations
 from .._core.checks import NOT_CHECKED, Check
 from .axis import rules
 from .pipeline import order, ranks, scale, splits
-from .step import failure, nonfinite, ranges
+from .step import causes, nonfinite
 
 TABLE = (
     Check(
@@ -50,12 +50,12 @@ TABLE = (
         "out-of-range",
         "error",
         "step",
-        ranges.out_of_range,
+        causes.out_of_range,
         "A label or an index is outside what a loss or a table takes.",
     ),
-    Check("step", "error", "step", failure.diagnose, "A guarded model's training step raises any other exception."),
+    Check("step", "error", "step", causes.failing_step, "A guarded model's training step raises any other exception."),
     Check(
-        "non-finite-step", "warning", "step", nonfinite.finding_for, "NaN or infinity reaches the loss or a gradient."
+        "non-finite-step", "warning", "event", nonfinite.non_finite_step, "NaN or infinity reaches the loss or a gradient."
     ),
     # Splits, epochs and ranks.
     Check("split-overlap", "warning", "pipeline", splits.overlap, "An evaluation split overlaps the training split."),

@@ -5,10 +5,12 @@ So the loader's fields are held to each table's limit on the CPU. Only a batch t
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from ..._core import history
 from ..._core.fields import FieldPath
@@ -16,136 +18,169 @@ from ..._core.findings import Finding, amend
 from ..._core.history import Batch, Field
 from ..._core.sketch import INDICES, sketch_of
 from .. import compat
-from .holders import values_of
-from .limits import Limit, Use, use_by
-from .matching import Place, find_batch
-from .naming import about, name_of
-from .ranges import out_of_range
+from .limits import Limit, LimitedInput, limited_input_of
+from .matching import find_batch
+from .naming import LayerName, about, name_of_module, with_detail
+from .ranges import earlier_values, kept_values, range_finding
 from .record import Step
 
 _MOST_REMAPPED = 4  # a field with more kinds of harmless breach is not this table's
 _MOST_TRIES = 66
-_RECENT = 4  # the CPU runs ahead of the device
-_REFUSALS: dict[str, Callable[[Any], Exception]] = {
-    "rows": lambda value: IndexError("index out of range in self"),
-    "classes": lambda value: IndexError(f"Target {value} is out of bounds."),
-    "probability": lambda value: RuntimeError("all elements of target should be between 0 and 1"),
-}
+_RECENT = 4  # batches by which the CPU may run ahead of the device
+_LABEL_DTYPES = (*INDICES, torch.uint8)
+_USUAL_IGNORE_INDEX = -100
 
 
 class Precheck:
-    """Raises what the CPU would, before a table or a loss runs its kernel on a value that is out of range."""
+    """Raises what the CPU would, before one table or loss runs its kernel on a value that is out of range."""
 
     def __init__(self) -> None:
-        self.limit: Limit | None = None
-        self._seen = 0
-        self._suspects: dict[int, tuple[Batch, int]] = {}  # by serial, with how many more calls may be on it
+        self.limit: Limit | None = None  # as of the last call
+        self._seen = 0  # the serial number of the last batch that was held to it
+        self._suspects: dict[Batch, int] = {}  # those that breach it, each with how many more calls may be on it
         self._harmless: dict[FieldPath, set[float] | None] = {}  # None: any value of that field is
-        self._longest = 0.0
+        self._longest = 0.0  # of the inputs that have been read and found in range
 
-    def check(self, module: Any, values: Any, step: Step | None) -> None:
-        """Raise if `values`, the arguments that the module's `forward` is about to get, are out of range."""
-        use = use_by(module, values)
-        if use is None or compat.is_mapped() or compat.is_capturing():
+    def check(self, module: nn.Module, arguments: Sequence[Any], step: Step | None) -> None:
+        """Raise if the `arguments` that the module's `forward` is about to get are out of range."""
+        limited = limited_input_of(module, arguments)  # `limits.refused_input` reads this variable in the traceback
+        if limited is None or compat.is_mapped() or compat.is_capturing():
             return
-        if type(use.values) is not torch.Tensor:  # it may be fake, or spread over ranks
+        if type(limited.values) is not Tensor:  # it may be fake, or spread over ranks
             return
-        is_first = self.limit is None
-        self.limit, size = use.limit, use.limit.size or 0
+        limit = limited.limit
+        assert limit.size is not None
+        is_first_call = self.limit is None
+        self.limit = limit
         for batch in history.since(self._seen):
             if self.breaches(batch):
-                self._suspects[batch.serial] = batch, _MOST_TRIES
+                self._suspects[batch] = _MOST_TRIES
         self._seen = history.yielded
+
         # Positions are in no field, and there are as many as the input is long. Some models begin at 2.
-        length = max(use.values.shape[-2:]) if use.limit.kind == "rows" else 0
-        is_long = length + 2 > size and length > self._longest
-        if not (is_first or is_long or self._suspects):
+        length = max(limited.values.shape[-2:]) if limit.kind == "rows" else 0
+        may_be_too_long = length + 2 > limit.size and length > self._longest
+        if not (is_first_call or may_be_too_long or self._suspects):
             return
-        given = use.values.detach().cpu()
-        bad = use.limit.breaches(given)
+
+        given = limited.values.detach().cpu()
+        bad = limit.breaches(given)
         if bad.any():
-            raise _REFUSALS[use.limit.kind](given[bad][0].item())
-        self._longest = max(self._longest, length if length <= size else torch.inf)
+            raise _error_of_the_cpu(limit, given[bad][0].item())
+        if length > limit.size:  # then its values are no positions, and no length matters
+            self._longest = math.inf
+        else:
+            self._longest = max(self._longest, length)
         if self._suspects:
-            sketches = step.all_sketches if step else []
-            self._learn(find_batch([sketch_of(given), *sketches], self._seen, None))
+            self._clear_suspects(given, step)
 
     def breaches(self, batch: Batch) -> dict[FieldPath, set[float]]:
-        """The values of each field that are out of range, unless they have proved harmless."""
+        """Return the values of each field that are out of range, unless they have proved harmless."""
         assert self.limit is not None
         found = {}
         for field in batch.fields:
-            harmless, values = self._harmless.get(field.path, set()), values_of(field)
-            if harmless is None or values is None or not self._may_feed(values):
+            harmless = self._harmless.get(field.path, set())
+            values = kept_values(field)
+            if harmless is None or values is None:
                 continue
-            if news := set(values[self.limit.breaches(values)].unique().tolist()) - harmless:
-                found[field.path] = news
+            if self.limit.kind != "probability" and values.dtype not in _LABEL_DTYPES:
+                continue
+            outside = set(values[self.limit.breaches(values)].unique().tolist()) - harmless
+            if outside:
+                found[field.path] = outside
         return found
 
-    def _may_feed(self, values: torch.Tensor) -> bool:
-        assert self.limit is not None
-        return self.limit.kind == "probability" or values.dtype in (*INDICES, torch.uint8)
+    def _clear_suspects(self, given: Tensor, step: Step | None) -> None:
+        """Learn from an argument that was in range: the loop remaps its batch's breaches, or they go elsewhere."""
+        sketches = [sketch_of(given)]
+        if step is not None:
+            sketches += step.all_sketches
+        current = find_batch(sketches, self._seen, None)
+        for batch, tries in self._suspects.items():
+            if batch is current or tries <= 1:
+                self._note_harmless(batch)
 
-    def _learn(self, current: Batch | None) -> None:
-        """The real argument was in range, so the loop remaps these values, or their field goes elsewhere."""
-        done = current.serial if current else 0
-        spent = [batch for batch, tries in self._suspects.values() if batch.serial == done or tries <= 1]
-        for path, values in (item for batch in spent for item in self.breaches(batch).items()):
-            values |= self._harmless.get(path) or set()
+        remaining = {}
+        for batch, tries in self._suspects.items():
+            is_still_to_come = current is None or batch.serial > current.serial
+            if is_still_to_come and tries > 1 and self.breaches(batch):
+                remaining[batch] = tries - 1
+        self._suspects = remaining
+
+    def _note_harmless(self, batch: Batch) -> None:
+        for path, values in self.breaches(batch).items():
+            values.update(self._harmless.get(path) or ())
             self._harmless[path] = values if len(values) <= _MOST_REMAPPED else None
-        self._suspects = {
-            serial: (batch, tries - 1)
-            for serial, (batch, tries) in self._suspects.items()
-            if serial > done and tries > 1 and self.breaches(batch)
-        }
 
 
-def is_poisoned(error: BaseException) -> bool:
+def _error_of_the_cpu(limit: Limit, value: float) -> Exception:
+    """Return the exception that torch's CPU kernel raises for this value."""
+    if limit.kind == "rows":
+        return IndexError("index out of range in self")
+    if limit.kind == "classes":
+        return IndexError(f"Target {value} is out of bounds.")
+    return RuntimeError("all elements of target should be between 0 and 1")
+
+
+def is_device_assert(error: BaseException) -> bool:
+    """Return True if a kernel has failed an assertion, after which no tensor on its device can be read."""
     return "device-side assert" in str(error)
 
 
-def after_an_assert(base: Finding, step: Step | None, prechecks: list[tuple[Any, Precheck]]) -> Finding:
-    """From what was kept on the CPU alone."""
-    batches = list(history.traced)[::-1]
-    ahead = bool(batches) and batches[0].samples is not None and batches[0].samples.loader.is_ahead
-    doubt = "the device can no longer be read, so this rests on the batch as the loader yielded it"
-    for batch in batches[:_RECENT][::-1]:
-        place = Place(batch, range(batch.size or 1))
-        for use, names in _suspects(batch, step, prechecks):
-            if finding := out_of_range(use, place, *names):
-                return amend(finding, details=(*finding.details, doubt))
+def after_an_assert(finding: Finding, step: Step | None, prechecks: list[tuple[nn.Module, Precheck]]) -> Finding:
+    """Return the finding of a kernel's failed assertion, from what was kept on the CPU alone."""
+    recent = list(history.traced)[-_RECENT:]
+    for batch in recent:
+        for limited, name in _inputs_that_may_breach(batch, step, prechecks):
+            of_a_range = range_finding(limited, batch, name)
+            if of_a_range is not None:
+                doubt = "the device can no longer be read, so this rests on the batch as the loader yielded it"
+                return with_detail(of_a_range, doubt)
     finding = amend(
-        base,
+        finding,
         problem="a kernel has failed an assertion, in this batch or shortly before; no label or index is out of range",
         help=("run again with CUDA_LAUNCH_BLOCKING=1, or on the CPU, to see the op that fails",),
     )
-    return about(finding, Place(batches[0], ()) if batches and not ahead else None)
+    if not recent or recent[-1].may_be_prefetched:
+        return about(finding, None)
+    return about(finding, recent[-1])
 
 
-def _suspects(batch: Batch, step: Step | None, prechecks: list[tuple[Any, Precheck]]) -> list[tuple[Use, Any]]:
-    fields = {field.path: values for field in batch.fields if (values := values_of(field)) is not None}
-    uses = [
-        (Use(precheck.limit, fields[path]), name_of(module))
-        for module, precheck in prechecks
-        if precheck.limit is not None
-        for path in precheck.breaches(batch)
-        if precheck.limit.kind != "probability"
-    ]
-    module, shape = (step.chain[0].module(), step.chain[0].output_shape) if step else (None, None)
-    if module is not None and shape is not None and len(shape) > 1:  # a loss that is no guarded module
-        limit = Limit("classes", shape[1] if len(shape) > 3 else shape[-1], -100)
-        names = type(module).__name__, f"the output of {type(module).__name__}"
-        uses += [
-            (Use(limit, fields[each.path]), names) for each in batch.fields if _are_labels(each, batch, limit, shape)
-        ]
-    return uses
+def _inputs_that_may_breach(
+    batch: Batch, step: Step | None, prechecks: list[tuple[nn.Module, Precheck]]
+) -> Iterator[tuple[LimitedInput, LayerName]]:
+    """Yield the fields of a batch that a table or a loss may have been given, each with the name of that layer."""
+    for module, precheck in prechecks:
+        if precheck.limit is None or precheck.limit.kind == "probability":
+            continue
+        breaches = precheck.breaches(batch)
+        for field in batch.fields:
+            values = kept_values(field)
+            if values is not None and field.path in breaches:
+                yield LimitedInput(precheck.limit, values), name_of_module(module)
+    if step is not None:
+        yield from _labels_for_the_output(batch, step.chain[0])
 
 
-def _are_labels(field: Field, batch: Batch, limit: Limit, output: torch.Size) -> bool:
-    """One for each of the output's rows, and in range in every earlier batch."""
-    values = values_of(field)
-    if values is None or values.dtype not in (*INDICES, torch.uint8):
-        return False
-    earlier = [values_of(each) for other in batch.earlier() for each in other.fields if each.path == field.path]
-    fits = len(field.shape) == len(output) - 1 and bool(earlier or "label" in str(field.path) or len(batch.fields) == 2)
-    return fits and not any(each is not None and limit.breaches(each).any() for each in earlier)
+def _labels_for_the_output(batch: Batch, step: Step) -> Iterator[tuple[LimitedInput, LayerName]]:
+    """Yield the fields that may be labels for the model's output. This serves for a loss that is no guarded module."""
+    model = step.module()
+    shape = step.output_shape
+    if model is None or shape is None or len(shape) < 2:
+        return
+    is_an_image = len(shape) > 3
+    limit = Limit("classes", shape[1] if is_an_image else shape[-1], _USUAL_IGNORE_INDEX)
+    name = LayerName(type(model).__name__, f"the output of {type(model).__name__}")
+    for field in batch.fields:
+        values = kept_values(field)
+        if values is None or values.dtype not in _LABEL_DTYPES or len(field.shape) != len(shape) - 1:
+            continue
+        if _has_held_labels(batch, field, limit):
+            yield LimitedInput(limit, values), name
+
+
+def _has_held_labels(batch: Batch, field: Field, limit: Limit) -> bool:
+    """Return True if the field was in range in all earlier batches, or, in the first, is plainly that of the labels."""
+    if batch.earlier_fields(field.path):
+        return not any(limit.breaches(values).any() for values in earlier_values(batch, field))
+    return "label" in str(field.path) or len(batch.fields) == 2

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from types import TracebackType
 from typing import Any
 
 from ..._core.findings import Finding
 from ..._core.text import printable
-from ..reporter import guards
+from ..reporter import Reporter, guards
 from . import failure, record
+from .record import Step
+
+_PRINTS_NOTES = sys.version_info >= (3, 11)
 
 
 def explain(error: BaseException, may_rerun: bool = True) -> Finding | None:
@@ -17,70 +22,94 @@ def explain(error: BaseException, may_rerun: bool = True) -> Finding | None:
     if not isinstance(known, Finding):
         known = None
     step = record.latest
-    reporter = step.reporter if step is not None else next(iter(guards), None)
+    reporter = failure.reporter_of(step)
     if reporter is None or not failure.is_a_fault(error):
         return known
-    if known is not None and not (may_rerun and _is_open(known, error)):
+    if known is not None and not (may_rerun and _may_gain_from_a_rerun(known, error)):
         return known
+    finding = None
     with reporter.boundary.around("the search for the sample behind an exception"), record.paused():
-        if known is not None or failure.belongs_to(step, error):
-            if may_rerun:
-                vars(error)["_was_rerun"] = True
-            finding = failure.diagnose(error, step, may_rerun)
-            if known is None or finding.batch_indices == known.batch_indices:  # the loop may have gone on since
-                known = failure.attach(error, finding, reporter) or known
+        finding = _diagnose_and_attach(error, known, step, reporter, may_rerun)
     reporter.flush()
-    return known
+    return finding or known
 
 
-def _is_open(finding: Finding, error: BaseException) -> bool:
+def _may_gain_from_a_rerun(finding: Finding, error: BaseException) -> bool:
     """Return True if running the model on single samples could still add to the finding."""
     return finding.check == "step" and finding.blame is None and "_was_rerun" not in vars(error)
 
 
-def _say(finding: Finding) -> None:
-    print(printable(f"safeloader: {finding}", sys.stderr), file=sys.stderr)
+def _diagnose_and_attach(
+    error: BaseException, known: Finding | None, step: Step | None, reporter: Reporter, may_rerun: bool
+) -> Finding | None:
+    """Return a new finding for the exception, or None if it is not the step's, or if the `known` one stays."""
+    if known is None and not failure.belongs_to(step, error):
+        return None
+    if may_rerun:
+        vars(error)["_was_rerun"] = True
+    finding = failure.diagnose(error, step, may_rerun)
+    if known is not None and finding.batch_indices != known.batch_indices:  # the loop has gone on since
+        return None
+    return failure.attach(error, finding, reporter)
+
+
+def _print_if_of_a_step(finding: Finding | None) -> None:
+    """Print the finding of a failing step. Any other is already in the message of its exception."""
+    of_steps = {check.id for reporter in list(guards) for check in reporter.checks_of("step")}
+    if finding is not None and finding.check in of_steps:
+        print(printable(f"safeloader: {finding}", sys.stderr), file=sys.stderr)
 
 
 class _ExceptHook:
-    def __init__(self, earlier: Any) -> None:
+    """Takes the place of `sys.excepthook`, and gives an exception its note before the earlier hook prints it."""
+
+    def __init__(self, earlier: Callable[..., Any]) -> None:
         self.earlier = earlier
 
-    def __call__(self, cls: Any, error: BaseException, trace: Any) -> None:
-        finding = None
+    def __call__(self, cls: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         try:
             finding = explain(error, may_rerun=False)
         finally:
-            self.earlier(cls, error, trace)
-        if finding is not None and finding.check in failure.CHECKS and sys.version_info < (3, 11):
-            _say(finding)  # it prints no notes
+            self.earlier(cls, error, traceback)
+        if not _PRINTS_NOTES:
+            _print_if_of_a_step(finding)
 
 
 def _after_a_cell(result: Any) -> None:
-    """The notebook has shown the exception by now, with the note that it had."""
+    """Print the finding of a notebook cell's exception, unless that had its note already when it was shown."""
     error = getattr(result, "error_in_exec", None)
     if error is None:
         return
-    shown = vars(error).get("finding") if sys.version_info >= (3, 11) else None
+    shown = vars(error).get("finding") if _PRINTS_NOTES else None
     finding = explain(error, may_rerun=False)
-    if finding is not None and finding.check in failure.CHECKS and finding != shown:
-        _say(finding)
+    if finding != shown:
+        _print_if_of_a_step(finding)
 
 
-def _events() -> Any:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return shell and shell.events
+def _notebook_events() -> Any:
+    """Return the event manager of the running IPython shell, or None if there is none."""
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    if get_ipython is None:
+        return None
+    shell = get_ipython()
+    if shell is None:
+        return None
+    return shell.events
 
 
 def install() -> None:
+    """Have each uncaught exception explained, in a script and in a notebook."""
     if not isinstance(sys.excepthook, _ExceptHook):
         sys.excepthook = _ExceptHook(sys.excepthook)
-    if (events := _events()) and _after_a_cell not in events.callbacks["post_run_cell"]:
+    events = _notebook_events()
+    if events is not None and _after_a_cell not in events.callbacks["post_run_cell"]:
         events.register("post_run_cell", _after_a_cell)
 
 
 def uninstall() -> None:
+    """Undo `install`."""
     if isinstance(sys.excepthook, _ExceptHook):
         sys.excepthook = sys.excepthook.earlier
-    if (events := _events()) and _after_a_cell in events.callbacks["post_run_cell"]:
+    events = _notebook_events()
+    if events is not None and _after_a_cell in events.callbacks["post_run_cell"]:
         events.unregister("post_run_cell", _after_a_cell)

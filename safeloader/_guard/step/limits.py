@@ -9,13 +9,13 @@ from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..._core import history
 from ..._core.history import tensors_in
 from ..._core.sketch import INDICES
 from .. import compat
-from ..axis.rules import is_stock
+from ..weights import is_stock
 from ..where import is_plumbing
 
 LIMITED = (nn.Embedding, nn.EmbeddingBag, nn.CrossEntropyLoss, nn.NLLLoss, nn.BCELoss)
@@ -24,38 +24,44 @@ _ABOUT_A_RANGE = re.compile("out of (range|bounds)|between 0 and 1|Class values 
 
 
 class Limit(NamedTuple):
+    """The values that an op allows: the rows of a table, the classes of a loss, or a probability."""
+
     kind: Literal["rows", "classes", "probability"]
     size: int | None  # None: it is not known, but earlier batches were within it
     ignored: int | None = None
     wraps: bool = False  # a negative index counts from the end
 
-    def breaches(self, values: torch.Tensor) -> torch.Tensor:
+    def breaches(self, values: Tensor) -> Tensor:
+        """Return a mask that is True at each value that is out of range."""
         assert self.size is not None
         if self.kind == "probability":
             return ~((values >= 0) & (values <= 1))
         values = values.long()
-        outside = (values < -self.size * self.wraps) | (values >= self.size)
-        return outside if self.ignored is None else outside & (values != self.ignored)
+        lowest = -self.size if self.wraps else 0
+        outside = (values < lowest) | (values >= self.size)
+        if self.ignored is None:
+            return outside
+        return outside & (values != self.ignored)
 
 
-class Use(NamedTuple):
-    """Values that are to be held to a limit."""
+class LimitedInput(NamedTuple):
+    """The indices or targets that an op is given, and the range that it allows."""
 
     limit: Limit
-    values: torch.Tensor
+    values: Tensor
 
 
-def use_by(module: Any, values: Sequence[Any]) -> Use | None:
+def limited_input_of(module: nn.Module, arguments: Sequence[Any]) -> LimitedInput | None:
     """Return the indices that a stock embedding or loss is given, and the range that it allows."""
-    if not is_stock(module) or not values or not all(isinstance(each, torch.Tensor) for each in values[:2]):
+    if not is_stock(module) or not arguments or not all(isinstance(each, Tensor) for each in arguments[:2]):
         return None
     if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
-        return _lookup(values[0], _rows_of(module))
-    if len(values) < 2:
+        return _of_a_table(arguments[0], _rows_of(module))
+    if len(arguments) < 2:
         return None
-    if isinstance(module, nn.BCELoss):
-        return _probabilities(values[0], values[1])
-    return _classes(values[0], values[1], module.ignore_index)
+    if isinstance(module, (nn.CrossEntropyLoss, nn.NLLLoss)):
+        return _of_a_class_loss(arguments[0], arguments[1], module.ignore_index)
+    return _of_a_binary_loss(arguments[0], arguments[1])
 
 
 def _rows_of(table: nn.Embedding | nn.EmbeddingBag) -> int:
@@ -67,90 +73,107 @@ def _rows_of(table: nn.Embedding | nn.EmbeddingBag) -> int:
     return max(table.num_embeddings, int(weight.shape[0]))  # a program may put a larger weight in its place
 
 
-def _use_in(function: str, named: dict[str, Any]) -> Use | None:
-    """Return the use that a function of `torch.nn.functional` makes of its `named` arguments."""
-    given, target = named.get("input"), named.get("target")
-    if function in ("embedding", "embedding_bag"):
-        return _lookup(given, len(named["weight"]))
-    if function in ("cross_entropy", "nll_loss"):
-        return _classes(given, target, named["ignore_index"])
-    if function == "binary_cross_entropy":
-        return _probabilities(given, target)
-    return None
-
-
 def _has_axes(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not value.is_nested and value.dim() > 0
+    return isinstance(value, Tensor) and not value.is_nested and value.dim() > 0
 
 
-def _lookup(indices: Any, rows: int) -> Use | None:
+def _of_a_table(indices: Any, rows: int) -> LimitedInput | None:
     if not _has_axes(indices) or indices.dtype not in INDICES:
         return None
-    return Use(Limit("rows", rows), indices)
+    return LimitedInput(Limit("rows", rows), indices)
 
 
-def _classes(scores: Any, target: Any, ignored: int) -> Use | None:
+def _of_a_class_loss(scores: Any, target: Any, ignored: int) -> LimitedInput | None:
     if not _has_axes(scores) or getattr(target, "dtype", None) not in (torch.int64, torch.uint8):
         return None
     class_axis = min(1, scores.dim() - 1)
-    return Use(Limit("classes", scores.shape[class_axis], ignored), target)
+    return LimitedInput(Limit("classes", scores.shape[class_axis], ignored), target)
 
 
-def _probabilities(predictions: Any, target: Any) -> Use | None:
-    if not _has_axes(predictions) or not isinstance(target, torch.Tensor):
+def _of_a_binary_loss(predictions: Any, target: Any) -> LimitedInput | None:
+    if not _has_axes(predictions) or not isinstance(target, Tensor):
         return None
-    return Use(Limit("probability", 1), target)
+    return LimitedInput(Limit("probability", 1), target)
+
+
+# After an exception
 
 
 def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
-    """Innermost first, with the line at which the exception left each. Those of a tracked call's mode are left out."""
-    return [step for step in traceback.walk_tb(error.__traceback__) if not is_plumbing(step[0])][::-1]
+    """Return the frames that an exception has left, innermost first, each with its line. The guard's are left out."""
+    frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if not is_plumbing(frame)]
+    return frames[::-1]
 
 
-def broken_use(error: BaseException) -> Use | None:
-    """Return the use whose limit the exception is about."""
+def package_of(frame: FrameType) -> str:
+    """Return the full name of the Python module whose code the frame runs."""
+    name: str = frame.f_globals.get("__name__", "")
+    return name
+
+
+def refused_input(error: BaseException) -> LimitedInput | None:
+    """Return the values that an op has refused as out of range, on the CPU, or None for any other exception."""
     if not _ABOUT_A_RANGE.search(str(error)):
         return None
-    for frame, _ in list(traceback.walk_tb(error.__traceback__))[::-1]:
-        use = frame.f_locals.get("use")  # of the check ahead of a GPU's kernel
-        if frame.f_globals.get("__name__") == "torch.nn.functional":
-            use = _use_in(frame.f_code.co_name, frame.f_locals)
-        if isinstance(use, Use) and use.limit.breaches(use.values).any():
-            return use._replace(values=use.values.detach().cpu())
-    return _use_among_variables(error)
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        limited = _limited_input_in(frame)
+        if limited is not None and limited.limit.breaches(limited.values).any():
+            return limited._replace(values=limited.values.detach().cpu())
+    return _refused_among_variables(error)
 
 
-def _use_among_variables(error: BaseException) -> Use | None:
+def _limited_input_in(frame: FrameType) -> LimitedInput | None:
+    """Return what the frame holds to a limit, if it is one of `torch.nn.functional` or of `Precheck.check`."""
+    variables = frame.f_locals
+    if package_of(frame) != "torch.nn.functional":
+        limited = variables.get("limited")
+        return limited if isinstance(limited, LimitedInput) else None
+    function = frame.f_code.co_name
+    if function in ("embedding", "embedding_bag"):
+        return _of_a_table(variables.get("input"), len(variables["weight"]))
+    if function in ("cross_entropy", "nll_loss"):
+        return _of_a_class_loss(variables.get("input"), variables.get("target"), variables["ignore_index"])
+    if function == "binary_cross_entropy":
+        return _of_a_binary_loss(variables.get("input"), variables.get("target"))
+    return None
+
+
+def _refused_among_variables(error: BaseException) -> LimitedInput | None:
     """Find the indices of an op that has no frame of its own, among the variables of the frame that called it."""
-    text, candidates = str(error), _index_variables(error)
-    said = _OUT_OF_BOUNDS.search(text)
-    if said is not None:
-        index, axis, size = map(int, said.groups())
-        limit = Limit("classes" if axis else "rows", size, wraps=not -size <= index < 0)
+    message = str(error)
+    candidates = _index_variables(error)
+    out_of_bounds = _OUT_OF_BOUNDS.search(message)
+    if out_of_bounds is not None:
+        index, axis, size = map(int, out_of_bounds.groups())
+        refuses_negatives = -size <= index < 0
+        limit = Limit("rows" if axis == 0 else "classes", size, wraps=not refuses_negatives)
         candidates = [each for each in candidates if each[limit.breaches(each)][:1].tolist() == [index]]
-    elif "Class values" in text:
+    elif "Class values" in message:
         limit = Limit("classes", None)
-    elif "in self" in text:
+    elif "in self" in message:
         limit = Limit("rows", None)
     else:
         return None
     indices = _the_only_one(candidates)
-    return None if indices is None else Use(limit, indices)
+    if indices is None:
+        return None
+    return LimitedInput(limit, indices)
 
 
-def _index_variables(error: BaseException) -> list[torch.Tensor]:
+def _index_variables(error: BaseException) -> list[Tensor]:
     """Return the integer tensors among the variables of the frame that has failed."""
     frames = frames_of(error)
     if not frames:
         return []
-    variables = list(frames[0][0].f_locals.values())
+    innermost, _ = frames[0]
+    variables = list(innermost.f_locals.values())
     tensors = {id(tensor): tensor for value in variables for tensor in tensors_in(value)}
     indices = [each for each in tensors.values() if each.dtype in INDICES and each.dim() and compat.has_values(each)]
     return [each.cpu() for each in indices]
 
 
-def _the_only_one(candidates: list[torch.Tensor]) -> torch.Tensor | None:
-    """Return None if several differ, since the variables do not show which of them the op was given."""
+def _the_only_one(candidates: list[Tensor]) -> Tensor | None:
+    """Return the op's indices, or None if several candidates differ: the variables do not show which it was given."""
     newest = history.newest()
     if len(candidates) > 1 and newest is not None:  # a script's variables include the labels of its whole dataset
         sizes = {field.shape.numel() for field in newest.fields}

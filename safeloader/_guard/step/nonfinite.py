@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import collections
 import math
-import weakref
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._checks.bad_rows import bad_rows
 from ..._core import history
 from ..._core.findings import Finding, amend
 from ..._core.history import Batch, Field
 from ..._core.text import brief
 from .. import compat
 from ..weights import weights_of
-from ..where import current_line, frames
-from . import graph
-from .matching import Place, find_batch, place_of, rows_of
-from .naming import about, are_few, entries_in, entries_of, name_of, name_of_field, owner_of
+from ..where import current_line
+from .graph import NanOrigin
+from .growth import Growth
+from .matching import find_batch, map_rows
+from .naming import THE_MODEL, LayerName, about, name_of_field, name_of_module, name_of_owner
 from .record import AT_INPUT, AT_OUTPUT, IN_AN_OP, LOSS, OUTPUT, Mark, Step
+from .rows import RowMap, find_samples, has_samples_first, own_rows, stand_out
 
 CHECK = "non-finite-step"
-_HUGE, _OUTLIER = 1e5, 1e3
+
+_HUGE_WEIGHT = 1e5
+_OUTLIER = 1e3  # times the greatest value of any other row
 _STOP = f'to stop the run before the optimizer steps, pass enforce="{CHECK}" to guard'
 _DIVERGED = "lower the learning rate, warm it up, or clip the gradients"
 _ADVICE = {
@@ -38,109 +43,288 @@ _ADVICE = {
 }
 
 
-def has_evidence(step: Step) -> bool:
-    """Return True if the step has a mark of the loss, or one that shows rows."""
-    return any(mark.kind == LOSS or mark.bad is not None for mark in step.marks)
+def non_finite_step(step: Step, is_late: bool, may_have_stepped: bool, reached_weight: Tensor | None) -> Finding:
+    """Return the finding of a step that has made its loss or a gradient NaN or infinite.
+
+    `is_late` means that the loop has gone on since, and `may_have_stepped` that the weights may have changed.
+    `reached_weight` is a weight whose gradient is not finite.
+    """
+    marks = [mark for each in step.chain for mark in each.marks]
+    effect = _effect(marks)
+    batch = find_batch(step.all_sketches, step.yielded, step.newest)
+    beginning = _beginning(step, marks, reached_weight)
+
+    finding = Finding(CHECK, level="warning", layer=beginning.layer)
+    if not is_late:
+        finding = amend(finding, at=current_line())
+    if CHECK not in step.reporter.options.enforce:
+        finding = amend(finding, help=(_STOP,))
+
+    of_the_run = _fault_of_the_run(finding, step, may_have_stepped, effect)
+    if of_the_run is not None:
+        of_an_outlier = _fault_of_an_outlier(finding, step, effect)
+        if of_an_outlier is not None:
+            return of_an_outlier
+        return about(amend(of_the_run, blame="nothing"), batch)
+
+    finding = amend(finding, origin=beginning.text)
+    row_map = None
+    if batch is not None:
+        row_map = map_rows(batch, step.chain[0].sketches)
+    return _fault_of_the_batch(finding, step, marks, row_map, beginning.op)
 
 
-def _note_outputs(step: Step, outputs: Iterable[Tensor | None]) -> None:
-    for output in outputs:
-        if output is None or not output.dim() or not output.is_floating_point() or not compat.has_values(output):
-            continue
-        bad = graph.is_spoiled(compat.plain(output))
-        if bad.any():
-            step.is_forward_nan = True
-            step.marks.append(Mark(OUTPUT, "", graph.leading(bad).cpu()))
+def _effect(marks: list[Mark]) -> str:
+    """Return the words that follow "makes", such as "the loss NaN"."""
+    for mark in marks:
+        if mark.kind == LOSS:
+            return f"the loss {mark.op or 'NaN or infinite'}"
+    if any(mark.kind == OUTPUT for mark in marks):
+        return "the model's output NaN or infinite"
+    return "the gradient NaN or infinite"
 
 
-def note_loss(step: Step, value: float, arguments: Sequence[Tensor]) -> None:
-    """Note a loss that is not finite, while the model's output is still alive."""
-    _note_outputs(step, [each.live_output() for each in step.chain])
-    if step.earlier is None:
-        _note_outputs(step, arguments)
-    step.marks.append(Mark(LOSS, "NaN" if math.isnan(value) else "infinite"))
+def _with_advice(finding: Finding, advice: str) -> Finding:
+    """Return the finding with `advice` as its first help line."""
+    return amend(finding, help=(advice, *finding.help))
 
 
-def note_use_of_loss(step: Step, gradient: Tensor) -> None:
-    """Note whether the program trains on the step's loss, which is not finite. A discarded loss is no evidence."""
-    step.is_loss_used = bool((gradient.isfinite() & (gradient != 0)).any())
-    if not step.is_loss_used and not any(each.is_forward_nan for each in step.chain):
-        step.marks.clear()
+# A fault of this batch
 
 
-def note_forward_pass(step: Step, node: graph.Node) -> None:
-    """Note whether the forward pass, which ends in `node`, had made a NaN already."""
-    if step.is_forward_nan:
-        return
-    if step.may_overflow and _is_loss_finite():  # the loss leaves out whatever NaN the output has
-        return
-    output = step.live_output()
-    if output is None:
-        step.is_forward_nan = graph.ends_in_nan(node)
+def _fault_of_the_batch(
+    finding: Finding, step: Step, marks: list[Mark], row_map: RowMap | None, op: str | None
+) -> Finding:
+    """Return the finding with the samples at fault, or else with why none can be named. It began in `op`."""
+    if op in _ADVICE:
+        finding = _with_advice(finding, _ADVICE[op])
+    reason = None
+    if step.nan_origin is not None:
+        reason = step.nan_origin.reason
+
+    batch = None
+    entries = None
+    if row_map is not None:
+        batch = row_map.batch
+        entries = find_samples(row_map, _marked_rows(step, marks, len(row_map.rows)))
+        if not entries and marks and not reason:
+            entries = _samples_not_finite_on_record(batch)
+        if entries and stand_out(batch, entries):
+            problem = f"makes {_effect(marks)}"
+            if reason:
+                problem = f"{reason}: it {problem}"
+            return about(amend(finding, problem=problem), batch, entries)
+
+    if reason:
+        detail = f"a sample {reason}"
+    elif entries:
+        detail = f"{len(entries)} of its samples are affected"
+    elif row_map is not None and None in row_map.rows:
+        detail = "the model's input does not show which sample each of its rows is"
     else:
-        _note_outputs(step, [output])
+        detail = "no one sample stands out"
+    if op not in _ADVICE:
+        finding = _with_advice(finding, f"if the loss had been rising, {_DIVERGED}")
+    return about(amend(finding, problem=f"this batch makes {_effect(marks)}", details=(detail,)), batch)
 
 
-def _is_loss_finite() -> bool:
-    loss = _differentiated()
-    return loss is not None and compat.has_values(loss) and bool(loss.isfinite().all())
+def _marked_rows(step: Step, marks: list[Mark], size: int) -> list[int]:
+    """Return rows of the call, from the best evidence that has not spread over them all, as it does in batch norm."""
+    choices = [bad_rows(mask, size, "model") for mask in _masks_best_first(step.nan_origin, marks)]
+    for rows in choices:
+        if rows and len(rows) < size:
+            return rows
+    has_spread = any(choices)
+    is_alone = size == 1 and bool(marks)
+    if has_spread or is_alone:
+        return list(range(size))
+    return []
 
 
-def is_loss_nan() -> bool:
-    loss = _differentiated()
-    return loss is not None and compat.has_values(loss) and bool(loss.isnan().any())
+def _masks_best_first(origin: NanOrigin | None, marks: list[Mark]) -> list[Tensor]:
+    """Return where the step's tensors were not finite, the most telling first."""
+    inside = []
+    if origin is not None:
+        inside = origin.bad
+        if origin.reason:
+            return inside
+    # The output has its rows in the caller's order, whatever the model does inside.
+    outputs = [mark.bad for mark in marks if mark.kind == OUTPUT]
+    gradients = [mark.bad for mark in marks if mark.kind != OUTPUT]
+    return [mask for mask in (*outputs, *inside, *gradients) if mask is not None]
 
 
-def note_gradient(step: Step, mark: Mark, node: graph.Node) -> None:
-    """Note a gradient that is not finite. The nodes ahead of `node` still hold what they have saved."""
-    is_first = all(each.kind == OUTPUT or each.bad is None for each in step.marks)
-    if is_first and step.trace is None:
-        if mark.kind == AT_OUTPUT:
-            note_graph(step, node)
-            mark = mark._replace(suspected_ops=_in_the_loss(node))
-        elif mark.kind == IN_AN_OP:
-            step.trace = graph.Trace(mark.op, graph.nearest_weight(node), "after", [])
-    step.marks.append(mark)
+def _samples_not_finite_on_record(batch: Batch) -> list[int] | None:
+    """Return the samples that hold NaN or infinity in a field that was finite in the batches before."""
+    rows: set[int] = set()
+    for field in batch.fields:
+        bad = _not_finite_in(field)
+        if bad is None or not _was_finite_before(batch, field):
+            continue
+        if field.own_row is not None:
+            rows.add(field.own_row)
+        elif has_samples_first(batch, field.shape):
+            rows.update(bad_rows(bad, batch.sample_count, "default collate") or ())
+    return find_samples(own_rows(batch), sorted(rows))
 
 
-def note_graph(step: Step, node: graph.Node) -> None:
-    step.weights = [weakref.ref(weight) for weight in graph.weights_of(node)]
-    step.trace = graph.trace(node)
+def _was_finite_before(batch: Batch, field: Field) -> bool:
+    earlier = batch.earlier_fields(field.path)
+    return bool(earlier) and all(_not_finite_in(each) is None for each in earlier)
 
 
-def _differentiated() -> Tensor | None:
-    """Return the tensor that `backward` was called on. A GPU's pass runs in a thread that cannot tell."""
-    for frame in frames():
-        if frame.f_code is Tensor.backward.__code__:
-            tensor: Tensor = frame.f_locals["self"]
-            return tensor
+def _not_finite_in(field: Field) -> Tensor | None:
+    """Return where the field's sketch is not finite, or None if that is nowhere."""
+    values = field.sketched_values
+    if values is None or not values.is_floating_point():
+        return None
+    bad = ~values.cpu().isfinite()
+    if not bad.any():
+        return None
+    return bad
+
+
+# Where it began
+
+
+class _Beginning(NamedTuple):
+    """Where a step stopped being finite, as a finding says it."""
+
+    layer: str
+    op: str | None
+    text: str
+
+
+def _beginning(step: Step, marks: list[Mark], reached_weight: Tensor | None) -> _Beginning:
+    """Return where it began: by the autograd graph, or else by the first mark, or else by the weight it reached."""
+    model = _name_of_called(step.chain[0], THE_MODEL)
+    if step.nan_origin is not None:
+        return _beginning_in_the_graph(step.nan_origin, marks, _name_of_called(step, model))
+    if not marks:
+        owner = name_of_owner(reached_weight) or model
+        return _Beginning(owner.layer, None, f"it shows in the gradient of {owner.spoken}")
+
+    first = marks[0]
+    if first.kind == IN_AN_OP:
+        return _Beginning(model.layer, first.op, f"it begins in the gradient of {first.op}, in {model.spoken}")
+    has_a_bad_loss_module = step.earlier is not None and any(mark.kind == LOSS for mark in marks)
+    is_loss_bad_first = has_a_bad_loss_module and first.kind != OUTPUT
+    is_gradient_bad_first = first.kind == AT_OUTPUT and not step.is_forward_nan
+    if is_loss_bad_first or is_gradient_bad_first:
+        text = "it begins in the loss"
+        if first.suspected_ops:
+            text += f", probably in {first.suspected_ops}"
+        return _Beginning(model.layer, first.suspected_ops, f"{text}; the output of {model.spoken} is finite")
+    direction = "backward" if first.kind == AT_INPUT else "forward"
+    return _Beginning(model.layer, None, f"it begins in the {direction} pass of {model.spoken}")
+
+
+def _name_of_called(step: Step, default: LayerName) -> LayerName:
+    """Return the name of the step's module, or `default` if that module is gone."""
+    module = step.module()
+    if module is None:
+        return default
+    return name_of_module(module)
+
+
+def _beginning_in_the_graph(origin: NanOrigin, marks: list[Mark], called: LayerName) -> _Beginning:
+    """Put the origin into words. `called` names the guarded module, for an op that has no layer near it."""
+    owner = name_of_owner(origin.weight)
+    name = owner or called
+    op = origin.op
+    if marks and marks[0].kind == IN_AN_OP and marks[0].op == op:
+        op = f"the gradient of {op}"
+    if origin.relation == "in the input of":
+        return _Beginning(name.layer, None, f"it is already in the input of {op or name.spoken}")
+    relation = "in" if owner is None else origin.relation
+    if op is None:
+        return _Beginning(name.layer, None, f"it begins {relation} {name.spoken}")
+    return _Beginning(name.layer, origin.op, f"it begins in {op}, {relation} {name.spoken}")
+
+
+# A fault that began before this batch
+
+
+def _fault_of_the_run(finding: Finding, step: Step, may_have_stepped: bool, effect: str) -> Finding | None:
+    """Return the finding if the run has diverged, or its weights were not finite before this step. Otherwise None."""
+    weights = []
+    if not may_have_stepped:
+        weights = readable((weight, weight.detach()) for weight in _weights_of(step))
+    unmasked = [(weight, values) for weight, values in weights if not values.isneginf().any()]
+    bad_weight = first_not_finite(unmasked)
+    has_huge_weights = bad_weight is None and any(_HUGE_WEIGHT < each.abs().max() < torch.inf for _, each in weights)
+    growing = [each.reporter.growth for each in step.chain if each.reporter.growth.was_growing(each.number)]
+    if growing or has_huge_weights:
+        return _divergence(finding, growing, effect)
+    if bad_weight is None:
+        return None
+    owner = name_of_owner(bad_weight) or THE_MODEL
+    problem = f"the weights of {owner.spoken} are not finite, which makes {effect}; no sample of this batch is at fault"
+    advice = f"an earlier step, another rank or the checkpoint has spoiled them; if a step, {_DIVERGED}"
+    return _with_advice(amend(finding, problem=problem), advice)
+
+
+def _divergence(finding: Finding, growing: list[Growth], effect: str) -> Finding:
+    """Return the finding of a run that has diverged, with the batch in which it did so at once, if there is one."""
+    problem = f"the run has diverged, which makes {effect}; no sample of this batch is at fault"
+    finding = amend(finding, problem=problem)
+    jump = next((growth.jump for growth in growing if growth.jump is not None), None)
+    batch = None
+    if jump is not None:
+        batch = find_batch(jump.all_sketches, jump.yielded, jump.newest)
+    if batch is None or batch.samples is None:
+        return _with_advice(finding, _DIVERGED)
+    samples = batch.samples
+    detail = f"it grew at once in epoch {samples.epoch}, batch {samples.number}, of samples {brief(samples.keys)}"
+    advice = f"look for a huge value in that batch, as scan shows; or {_DIVERGED}"
+    return _with_advice(amend(finding, details=(detail,)), advice)
+
+
+def _fault_of_an_outlier(finding: Finding, step: Step, effect: str) -> Finding | None:
+    """Return the finding of a recent sample with one huge value. That makes the loss NaN only some steps later."""
+    recent = [batch for batch in history.traced.copy() if batch.serial <= step.yielded]
+    for batch in reversed(recent):
+        for field in batch.fields:
+            outlier = _outlier_in(batch, field)
+            if outlier is None:
+                continue
+            row, size = outlier
+            entries = find_samples(own_rows(batch), [row])
+            if not entries:
+                continue
+            problem = f"has a value of magnitude {size:.3g}, an outlier; the run then diverged, which makes {effect}"
+            finding = amend(finding, problem=problem, field=name_of_field(batch, field))
+            advice = "look for a fill value or a wrong unit, and mask or scale it"
+            return about(_with_advice(finding, advice), batch, entries)
     return None
 
 
-def root_of_backward() -> graph.Node | None:
-    tensor = _differentiated()
-    return None if tensor is None else tensor.grad_fn
+def _outlier_in(batch: Batch, field: Field) -> tuple[int, float] | None:
+    """Return the row of a field that has a far greater value than any other row, and that value's magnitude."""
+    values = field.sketched_values
+    if values is None or not values.is_floating_point() or not values.numel():
+        return None
+    if values.shape[:1] != (batch.size,) or len(values) < 4 or not values.isfinite().all():
+        return None
+    magnitudes = values.cpu().double().abs().reshape(len(values), -1).amax(1)
+    top_two, rows = magnitudes.topk(2)
+    greatest, second = top_two.tolist()
+    if greatest <= _OUTLIER * max(second, 1):
+        return None
+    return int(rows[0]), greatest
 
 
-def has_an_infinite_scale(gradient: Tensor) -> bool:
-    """Return True if the loss was multiplied to infinity, which spoils every value of the gradient alike."""
-    loss = _differentiated()
-    if loss is None or loss.grad_fn is None or graph.op_of(loss.grad_fn) != "mul" or not compat.has_values(loss):
-        return False
-    return bool(loss.isinf().all()) and gradient.numel() > 1 and not gradient.isfinite().any()
+# Reading weights and their gradients
 
 
-def _in_the_loss(output: graph.Node) -> str:
-    """Return the ops that can make a NaN between the model's output and the tensor that `backward` was called on."""
-    root = root_of_backward()
-    if root is None:
-        return ""
-    later = [node for node, _ in graph.walk(root) if compat.sequence_number(node) > compat.sequence_number(output)]
-    suspects = [node for node in later if "Loss" in node.name()]
-    if not suspects:
-        suspects = [node for node in later if graph.is_risky(node)]
-    names = dict.fromkeys(map(graph.op_of, suspects))
-    return " or ".join(list(names)[:3])
+def _weights_of(step: Step) -> list[Tensor]:
+    """Return the weights of the step's graph, or else those of its model."""
+    weights = [reference() for reference in step.weights]
+    usable = [weight for weight in weights if weight is not None and compat.has_values(weight)]
+    model = step.chain[0].module()
+    if not usable and model is not None:
+        usable = [weight for weight in weights_of(model) if not torch.nn.parameter.is_lazy(weight)]
+    return [weight for weight in usable if weight.is_floating_point() and not weight.is_meta]
 
 
 def readable(pairs: Iterable[tuple[Tensor, Tensor | None]]) -> list[tuple[Tensor, Tensor]]:
@@ -170,203 +354,9 @@ def norms_by_device(tensors: Iterable[Tensor]) -> dict[torch.device, list[Tensor
     return norms
 
 
-def first_spoiled(pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor | None:
+def first_not_finite(pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor | None:
     """Return the first weight whose paired values are not finite. If there is none, it waits once for each dtype."""
     norms = norms_by_device(values for _, values in pairs)
     if all(math.isfinite(vector.sum().item()) for vectors in norms.values() for vector in vectors):
         return None
     return next((weight for weight, values in pairs if not values.isfinite().all()), None)
-
-
-def finding_for(step: Step, is_late: bool, may_have_stepped: bool, spoiled: Tensor | None) -> Finding:
-    """Return the finding of a step that is at fault.
-
-    `is_late` means that the loop has gone on since, and `may_have_stepped` that the weights may have changed.
-    `spoiled` is a weight whose gradient is not finite.
-    """
-    marks = [mark for each in step.chain for mark in each.marks]
-    what = _what_is_spoiled(marks)
-    batch = find_batch(step.all_sketches, step.yielded, step.newest)
-    place = None if batch is None else place_of(batch, step.chain[0].sketches)
-    layer, op, origin = _origin(step, marks, spoiled)
-    base = Finding(CHECK, level="warning", layer=layer, origin=origin, at=None if is_late else current_line())
-    if CHECK not in step.reporter.options.enforce:
-        base = amend(base, help=(_STOP,))
-    general = _no_samples_fault(step, may_have_stepped, what)
-    if general is not None:
-        return _of_the_run(amend(base, origin=None), step, place, what, general)
-    if op in _ADVICE:
-        base = amend(base, help=(_ADVICE[op], *base.help))
-    reason = step.trace.reason if step.trace else None
-    entries = None if place is None else _entries(step, marks, place)
-    if place is not None and entries and are_few(place.batch, entries):
-        problem = f"{reason}: it makes {what}" if reason else f"makes {what}"
-        return about(amend(base, problem=problem), place, entries)
-    if reason:
-        detail = f"a sample {reason}"
-    elif entries:
-        detail = f"{len(entries)} of its samples are affected"
-    elif place is not None and None in place.rows:
-        detail = "the model's input does not show which sample each of its rows is"
-    else:
-        detail = "no one sample stands out"
-    if op not in _ADVICE:
-        base = amend(base, help=(f"if the loss had been rising, {_DIVERGED}", *base.help))
-    return about(amend(base, problem=f"this batch makes {what}", details=(detail,)), place)
-
-
-def _what_is_spoiled(marks: list[Mark]) -> str:
-    for mark in marks:
-        if mark.kind == LOSS:
-            return f"the loss {mark.op or 'NaN or infinite'}"
-    if any(mark.kind == OUTPUT for mark in marks):
-        return "the model's output NaN or infinite"
-    return "the gradient NaN or infinite"
-
-
-def _of_the_run(
-    base: Finding, step: Step, place: Place | None, what: str, general: tuple[str, tuple[str, ...], str]
-) -> Finding:
-    """Return the finding of a fault that began before this batch."""
-    outlier = _recent_outlier(step)
-    if outlier is None:
-        problem, details, advice = general
-        return about(amend(base, problem=problem, details=details, help=(advice, *base.help), blame="nothing"), place)
-    earlier, entry, field, size = outlier
-    problem = f"has a value of magnitude {size:.3g}, an outlier; the run then diverged, which makes {what}"
-    advice = "look for a fill value or a wrong unit, and mask or scale it"
-    return about(amend(base, problem=problem, field=field, help=(advice, *base.help)), earlier, [entry])
-
-
-def _entries(step: Step, marks: list[Mark], place: Place) -> list[int] | None:
-    """Return the samples behind the marks: by the rows of the model's input, or else by the batch's own record."""
-    entries = entries_in(place, _bad_rows(step, marks, len(place.rows)))
-    has_a_reason = step.trace is not None and step.trace.reason is not None
-    if entries is None and marks and not has_a_reason:
-        return _not_finite_on_record(place.batch)
-    return entries
-
-
-def _bad_rows(step: Step, marks: list[Mark], size: int) -> list[int] | None:
-    """Return rows of the call, from the best evidence that has not spread over them all, as it does in batch norm."""
-    inner = step.trace.bad if step.trace else []
-    outputs = [mark.bad for mark in marks if mark.kind == OUTPUT]
-    gradients = [mark.bad for mark in marks if mark.kind != OUTPUT]
-    # The output has its rows in the caller's order, whatever the model does inside.
-    masks = inner if step.trace and step.trace.reason else [*outputs, *inner, *gradients]
-    choices = [rows_of(mask, size) for mask in masks if mask is not None]
-    telling = [rows for rows in choices if rows]
-    for rows in telling:
-        if len(rows) < size:
-            return rows
-    if telling:
-        return telling[0]
-    return [0] if size == 1 and marks else None
-
-
-def _not_finite_on_record(batch: Batch) -> list[int] | None:
-    """Return the samples that hold NaN or infinity in a field that was finite in the batches before."""
-    earlier = [field for each in batch.earlier() for field in each.fields]
-    rows: set[int] = set()
-    for field in batch.fields:
-        bad = _not_finite_in(field)
-        before = [each for each in earlier if each.path == field.path]
-        if bad is None or not before or any(_not_finite_in(each) is not None for each in before):
-            continue
-        if field.single is not None:
-            rows.add(field.path[field.single])
-        elif field.shape[:1] == (batch.size,) and (batch.stacked or field.shape[1:2] != (batch.size,)):
-            rows.update(bad.reshape(len(bad), -1).any(1).nonzero().flatten().tolist())
-    return entries_of(batch, sorted(rows)) if rows else None
-
-
-def _not_finite_in(field: Field) -> Tensor | None:
-    """Return where the field's sketch is not finite, or None if that is nowhere."""
-    if field.sketch is None or field.sketch.values is None or not field.sketch.dtype.is_floating_point:
-        return None
-    bad = ~field.sketch.values.cpu().isfinite()
-    return bad if bad.any() else None
-
-
-def _origin(step: Step, marks: list[Mark], spoiled: Tensor | None) -> tuple[str | None, str | None, str]:
-    """Return the layer where it began, the op, and both in words."""
-    model = step.chain[0].module()
-    layer, spoken = ("the model", "the model") if model is None else name_of(model)
-    first = marks[0] if marks else None
-    if step.trace is not None:
-        own = step.module()
-        is_a_gradient = any(mark.kind == IN_AN_OP and mark.op == step.trace.op for mark in marks[:1])
-        return _traced_origin(step.trace, is_a_gradient, (layer, spoken) if own is None else name_of(own))
-    if first is None:
-        owner = owner_of(spoiled)
-        if owner is not None:
-            layer, spoken = name_of(owner)
-        return layer, None, f"it shows in the gradient of {spoken}"
-    if first.kind == IN_AN_OP:
-        return layer, first.op, f"it begins in the gradient of {first.op}, in {spoken}"
-    in_the_loss = any(mark.kind == LOSS for mark in marks) and len(step.chain) > 1 and first.kind != OUTPUT
-    if in_the_loss or (first.kind == AT_OUTPUT and not step.is_forward_nan):
-        probably = f", probably in {first.suspected_ops}" if first.suspected_ops else ""
-        return layer, first.suspected_ops, f"it begins in the loss{probably}; the output of {spoken} is finite"
-    direction = "backward" if first.kind == AT_INPUT else "forward"
-    return layer, None, f"it begins in the {direction} pass of {spoken}"
-
-
-def _traced_origin(trace: graph.Trace, is_a_gradient: bool, called: tuple[str, str]) -> tuple[str, str | None, str]:
-    """The same from a trace. `called` names the guarded module, for an op that has no layer near it."""
-    owner = None if trace.weight is None else owner_of(trace.weight)
-    layer, spoken = called if owner is None else name_of(owner)
-    op = f"the gradient of {trace.op}" if is_a_gradient else trace.op
-    if trace.relation == "in the input of":
-        return layer, None, f"it is already in the input of {op or spoken}"
-    near = f"in {spoken}" if owner is None else f"{trace.relation} {spoken}"
-    if op is None:
-        return layer, None, f"it begins {near}"
-    return layer, trace.op, f"it begins in {op}, {near}"
-
-
-def _recent_outlier(step: Step) -> tuple[Place, int, str, float] | None:
-    """One huge value spoils the weights, and the loss only turns NaN some steps later."""
-    for batch in [each for each in history.traced.copy() if each.serial <= step.yielded][::-1]:
-        for field in batch.fields:
-            values = field.sketch.values if field.sketch else None
-            if values is None or not values.is_floating_point() or not values.numel():
-                continue
-            if values.shape[:1] == (batch.size,) and len(values) >= 4 and values.isfinite().all():
-                sizes, rows = values.cpu().double().abs().reshape(len(values), -1).amax(1).topk(2)
-                if sizes[0] > _OUTLIER * max(sizes[1].item(), 1) and (entries := entries_of(batch, rows[:1].tolist())):
-                    return Place(batch, ()), entries[0], name_of_field(batch, field), sizes[0].item()
-    return None
-
-
-def _no_samples_fault(step: Step, may_have_stepped: bool, what: str) -> tuple[str, tuple[str, ...], str] | None:
-    """Return the problem, its details and the advice, if the run has diverged or its weights were spoiled before."""
-    weights = [] if may_have_stepped else readable((weight, weight.detach()) for weight in _weights_of(step))
-    growing = [each.reporter.growth for each in step.chain if each.reporter.growth.was_growing(each.number)]
-    spoiled = first_spoiled([(weight, values) for weight, values in weights if not values.isneginf().any()])
-    is_huge = spoiled is None and any(_HUGE < values.abs().max() < torch.inf for _, values in weights)
-    if growing or is_huge:
-        problem = f"the run has diverged, which makes {what}; no sample of this batch is at fault"
-        jump = next((each.jump for each in growing if each.jump is not None), None)
-        batch = None if jump is None else find_batch(jump.all_sketches, jump.yielded, jump.newest)
-        if batch is None or batch.samples is None:
-            return problem, (), _DIVERGED
-        samples = batch.samples
-        detail = f"it grew at once in epoch {samples.epoch}, batch {samples.number}, of samples {brief(samples.keys)}"
-        return problem, (detail,), f"look for a huge value in that batch, as scan shows; or {_DIVERGED}"
-    if spoiled is None:
-        return None
-    owner = owner_of(spoiled)
-    name = name_of(owner)[1] if owner is not None else "the model"
-    problem = f"the weights of {name} are not finite, which makes {what}; no sample of this batch is at fault"
-    return problem, (), f"an earlier step, another rank or the checkpoint has spoiled them; if a step, {_DIVERGED}"
-
-
-def _weights_of(step: Step) -> list[Tensor]:
-    """Return the weights of the step's graph, or else those of its model."""
-    weights = [reference() for reference in step.weights]
-    usable = [weight for weight in weights if weight is not None and compat.has_values(weight)]
-    model = step.chain[0].module()
-    if not usable and model is not None:
-        usable = [weight for weight in weights_of(model) if not torch.nn.parameter.is_lazy(weight)]
-    return [weight for weight in usable if weight.is_floating_point() and not weight.is_meta]

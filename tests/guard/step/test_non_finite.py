@@ -224,8 +224,8 @@ def test_a_tensor_subclass_and_a_fifth_output():
 
 
 def test_enforce_looks_at_the_weights_once_in_a_backward_pass(monkeypatch):
-    looks, look = [], nonfinite.first_spoiled
-    monkeypatch.setattr(nonfinite, "first_spoiled", lambda pairs: looks.append(1) or look(pairs))
+    looks, look = [], nonfinite.first_not_finite
+    monkeypatch.setattr(nonfinite, "first_not_finite", lambda pairs: looks.append(1) or look(pairs))
     guard(cell := nn.GRUCell(6, 6), enforce="non-finite-step", batch_size=8)
     state = torch.zeros(8, 6)
     for _ in range(30):

@@ -10,8 +10,7 @@ from torch import nn
 from examples import Made, Net, warned
 from safeloader import SafeDataLoader, explain, guard
 from safeloader._core import history
-from safeloader._guard.step.lengths import joined_entries
-from safeloader._guard.step.naming import entries_of
+from safeloader._guard.step.rows import find_samples, own_rows
 
 SWAP = [0, 1, 2, 3, 4, 6, 5, 7]  # the odd sample and its neighbour
 
@@ -116,8 +115,8 @@ def test_an_order_that_is_partly_known_is_used_row_by_row():
     notes = history.FetchNotes(order=[2, None, None, 0], shapes=[[(1,), (2,), (3,), (2,)]])
     samples = history.Samples(history.LoaderFacts(), history.EpochFacts(), [0, 1, 2, 3], 0, 0, None, notes)
     batch = history.Batch(4, False, False, [], 1, samples)
-    assert (entries_of(batch, [0, 3]), entries_of(batch, [0, 1])) == ([2, 0], None)
-    joined = [joined_entries(batch, torch.arange(8) == position) for position in (2, 3, 6, 7)]
+    assert (find_samples(own_rows(batch), [0, 3]), find_samples(own_rows(batch), [0, 1])) == ([2, 0], None)
+    joined = [find_samples(own_rows(batch), torch.arange(8) == position) for position in (2, 3, 6, 7)]
     assert joined == [[2], None, None, [0]]
 
 
