@@ -5,16 +5,20 @@
 axis:      `axis/tracker.py` calls the function with each op, each layer and the output of a tracked call. It returns
            a `Misread` or None, and the first misread in the order of this table is reported.
 
-step:      The function is about a training step that has failed.
+step:      `step/failure.py` calls the function with a `Failure` when a training step has raised. It returns a `Finding`
+           or None. The first finding goes with the exception, so a new row belongs above that of "step".
 
-pipeline:  The function compares splits, epochs or ranks.
+training, evaluation:
+           `pipeline/watch.py` calls the function with an `EpochStart` at the first batch of each training epoch, or of
+           each new evaluation. It returns None, a `PipelineFault`, or a `Watcher` that is then shown the epoch's
+           batches. All of these are in `pipeline/epochs.py`.
 """
 
 from __future__ import annotations
 
 from .._core.checks import NOT_CHECKED, Check
 from .axis import rules
-from .pipeline import order, ranks, scale, splits
+from .pipeline import evaluation, training
 from .step import causes, nonfinite
 
 TABLE = (
@@ -55,33 +59,57 @@ TABLE = (
     ),
     Check("step", "error", "step", causes.failing_step, "A guarded model's training step raises any other exception."),
     Check(
-        "non-finite-step", "warning", "event", nonfinite.non_finite_step, "NaN or infinity reaches the loss or a gradient."
+        "non-finite-step",
+        "warning",
+        "event",
+        nonfinite.non_finite_step,
+        "NaN or infinity reaches the loss or a gradient.",
     ),
     # Splits, epochs and ranks.
-    Check("split-overlap", "warning", "pipeline", splits.overlap, "An evaluation split overlaps the training split."),
+    Check(
+        "split-overlap",
+        "warning",
+        "evaluation",
+        evaluation.split_overlap,
+        "An evaluation split overlaps the training split.",
+    ),
     Check(
         "class-mismatch",
         "warning",
-        "pipeline",
-        splits.class_mismatch,
+        "evaluation",
+        evaluation.class_mismatch,
         "Training and evaluation number the same classes differently.",
     ),
     Check(
         "input-scale",
         "warning",
-        "pipeline",
-        scale.input_scale,
+        "evaluation",
+        evaluation.InputScale,
         "The model's inputs are scaled otherwise in evaluation than in training.",
     ),
-    Check("same-order", "warning", "pipeline", order.SameOrder, "A training `DistributedSampler` repeats its order."),
+    Check(
+        "same-order", "warning", "training", training.same_order, "A training `DistributedSampler` repeats its order."
+    ),
     Check(
         "sorted-labels",
         "warning",
-        "pipeline",
-        order.SortedLabels,
+        "training",
+        training.sorted_labels,
         "A model trains on unshuffled data that is sorted by class.",
     ),
-    Check("duplicate-ranks", "warning", "pipeline", ranks.Peers, "Data-parallel ranks train on the same samples."),
-    Check("uneven-ranks", "warning", "pipeline", ranks.Peers, "Data-parallel ranks have different numbers of batches."),
+    Check(
+        "duplicate-ranks",
+        "warning",
+        "training",
+        training.DuplicateRanks,
+        "Data-parallel ranks train on the same samples.",
+    ),
+    Check(
+        "uneven-ranks",
+        "warning",
+        "training",
+        training.UnevenRanks,
+        "Data-parallel ranks have different numbers of batches.",
+    ),
     NOT_CHECKED,
 )

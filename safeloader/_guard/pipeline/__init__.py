@@ -1,1 +1,5 @@
-"""Faults that raise nothing: they lie between splits, epochs and ranks."""
+"""Faults that raise nothing: they lie between splits, epochs and ranks.
+
+`watch` tells training from evaluation and runs the checks, which are in `training` and `evaluation`. `epochs` has what
+a check is given and what it returns. `members`, `inputs` and `peers` gather its facts.
+"""
