@@ -1,1 +1,1 @@
-"""After a failure, and only then: which file, which transform, and what to try."""
+"""Diagnosis, which runs only after a fault: which file, which transform, whose fault it is, and what to try."""

@@ -7,7 +7,7 @@ import os
 import re
 import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from .._schema.values import as_numpy
 
 Array = np.ndarray[Any, Any]
 
-LARGEST_FILE = 64 << 20
+_LARGEST_FILE = 64 << 20
 _LARGEST_TEXT = 1 << 20
 _MOST_ARRAYS = 32
 _TOLERANCE = 1e-5
@@ -30,14 +30,17 @@ _NUMBER = re.compile(rb"(?<![\w.])[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan\b|inf(?:in
 
 
 def is_image(path: str) -> bool:
+    """Return True if the file's extension is that of an image."""
     return path.lower().endswith(_IMAGES)
 
 
 def is_text(path: str) -> bool:
+    """Return True if the file's extension is that of a text, which is most often a label."""
     return path.lower().endswith(_TEXTS)
 
 
 def open_image(path: str) -> Any:
+    """Open an image with Pillow, which need not be installed."""
     from PIL import Image
 
     with warnings.catch_warnings():
@@ -46,12 +49,14 @@ def open_image(path: str) -> Any:
 
 
 def arrays_in(value: Any) -> list[Array]:
-    """The numbers of each array, image or list of numbers in a value."""
+    """Return the numbers of the first few arrays, images and lists of numbers in a value."""
     arrays: list[Array | None] = []
     with may_fail():  # it may contain itself, or hold an image that does not decode
         for _, leaf in leaves(value):
-            if family(leaf) in ("tensor", "ndarray", "image", "sequence") and len(arrays) < _MOST_ARRAYS:
+            if family(leaf) in ("tensor", "ndarray", "image", "sequence"):
                 arrays.append(as_numpy(leaf))
+            if len(arrays) == _MOST_ARRAYS:
+                break
     return [array for array in arrays if array is not None]
 
 
@@ -77,6 +82,7 @@ def _read_pt(path: str) -> Any:
 
 
 def _read_text(path: str) -> Any:
+    """Return all the numbers in a text, whatever its format."""
     if os.path.getsize(path) > _LARGEST_TEXT:
         return None
     with open(path, "rb") as file:
@@ -89,43 +95,60 @@ _READERS |= dict.fromkeys(_TEXTS, _read_text)
 
 
 def arrays_of(path: str) -> list[Array]:
-    """The arrays in a file, or a text file's numbers as one. It is empty if the file cannot be read here."""
-    reader = _READERS.get(os.path.splitext(path)[1].lower())
-    with may_fail():
-        if reader is not None and os.path.getsize(path) <= LARGEST_FILE:
-            return [array for array in arrays_in(reader(path)) if array.size]
-    return []
+    """Return the arrays in a file, or a text file's numbers as one. There are none if it cannot be read here."""
+    extension = os.path.splitext(path)[1].lower()
+    if extension not in _READERS:
+        return []
+
+    data = None
+    with may_fail():  # the file may be damaged, and each library has its own exceptions for that
+        if os.path.getsize(path) <= _LARGEST_FILE:
+            data = _READERS[extension](path)
+    return [array for array in arrays_in(data) if array.size]
 
 
 def contains(path: str, data: str | bytes) -> bool:
-    """True if these bytes, or this line of text, are part of the file."""
+    """Return True if these bytes, or this line of text, are part of the file."""
     if isinstance(data, str):
         data = data.strip().encode(errors="replace")
-    with may_fail():
-        if data and os.path.getsize(path) <= LARGEST_FILE:
-            with open(path, "rb") as file:
-                return data in file.read()
-    return False
+    try:
+        if not data or os.path.getsize(path) > _LARGEST_FILE:
+            return False
+        with open(path, "rb") as file:
+            return data in file.read()
+    except (OSError, ValueError):
+        return False
 
 
 def _distribution(array: Array) -> tuple[float, ...]:
-    """A few numbers that a cast, a flip, a transposition or a change of scale leaves as they are."""
+    """Return a few numbers that a cast, a flip, a transposition or a change of scale leaves as they are."""
     values = array[np.isfinite(array)].real.astype(np.float64)
     finite_share = values.size / array.size
     if not values.size:
         return (finite_share,)
+
     low, high = values.min(), values.max()
     if low == high:
         return finite_share, low
+
     scaled = (values - low) / (high - low)
     return finite_share, scaled.mean(), scaled.std()
 
 
 def is_same_data(one: Array, other: Array) -> bool:
-    """True if one array has the values of the other, apart from their order, dtype and scale."""
-    repeats_a_channel = one.size == 3 * other.size or other.size == 3 * one.size
-    if not one.size or not (one.size == other.size or repeats_a_channel):
+    """Return True if one array has the values of the other, apart from their order, dtype and scale."""
+    smaller, larger = sorted((one.size, other.size))
+    if smaller == 0 or larger not in (smaller, 3 * smaller):  # a grayscale image may have had its channel repeated
         return False
+
     with np.errstate(all="ignore"):
-        ours, theirs = _distribution(one), _distribution(other)
-    return len(ours) == len(theirs) and all(math.isclose(a, b, rel_tol=_TOLERANCE) for a, b in zip(ours, theirs))
+        ours = _distribution(one)
+        theirs = _distribution(other)
+    if len(ours) != len(theirs):
+        return False
+    return all(math.isclose(a, b, rel_tol=_TOLERANCE) for a, b in zip(ours, theirs))
+
+
+def share_data(arrays: Sequence[Array], others: Sequence[Array]) -> bool:
+    """Return True if any of `arrays` has the values of any of `others`."""
+    return any(is_same_data(array, other) for array in arrays for other in others)

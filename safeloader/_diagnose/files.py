@@ -1,43 +1,231 @@
-"""From evidence to a file. An unknown file is better than a wrong one."""
+"""Finding evidence about a sample's files in its exception and its frames, without loading it again.
+
+The other finders are in `first_load.py`, `streams.py`, `replay_files.py` and `crash_replay.py`. Each returns
+`Evidence`, and only `_core/evidence.py` chooses a file.
+"""
 
 from __future__ import annotations
 
+import io
 import os
+import pathlib
 import types
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._core.datasets import holdings
+from .._core.evidence import Evidence, EvidenceKind, Source, choose_file
 from .._core.exceptions import causes_of
 from .._core.faults import Fault
 from .._core.frames import is_users
-from .._core.text import cut
 from . import contents, sources
-from .sources import Source
-from .trace import Read, Trace
 
-_MOST_LISTED = 3
+_DECODER_MODULES = (
+    *("numpy.lib.format", "numpy.lib._format", "numpy.lib.npyio", "numpy.lib._npyio", "torch.serialization", "pickle"),
+    *("zipfile", "tarfile", "gzip", "bz2", "lzma", "_compression", "compression", "json", "yaml", "xml", "codecs"),
+    *("encodings", "wave", "soundfile", "torchaudio._backend", "audioread", "torchvision.io", "scipy.io", "nibabel"),
+    *("pydicom", "tifffile", "imageio", "rasterio", "pandas.io", "pyarrow.parquet", "safetensors", "h5py._hl.files"),
+)
 _C_READERS = frozenset(
     {"h5py", "netCDF4", "lmdb", "soundfile", "torchaudio", "librosa", "rasterio", "osgeo", "SimpleITK", "decord", "av"}
     | {"torchcodec", "safetensors", "cv2"}
 )
 
 
+def add_evidence(fault: Fault, evidence: Evidence | None) -> None:
+    """Have the fault's file chosen anew, if a finder has found anything."""
+    if evidence is not None:
+        fault.finding = choose_file(fault.finding, evidence, load_failed=fault.error is not None)
+
+
+def name_files(fault: Fault, read: Sequence[Source], file: Source, kind: EvidenceKind) -> None:
+    add_evidence(fault, Evidence(kind, file, read))
+
+
+def evidence_at_hand(fault: Fault, sample: Any, is_stream: bool) -> Evidence | None:
+    """Return what the exception or the sample itself says, which is cheap enough to ask of every fault."""
+    if fault.finding.check == "load":
+        named = from_exception(fault.error)
+        if named is not None:
+            return Evidence("exception", named)
+
+    # What a stream's decoder was reading need not be the failing sample's file. `streams.py` looks into that.
+    if fault.aspect == "raised" and not is_stream:
+        decoded = being_decoded(fault.error)
+        if decoded is not None:
+            return Evidence("decoding", decoded)
+
+    shard = sources.keyed_source(sample)
+    if shard is not None:
+        return Evidence("sample", shard)
+    return None
+
+
+def from_exception(error: BaseException | None) -> Source | None:
+    """Return the file that an exception, or one of its causes, names."""
+    if error is None:
+        return None
+    chain = causes_of(error)[::-1]
+    root = chain[0]
+    # A library may restate an OSError in its own words, without `from`.
+    if isinstance(root, OSError) and type(root.__context__) is type(root):
+        chain.append(root.__context__)
+
+    for link in chain:
+        if _is_from_subprocess(link):
+            return None  # what is missing is a program
+
+        if isinstance(link, OSError):
+            path = sources.as_path(link.filename)
+            if path is not None:
+                if os.path.isdir(path) and not isinstance(link, IsADirectoryError):
+                    return None
+                return Source(path)
+
+        if type(link).__module__.startswith("webdataset"):
+            shard = sources.webdataset_source(getattr(link, "url", None), getattr(link, "key", None))
+            if shard is not None:
+                return shard
+    return None
+
+
+def _is_from_subprocess(error: BaseException) -> bool:
+    frames = sources.frames_of(error)
+    return bool(frames) and frames[0].f_globals.get("__name__") == "subprocess"
+
+
+class FrameFiles(NamedTuple):
+    """The files in the frames that an exception has left."""
+
+    held: list[Source]  # by any variable
+    given: Source | None  # to the failing call, as its only file
+
+
+def from_frames(error: BaseException | None) -> FrameFiles:
+    """Return the files that the failing frames hold, and the one that the failing call was given."""
+    if error is None:
+        return FrameFiles([], None)
+
+    held: list[Source] = []
+    given = None
+    for frame in sources.frames_of(error):
+        if sources.lists_files(frame):
+            continue
+        # The failing call is the innermost one that has any file in hand.
+        if not held and frame.f_code.co_name not in sources.GETTERS:
+            given = sources.only(sources.sources_in(sources.arguments(frame)))
+        held += sources.sources_in(frame.f_locals.values())
+    held = sources.narrowest(held)
+
+    if given is None:
+        return FrameFiles(held, None)
+    # An outer frame may know which member of that file is meant.
+    return FrameFiles(held, sources.only(sources.within(held, given.path)))
+
+
+def _decoder_frames(error: BaseException | None) -> list[types.FrameType]:
+    """Return the frames of the decoder in which the root cause was raised, innermost first."""
+    if error is None:
+        return []
+    frames = []
+    for frame in sources.frames_of(causes_of(error)[-1]):
+        if is_users(frame.f_code.co_filename):
+            break
+        if _is_decoder(frame):
+            frames.append(frame)
+    return frames
+
+
+def _is_decoder(frame: types.FrameType) -> bool:
+    module: str = frame.f_globals.get("__name__", "")
+    if module.startswith("PIL."):
+        return frame.f_code.co_name in ("load", "open")  # the rest of Pillow transforms images
+    return module.startswith(_DECODER_MODULES)
+
+
+def failed_in_a_decoder(error: BaseException | None) -> bool:
+    """Return True if the root cause was raised while a library was decoding a file."""
+    return bool(_decoder_frames(error))
+
+
+def being_decoded(error: BaseException | None, read: Sequence[Source] = ()) -> Source | None:
+    """Return the file that a decoder was reading when it raised.
+
+    If the decoder was given bytes and no file, it is the one of the files in `read` that has just those bytes.
+    """
+    calls = [sources.arguments(frame) for frame in _decoder_frames(error)]
+    for arguments in calls:
+        given = sources.sources_in(arguments)
+        if not given:
+            given = sources.sources_in(_file_names_in(arguments))
+        if len(given) == 1:
+            return given[0]
+
+    buffers = [_bytes_in(value) for arguments in calls for value in arguments]
+    buffers_given = [data for data in buffers if data is not None]
+    if not buffers_given:
+        return None
+    for source in read:
+        if _is_one_of(source.path, buffers_given):
+            return source
+    return None
+
+
+def _file_names_in(values: Sequence[Any]) -> list[Any]:
+    """Return the names that a decoder's own wrappers of a file have kept."""
+    names = []
+    for value in values:
+        attributes = getattr(value, "__dict__", {})
+        names += [attributes[name] for name in ("name", "filename", "file_like") if name in attributes]
+    return names
+
+
+def _bytes_in(value: Any) -> bytes | None:
+    """Return the data of a buffer or text, or of an image of Pillow's that is open on one."""
+    value = getattr(value, "__dict__", {}).get("fp", value)
+    if isinstance(value, io.BytesIO) and not value.closed:
+        return value.getvalue()
+    if isinstance(value, str):
+        return value.encode(errors="replace")
+    if isinstance(value, bytes):
+        return value
+    return None
+
+
+def _is_one_of(path: str, buffers: Sequence[bytes]) -> bool:
+    """Return True if the whole file equals one of the buffers. It is read only if it has the size of one."""
+    try:
+        if os.path.getsize(path) not in map(len, buffers):
+            return False
+        return pathlib.Path(path).read_bytes() in buffers
+    except OSError:
+        return False
+
+
 def is_label(source: Source) -> bool:
+    """Return True for a text file, which most often holds a label while the data lies in another file."""
     return contents.is_text(source.path)
 
 
 def reads_in_c(dataset: Any) -> bool:
-    """True if the dataset holds or its module imports something of a library whose reads no audit event shows."""
+    """Return True if the dataset may use a library whose reads no audit event shows.
+
+    That is so if it holds one of the library's objects, or if the user's modules behind it import the library.
+    """
     held = [value for _, _, value in holdings(dataset)]
-    getter = getattr(type(dataset), "__getitem__", None)
-    functions = [value for value in (getter, *held) if type(value) is types.FunctionType]
-    modules = {id(each.__globals__): each.__globals__ for each in functions if is_users(each.__code__.co_filename)}
-    imported = [value for names in modules.values() for value in list(names.values())]
+    getitem = getattr(type(dataset), "__getitem__", None)
+
+    namespaces = {}
+    for value in (getitem, *held):
+        if type(value) is types.FunctionType and is_users(value.__code__.co_filename):
+            namespaces[id(value.__globals__)] = value.__globals__
+
+    imported = [value for namespace in namespaces.values() for value in list(namespace.values())]
     return any(_package_of(value) in _C_READERS for value in (*held, *imported))
 
 
 def _package_of(value: Any) -> str:
+    """Return the name of the package that a module, a function or an object's class is from."""
     if type(value) is types.ModuleType:
         name = value.__name__
     elif type(value) in (types.FunctionType, types.BuiltinFunctionType):
@@ -45,90 +233,3 @@ def _package_of(value: Any) -> str:
     else:
         name = type(value).__module__
     return str(name).partition(".")[0]
-
-
-def name_files(fault: Fault, candidates: Sequence[Source], chosen: Source | None, evidence: str) -> None:
-    """Record the files of a sample, and the one at fault if that is known."""
-    if chosen is None and len(candidates) == 1:
-        chosen = candidates[0]
-    elif chosen is None and is_one_file(candidates):
-        chosen = Source(candidates[0].path)
-        fault.add_detail("it reads " + ", ".join(source.member or "" for source in candidates[:4]))
-    if chosen is not None:
-        fault.amend(file=cut(chosen.path, 4096), member=chosen.member and cut(chosen.member), evidence=evidence)
-    list_files(fault, candidates, chosen)
-
-
-def is_one_file(candidates: Sequence[Source]) -> bool:
-    return len({source.path for source in candidates}) == 1
-
-
-def list_files(fault: Fault, read: Sequence[Source], chosen: Source | None = None) -> None:
-    """The `chosen` file comes first. Of a load that failed, the files read last are the likeliest."""
-    first = [chosen] if chosen else []
-    paths = list(dict.fromkeys(cut(source.path, 4096) for source in (*first, *read)))
-    if len(paths) > _MOST_LISTED:
-        fault.add_detail(f"it reads {len(paths):,} files, of which the likeliest {_MOST_LISTED} are listed")
-        if fault.error is not None:
-            paths[len(first) :] = reversed(paths[len(first) :])
-    fault.amend(files=tuple(paths[:_MOST_LISTED]))
-
-
-def from_exception(error: BaseException | None) -> Source | None:
-    chain = causes_of(error)[::-1] if error else []
-    # A library may restate an OSError in its own words, without `from`.
-    if chain and isinstance(root := chain[0], OSError) and type(root.__context__) is type(root):
-        chain.append(root.__context__)
-    for link in chain:
-        if any(frame.f_globals.get("__name__") == "subprocess" for frame in sources.frames_of(link)[:1]):
-            return None  # what is missing is a program
-        if isinstance(link, OSError) and (path := sources.as_path(link.filename)):
-            return None if os.path.isdir(path) and not isinstance(link, IsADirectoryError) else Source(path)
-        if type(link).__module__.startswith("webdataset") and isinstance(url := getattr(link, "url", None), str):
-            return Source(url, key if isinstance(key := getattr(link, "key", None), str) else None)
-    return None
-
-
-def from_frames(error: BaseException) -> tuple[list[Source], Source | None]:
-    """The files that the failing frames hold, and the one that the failing call was given."""
-    found: list[Source] = []
-    given = None
-    for frame in sources.frames_of(error):
-        if sources.is_listing(frame):
-            continue
-        if not found and frame.f_code.co_name not in ("__getitem__", "__getitems__"):
-            passed = sources.sources_in(sources.arguments(frame))
-            given = passed[0] if len(passed) == 1 else None
-        found += sources.sources_in(frame.f_locals.values())
-    found = sources.narrowest(found)
-    inside = [source for source in found if given and sources.same_file(source.path, given.path)]
-    return found, inside[0] if len(inside) == 1 else None
-
-
-def reads_of(trace: Trace) -> list[Read]:
-    """Each source once, without the names that were tried in vain before the right one was found."""
-    stems = {os.path.splitext(read.source.path)[0] for read in trace.reads if read.exists}
-    reads = [read for read in trace.reads if read.exists or os.path.splitext(read.source.path)[0] not in stems]
-    kept = sources.narrowest(read.source for read in reads)
-    return [max((r for r in reads if r.source == source), key=lambda r: r.look is not None) for source in kept]
-
-
-def particular(bad: Trace, goods: Sequence[Trace]) -> tuple[list[Source], bool]:
-    """The sources of this sample that the good ones do not all share, and whether they are firm enough to name."""
-    ours = [read.source for read in reads_of(bad)]
-    theirs = [{read.source for read in reads_of(good)} for good in goods]
-    common = set.intersection(*theirs) if theirs else set()
-    seen_by_all = set.intersection(*(set(good.seen) for good in goods)) if goods else set()
-    read_paths = {os.path.abspath(source.path) for source in ours}
-    seen = [] if bad.listed else sources.narrowest(bad.seen)
-    named = [source for source in seen if source not in seen_by_all and os.path.abspath(source.path) not in read_paths]
-    if own := [source for source in ours if source not in common]:
-        # If only labels were seen to be read, the array may have come from a file that was read in C.
-        unseen = bad.error is None and all(read.look is None or is_label(read.source) for read in bad.reads)
-        return own + named * unseen, True
-    reads_show = any(sources != common for sources in theirs)
-    if named and not reads_show:
-        return named, True
-    one_file = len({source.path for source in ours}) == 1
-    # Where good samples go on to read files of their own, this one may have failed after the label table, not in it.
-    return (ours, not reads_show) if one_file else ([], False)

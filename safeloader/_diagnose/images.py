@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from typing import Any
 
 import numpy as np
@@ -9,82 +11,117 @@ import numpy as np
 from .._core.faults import Fault
 from .._core.foreign import may_fail
 from . import contents
-from .hints import fits
+from .hints import Shape, WantedShape, fits
 
+# By Pillow's mode.
 _DEPTHS = {"I;16": "16-bit", "I;16B": "16-bit", "I;16L": "16-bit", "I": "16-bit or 32-bit", "F": "32-bit float"}
+# By the number of channels.
 _KINDS = {1: "grayscale", 2: "grayscale with alpha", 4: "RGBA or CMYK"}
+
 _CONVERT = 'open it with Image.open(path).convert("RGB")'
 _AS_STORED = "read it with np.array(Image.open(path)), which gives the values as they are stored"
+_EXIF_ORIENTATION = 0x0112
+_LAST_UPRIGHT_ORIENTATION = 4  # the higher ones turn a photo by a quarter
 
 
 def advise_on_the_image(fault: Fault) -> None:
     """Add the help line for an image with other channels than the rest, or one that its reader has changed."""
     if fault.got is None or fault.aspect not in ("shape", "dtype", "values"):
         return
-    path, mode = fault.finding.file, None
+
+    path = fault.finding.file
+    mode = None
+    change = None
     if path is not None and contents.is_image(path):
         with may_fail(), contents.open_image(path) as image:  # Pillow may be missing, and the file damaged
             mode = image.mode
-            if what := _what_the_reader_changed(fault, image):
-                fault.amend(blame="nothing", help=(f"the file is sound: {what}; {_AS_STORED}",))
-                return
+            change = _what_the_reader_changed(fault, image)
+    if change is not None:
+        fault.amend(blame="nothing", help=(f"the file is sound: {change}; {_AS_STORED}",))
+        return
+
     channels = _channels_instead_of_three(fault)
     if channels in _KINDS and mode != "RGB":
-        fault.amend(help=(_colour_advice(channels, mode, fault.got.dtype or ""), *fault.finding.help))
+        advice = _colour_advice(channels, mode, fault.got.dtype)
+        fault.amend(help=(advice, *fault.finding.help))
 
 
 def _what_the_reader_changed(fault: Fault, image: Any) -> str | None:
-    """Words for a file whose stored values are right, and are wrong once they are turned into 8-bit colours."""
+    """Return words for a file whose stored values are right, and are wrong once they are turned into 8-bit colours."""
     if image.mode in _DEPTHS:
-        what = f"it is a {_DEPTHS[image.mode]} image, and was read with 8 bits"
+        change = f"it is a {_DEPTHS[image.mode]} image, and was read with 8 bits"
     elif image.mode == "P":
-        what = "it is a palette image, and its colours were read in place of its indices"
+        change = "it is a palette image, and its colours were read in place of its indices"
     elif image.mode == "1":
-        what = "it is a 1-bit image, and its ones were read as 255"
+        change = "it is a 1-bit image, and its ones were read as 255"
     else:
         return None
+
+    if _is_caused_by_conversion(fault, image):
+        return change
+    return None
+
+
+def _is_caused_by_conversion(fault: Fault, image: Any) -> bool:
+    """Return True if the image has the fault as 8-bit colours, and not as it is stored."""
     if fault.aspect == "shape":
-        return what if image.mode == "P" and _has_colours_instead_of_one_channel(fault) else None
+        return image.mode == "P" and _has_colours_instead_of_one_channel(fault)
     if fault.violates is None:
-        return None
+        return False
+
     stored = np.asarray(image)
     if fault.violates(stored):
-        return None
-    as_read = stored // 256 if image.mode in _DEPTHS else np.asarray(image.convert("RGB"))
-    return what if fault.violates(as_read) else None
+        return False
+    if image.mode in _DEPTHS:
+        return fault.violates(stored // 256)
+    return fault.violates(np.asarray(image.convert("RGB")))
+
+
+def _shapes(fault: Fault) -> tuple[Shape, WantedShape]:
+    """Return the shape that the field has and the one that it should have. One that is unknown is empty."""
+    wanted = fault.wanted_shape or ()
+    if fault.got is None or fault.got.shape is None:
+        return (), wanted
+    return fault.got.shape, wanted
+
+
+def _with_channels_first(got: Shape, wanted: WantedShape) -> list[tuple[Shape, WantedShape]]:
+    """Return both shapes as they are, and reversed for the case that the channels are last."""
+    return [(got, wanted), (got[::-1], wanted[::-1])]
 
 
 def _has_colours_instead_of_one_channel(fault: Fault) -> bool:
     got, wanted = _shapes(fault)
     if len(got) != 3:
         return False
-    for shape, usual in ((got, wanted), (got[::-1], wanted[::-1])):  # channels first, then last
-        if shape[0] in (3, 4) and (fits(shape[1:], usual) or (usual[:1] == (1,) and fits(shape[1:], usual[1:]))):
+    for shape, usual in _with_channels_first(got, wanted):
+        if shape[0] not in (3, 4):
+            continue
+        sides = shape[1:]
+        if fits(sides, usual):
+            return True
+        if usual[:1] == (1,) and fits(sides, usual[1:]):
             return True
     return False
 
 
 def _channels_instead_of_three(fault: Fault) -> int | None:
+    """Return the number of the image's channels, if three are wanted and its sides are right."""
     got, wanted = _shapes(fault)
     if fault.aspect != "shape" or len(wanted) != 3 or "..." in wanted:
         return None
-    for shape, usual in ((got, wanted), (got[::-1], wanted[::-1])):  # channels first, then last
+    for shape, usual in _with_channels_first(got, wanted):
         if usual[0] != 3:
             continue
         if fits(shape, usual[1:]):
             return 1
-        if shape and fits(shape[1:], usual[1:]):
+        if fits(shape[1:], usual[1:]):
             return shape[0]
     return None
 
 
-def _shapes(fault: Fault) -> tuple[tuple[int, ...], tuple[int | str, ...]]:
-    got = fault.got.shape if fault.got is not None else None
-    return got or (), fault.wanted_shape or ()
-
-
-def _colour_advice(channels: int, mode: str | None, dtype: str) -> str:
-    """`mode` is Pillow's for the file, or None if there is no image file to go by."""
+def _colour_advice(channels: int, mode: str | None, dtype: str | None) -> str:
+    """Return how to make an image RGB without loss. `mode` is Pillow's, or None if there is no image file to go by."""
     if mode is None and channels == 1 and dtype in ("uint16", "int16", "int32"):
         mode = "I"
     if mode in _DEPTHS:
@@ -99,9 +136,49 @@ def _colour_advice(channels: int, mode: str | None, dtype: str) -> str:
         )
     if mode == "CMYK":
         return f"this image is CMYK, not RGB: {_CONVERT}"
-    advice = f"this image is {'RGBA' if mode == 'RGBA' else _KINDS[channels]}, not RGB: {_CONVERT}"
+
+    kind = _KINDS[channels]
+    if mode == "RGBA":
+        kind = "RGBA"
+    advice = f"this image is {kind}, not RGB: {_CONVERT}"
     if channels != 1:
         return f"{advice}. That drops any alpha channel, so first paste a transparent image on a background"
     if mode is None:
         return f"{advice} if it has 8 bits. That would clip a 16-bit or float image: rescale it, and repeat its channel"
     return advice
+
+
+def rotated_photo(fault: Fault) -> str | None:
+    """Return the one of the sample's files whose EXIF orientation explains why its sides are swapped."""
+    pillow = sys.modules.get("PIL.Image")
+    if pillow is None or fault.aspect not in ("shape", "raised", "other"):
+        return None
+
+    sizes = {}
+    rotated = None
+    for path in filter(os.path.isfile, fault.finding.files):
+        with may_fail(), pillow.open(path) as photo:  # it need not be an image
+            sizes[path] = photo.size
+            if _is_turned_by_exif(photo):
+                rotated = path
+    if rotated is None:
+        return None
+
+    # A mask that was drawn on the upright photo has the sides the other way round.
+    width, height = sizes[rotated]
+    if _has_swapped_sides(fault) or (height, width) in sizes.values():
+        return rotated
+    return None
+
+
+def _is_turned_by_exif(photo: Any) -> bool:
+    if photo.format not in ("JPEG", "MPO") or photo.width == photo.height:
+        return False
+    orientation: int = photo.getexif().get(_EXIF_ORIENTATION, 1)
+    return orientation > _LAST_UPRIGHT_ORIENTATION
+
+
+def _has_swapped_sides(fault: Fault) -> bool:
+    """Return True if the field has the wanted sizes in another order."""
+    got, wanted = _shapes(fault)
+    return got != wanted and sorted(map(str, got)) == sorted(map(str, wanted))

@@ -1,119 +1,236 @@
-"""File or transform: where a sample became what it is."""
+"""Finding where a sample became what it is: in its file, in a transform, or in `__getitem__`.
+
+Each function compares `bad`, the trace of a load that shows the fault, with the traces of a few good samples.
+"""
 
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from .._core.evidence import Source
 from .._core.faults import Fault
-from . import chains
-from .files import reads_of
-from .proof import decoding_frames, is_odd_as_reported
-from .sources import Source
-from .summaries import ValueSummary, facts, is_odd
-from .trace import Step, Trace
+from . import files, transforms
+from .summaries import ValueSummary, is_odd, properties
+from .trace import Trace, TransformCall
+
+_TOLERANCE = 0.1  # a spectrogram's length follows its recording's only roughly
+
+_Summaries = Sequence[ValueSummary | None]
 
 
-def _usual(looks: Sequence[ValueSummary | None]) -> str:
-    texts = {str(look._replace(span=None)) for look in looks if look is not None}
-    return f"; other samples are {texts.pop()}" if len(texts) == 1 else ""
+class _AsRead(NamedTuple):
+    """The array that came out of one of the bad sample's files, and out of the corresponding file of each good one."""
+
+    ours: ValueSummary | None
+    usual: _Summaries
 
 
-def _as_read(
-    source: Source | None, bad: Trace, goods: Sequence[Trace]
-) -> tuple[ValueSummary | None, list[ValueSummary | None]]:
-    peers = [reads_of(good) for good in goods]
-    for place, read in enumerate(reads_of(bad)):
-        if source is not None and read.source.path == source.path and source.member in (None, read.source.member):
-            return read.look, [peer[place].look for peer in peers if place < len(peer)]
-    return None, []
+def _as_read(source: Source | None, bad: Trace, good_traces: Sequence[Trace]) -> _AsRead:
+    """Return what was read from `source`. Files correspond by the order in which their samples read them."""
+    if source is None:
+        return _AsRead(None, [])
+    for number, read in enumerate(bad.distinct_reads()):
+        if read.source.path == source.path and source.member in (None, read.source.member):
+            their_reads = [good.distinct_reads() for good in good_traces]
+            return _AsRead(read.summary, [reads[number].summary for reads in their_reads if number < len(reads)])
+    return _AsRead(None, [])
 
 
-def was_odd_as_read(fault: Fault, source: Source, bad: Trace, goods: Sequence[Trace]) -> bool:
-    return is_odd_as_reported(fault, *_as_read(source, bad, goods))
+def was_odd_as_read(fault: Fault, source: Source, bad: Trace, good_traces: Sequence[Trace]) -> bool:
+    """Return True if the array was already odd when it came out of `source`, in the way that the fault is about."""
+    as_read = _as_read(source, bad, good_traces)
+    return _is_odd_as_reported(fault, as_read.ours, as_read.usual)
 
 
-def _same_step(step: Step, goods: Sequence[Trace]) -> list[Step]:
-    return [other for good in goods for other in good.steps if other.key == step.key]
+def _is_odd_as_reported(fault: Fault, ours: ValueSummary | None, usual: _Summaries) -> bool:
+    """Return True if a value from earlier in the load is odd, and that explains what is wrong with the sample."""
+    if ours is None or not is_odd(ours, usual, fault.aspect):
+        return False
+    if fault.got is None:
+        return True
+    if fault.got.keys is not None:
+        return False  # a summary holds arrays, and says nothing of keys
+
+    got, wanted = fault.got.shape, fault.wanted_shape
+    if fault.aspect != "shape" or not got or wanted is None or "..." in wanted:
+        return True
+    theirs = next(summary for summary in usual if summary is not None)
+    return _explains_the_shape(ours, theirs, got, wanted)
 
 
-def explain_exception(fault: Fault, source: Source | None, bad: Trace, goods: Sequence[Trace]) -> None:
-    running = [step for step in bad.steps if not step.finished]
-    step = next(reversed(running or bad.steps), None)
-    look, theirs = _as_read(source, bad, goods)
-    if running and fault.finding.origin is None and not decoding_frames(bad.error):
-        fault.amend(transform=chains.step_name(running[-1].places[-1].step))
-    if step is not None and fault.finding.transform == chains.step_name(step.places[-1].step):
-        others = _usual([other.before for other in _same_step(step, goods)])
-        given = f" on {step.before}{'' if others.endswith(str(step.before)) else others}" if step.before else ""
-        fault.amend(origin=f"raised in {chains.label(step.places)}{given}")
-    if is_odd(look, theirs, "raised"):
-        already = f"already {look} when read from the file{_usual(theirs)}"
-        if fault.finding.origin is None:
-            fault.amend(origin=already)
-        elif step is None or look != step.before:
-            fault.add_detail(already)
+def _explains_the_shape(
+    ours: ValueSummary, theirs: ValueSummary, got: tuple[int, ...], wanted: tuple[int | str, ...]
+) -> bool:
+    """Return True if `ours` differs from `theirs` as the sample's shape does from the wanted one."""
+    reported_ratios = _ratios(got, wanted)
+    for our_type, their_type in zip(ours.field_types, theirs.field_types):
+        our_shape = our_type.shape or ()
+        their_shape = their_type.shape or ()
+        if len(our_shape) != len(their_shape):
+            # A grayscale image gets its channel axis back on the way.
+            has_one_channel = any(size == 1 and want != 1 for size, want in zip(got, wanted))
+            return len(got) != len(wanted) or has_one_channel
+
+        for ratio in _ratios(our_shape, their_shape):
+            if any(math.isclose(reported, ratio, rel_tol=_TOLERANCE) for reported in reported_ratios):
+                return True
+    return False
 
 
-def _chain_behind(fault: Fault, bad: Trace, goods: Sequence[Trace]) -> list[Step]:
-    """The steps that made the field at fault, or none if no chain ends in something like it."""
+def _ratios(shape: Sequence[int], usual: Sequence[int | str]) -> list[float]:
+    """Return by what factor each axis that differs is larger than usual."""
+    return [size / want for size, want in zip(shape, usual) if isinstance(want, int) and want not in (0, size)]
+
+
+def _about_the_others(usual: _Summaries) -> str:
+    """Return a clause on what the good samples were like, if they were all alike."""
+    texts = {str(summary._replace(value_range=None)) for summary in usual if summary is not None}
+    if len(texts) != 1:
+        return ""
+    return f"; other samples are {texts.pop()}"
+
+
+def _usual_inputs(call: TransformCall, good_traces: Sequence[Trace]) -> _Summaries:
+    """Return what the same transform was given in the loads of the good samples."""
+    return [other.before for good in good_traces for other in good.calls if other.position == call.position]
+
+
+def add_origin_of_exception(fault: Fault, source: Source | None, bad: Trace, good_traces: Sequence[Trace]) -> None:
+    """Say which transform raised and on what input, and whether the array from the sample's file was already odd."""
+    unfinished = [call for call in bad.calls if not call.finished]
+    last_call = None
+    if unfinished:
+        last_call = unfinished[-1]
+        if fault.finding.origin is None and not files.failed_in_a_decoder(bad.error):
+            fault.amend(transform=transforms.name_of(last_call.transform))
+    elif bad.calls:
+        last_call = bad.calls[-1]
+
+    if last_call is not None and fault.finding.transform == transforms.name_of(last_call.transform):
+        fault.amend(origin=_raised_in(last_call, good_traces))
+
+    as_read = _as_read(source, bad, good_traces)
+    if not is_odd(as_read.ours, as_read.usual, "raised"):
+        return
+    already = f"already {as_read.ours} when read from the file{_about_the_others(as_read.usual)}"
+    if fault.finding.origin is None:
+        fault.amend(origin=already)
+    elif last_call is None or as_read.ours != last_call.before:
+        fault.add_detail(already)
+
+
+def _raised_in(call: TransformCall, good_traces: Sequence[Trace]) -> str:
+    text = f"raised in {transforms.describe(call.entries)}"
+    if call.before is None:
+        return text
+    text += f" on {call.before}"
+    others = _about_the_others(_usual_inputs(call, good_traces))
+    if others.endswith(str(call.before)):
+        return text
+    return text + others
+
+
+def _calls_behind(fault: Fault, bad: Trace, good_traces: Sequence[Trace]) -> list[TransformCall]:
+    """Return the calls that made the field at fault. There are none if no chain ends in something like it."""
     by_chain = collections.defaultdict(list)
-    for step in bad.steps:
-        by_chain[step.chain].append(step)
-    for steps in reversed(by_chain.values()):
-        end = steps[-1].after
-        peers = [[step for step in good.steps if step.chain == steps[0].chain] for good in goods]
-        ends = [peer[-1].after for peer in peers if peer]
-        alike = end is not None and fault.got in end.field_types and (fault.aspect != "values" or any(end.violating))
-        if is_odd(end, ends, fault.aspect) if ends else alike:
-            earlier = [step for step in bad.steps if step.chain < steps[0].chain]
-            # One chain may feed the next, as with a transform of its own that follows a Compose.
-            while earlier and earlier[-1].after is not None and earlier[-1].after == steps[0].before:
-                steps.insert(0, earlier.pop())
-            return steps
+    for call in bad.calls:
+        by_chain[call.chain].append(call)
+
+    for chain, calls in reversed(by_chain.items()):
+        if not _ends_in_the_fault(fault, calls[-1], good_traces):
+            continue
+        # One chain may feed the next, as with a transform of its own that follows a Compose.
+        earlier = [call for call in bad.calls if call.chain < chain]
+        while earlier and earlier[-1].after is not None and earlier[-1].after == calls[0].before:
+            calls.insert(0, earlier.pop())
+        return calls
     return []
 
 
-def feeds_the_odd_chain(fault: Fault, source: Source, bad: Trace, goods: Sequence[Trace]) -> bool:
-    """True if the transforms that made the field at fault began with what was read from this file."""
-    look = _as_read(source, bad, goods)[0]
-    steps = _chain_behind(fault, bad, goods)
-    return look is not None and bool(steps) and steps[0].before == look
+def _ends_in_the_fault(fault: Fault, last: TransformCall, good_traces: Sequence[Trace]) -> bool:
+    """Return True if the result of a chain is odd or, with no good one to compare, is like the field at fault."""
+    usual_results = []
+    for good in good_traces:
+        calls = [call for call in good.calls if call.chain == last.chain]
+        if calls:
+            usual_results.append(calls[-1].after)
+    if usual_results:
+        return is_odd(last.after, usual_results, fault.aspect)
 
-
-def _was_fine(step: Step, fault: Fault, usual: Sequence[ValueSummary | None]) -> bool:
-    if step.before is None or step.after is None:
+    if last.after is None or fault.got not in last.after.field_types:
         return False
-    if any(usual):
-        return not is_odd(step.before, usual, fault.aspect)
-    # With no good sample to compare, the last step that changed this property is the one to look at.
-    return facts(step.before, fault.aspect) != facts(step.after, fault.aspect)
+    return fault.aspect != "values" or any(last.after.violating)
 
 
-def explain_oddity(fault: Fault, source: Source | None, bad: Trace, goods: Sequence[Trace]) -> None:
-    """Walk the transforms backwards while the sample differs in something that the good ones share."""
-    steps = _chain_behind(fault, bad, goods)
-    usual: list[ValueSummary | None] = []
-    for step in reversed(steps):
-        # A step under RandomApply may have no counterpart, and then the good samples were as at the next step.
-        usual = [other.before for other in _same_step(step, goods)] or usual
-        if _was_fine(step, fault, usual) and step.after is not None:
-            transform = step.places[-1].step
-            origin = f"became {step.after} in {chains.label(step.places)}, from {step.before}"
-            fault.amend(origin=origin, transform=chains.step_name(transform))
-            if fault.aspect == "shape" and (advice := chains.advice_on(transform)):
-                fault.advise(advice)
+def feeds_the_odd_chain(fault: Fault, source: Source, bad: Trace, good_traces: Sequence[Trace]) -> bool:
+    """Return True if the transforms that made the field at fault began with what was read from this file."""
+    as_read = _as_read(source, bad, good_traces).ours
+    calls = _calls_behind(fault, bad, good_traces)
+    if as_read is None or not calls:
+        return False
+    return calls[0].before == as_read
+
+
+def add_origin_of_odd_sample(fault: Fault, source: Source | None, bad: Trace, good_traces: Sequence[Trace]) -> None:
+    """Say where a sample that has loaded became odd. The transforms are walked backwards, as far as its file."""
+    calls = _calls_behind(fault, bad, good_traces)
+    usual_inputs: _Summaries = []
+    for call in reversed(calls):
+        # A transform under RandomApply may have no counterpart, and then the good samples were as at the next one.
+        usual_inputs = _usual_inputs(call, good_traces) or usual_inputs
+        if _had_a_fine_input(call, fault, usual_inputs):
+            _name_the_transform(fault, call)
             return
-    look, theirs = _as_read(source, bad, goods)
-    others = "" if fault.aspect == "values" else _usual(theirs)
-    if is_odd_as_reported(fault, look, theirs):
-        fault.amend(origin=f"already {look} when read from the file{others}")
-    elif not goods:
+
+    first_input = None
+    if calls:
+        first_input = calls[0].before
+    as_read = _as_read(source, bad, good_traces)
+
+    if _is_odd_as_reported(fault, as_read.ours, as_read.usual):
+        fault.amend(origin=_odd_in_the_file(fault, as_read))
+    elif not good_traces:
         return  # every sample is like this one, so its file is no more the cause than any other
-    elif steps and is_odd_as_reported(fault, steps[0].before, usual):
-        was = f"; the file was read as {look}" if look is not None and look != steps[0].before else ""
-        where = "when read from the file" if look == steps[0].before else "before the first transform"
-        fault.amend(origin=f"already {steps[0].before} {where}{was}")
-    elif look is not None and fault.got is not None and fault.got.shape:  # a label does not come out of an image
-        changed = any(theirs) and fault.got not in look.field_types
-        fault.amend(origin=f"read from the file as {look}" + ("; it became odd after that, in __getitem__" * changed))
+    elif _is_odd_as_reported(fault, first_input, usual_inputs):
+        fault.amend(origin=_odd_before_the_transforms(first_input, as_read.ours))
+    elif as_read.ours is not None and fault.got is not None and fault.got.shape:  # no label comes out of an image
+        origin = f"read from the file as {as_read.ours}"
+        if any(as_read.usual) and fault.got not in as_read.ours.field_types:
+            origin += "; it became odd after that, in __getitem__"
+        fault.amend(origin=origin)
+
+
+def _had_a_fine_input(call: TransformCall, fault: Fault, usual_inputs: _Summaries) -> bool:
+    if call.before is None or call.after is None:
+        return False
+    if any(usual_inputs):
+        return not is_odd(call.before, usual_inputs, fault.aspect)
+    # With no good sample to compare, the last transform that changed this property is the one to look at.
+    return properties(call.before, fault.aspect) != properties(call.after, fault.aspect)
+
+
+def _name_the_transform(fault: Fault, call: TransformCall) -> None:
+    origin = f"became {call.after} in {transforms.describe(call.entries)}, from {call.before}"
+    fault.amend(origin=origin, transform=transforms.name_of(call.transform))
+    if fault.aspect == "shape":
+        advice = transforms.advice_on(call.transform)
+        if advice is not None:
+            fault.advise(advice)
+
+
+def _odd_in_the_file(fault: Fault, as_read: _AsRead) -> str:
+    text = f"already {as_read.ours} when read from the file"
+    if fault.aspect == "values":
+        return text
+    return text + _about_the_others(as_read.usual)
+
+
+def _odd_before_the_transforms(first_input: ValueSummary | None, as_read: ValueSummary | None) -> str:
+    if as_read == first_input:
+        return f"already {first_input} when read from the file"
+    if as_read is None:
+        return f"already {first_input} before the first transform"
+    return f"already {first_input} before the first transform; the file was read as {as_read}"

@@ -1,125 +1,199 @@
-"""What shows only beside samples from elsewhere in the dataset. These functions load, so they run in a child."""
+"""Finding what shows only beside samples from elsewhere in the dataset: the usual layout, and a bad tail.
+
+`survey` and `bad_tail` load samples, so they are run in a child.
+"""
 
 from __future__ import annotations
 
 import bisect
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .._checks.mismatch import Opinion
 from .._core.census import FieldCensus
-from .._core.datasets import innermost, length, spread
+from .._core.datasets import length, spread
 from .._core.fields import FieldPath, FieldType, Layout, layout_of, read_out, type_of, value_at
 from .._core.foreign import may_fail
+from .._core.unwrap import innermost
 from .child import load_again
 
-_FIRST_LOOK = 16
+_SAMPLES_IN_A_ROUND = 16
+_ROUNDS = (0, 2, 1, 3)  # each takes every fourth key from this one on, so each covers the whole dataset
+_TAIL_SAMPLES = 6
 
-Survey = list[tuple[Any, Layout]]
+Survey = list[tuple[Any, Layout]]  # keys, each with its sample's layout
+_KeyedTypes = Sequence[tuple[Any, FieldType]]  # keys, each with the type of one field of its sample
 
 
-def keys_across(dataset: Any, like: Any, most: int) -> list[Any]:
-    """Keys spread over a dataset, if a key `like` this one shows that it takes positions."""
+def keys_across(dataset: Any, example_key: Any, most: int) -> list[Any]:
+    """Return keys that are spread over a dataset. There are none unless `example_key` shows that it takes positions."""
     size = length(dataset)
-    return spread(size, most) if size and type(like) is int else []
+    if not size or type(example_key) is not int:
+        return []
+    return spread(size, most)
 
 
-def survey(dataset: Any, like: Any, known: Sequence[Any], send: Callable[[tuple[Any, Layout]], None]) -> None:
-    """A first look may show that the samples are all alike. If not, it takes more to tell a rule from variety."""
-    keys = keys_across(dataset, like, 4 * _FIRST_LOOK) or list(known)
-    layouts: collections.Counter[Any] = collections.Counter()
-    for part in (keys[start::4] for start in (0, 2, 1, 3)):
-        for key in part:
-            with may_fail():
-                layout = layout_of(read_out(load_again(dataset, key)))
-                layouts[tuple(layout.items())] += 1
+def survey(
+    dataset: Any, example_key: Any, known_good: Sequence[Any], send: Callable[[tuple[Any, Layout]], None]
+) -> None:
+    """Send the layouts of samples from all over the dataset, each with its key.
+
+    One round may show that they are all alike. If not, it takes more to tell a rule from variety.
+    """
+    keys = keys_across(dataset, example_key, len(_ROUNDS) * _SAMPLES_IN_A_ROUND)
+    if not keys:
+        keys = list(known_good)
+
+    counts: collections.Counter[Any] = collections.Counter()
+    for start in _ROUNDS:
+        for key in keys[start :: len(_ROUNDS)]:
+            layout = _layout_if_it_loads(dataset, key)
+            if layout is not None:
+                counts[tuple(layout.items())] += 1
                 send((key, layout))
-        if max(layouts.values(), default=0) >= _FIRST_LOOK - 1 >= layouts.total() - 1:
+
+        all_but_one_agree = max(counts.values(), default=0) >= _SAMPLES_IN_A_ROUND - 1
+        if all_but_one_agree and counts.total() <= _SAMPLES_IN_A_ROUND:
             return
 
 
-def opinion(dataset: Any, surveyed: Survey, path: FieldPath, batch: Sequence[tuple[Any, FieldType]]) -> Opinion | None:
-    """What a survey, or the dataset's own parts, say of a field on which `batch`, pairs of key and type, disagrees."""
+def _layout_if_it_loads(dataset: Any, key: Any) -> Layout | None:
+    with may_fail():  # a sample that raises has no say
+        return layout_of(read_out(load_again(dataset, key)))
+    return None
+
+
+def opinion(dataset: Any, surveyed: Survey, path: FieldPath, batch: _KeyedTypes) -> Opinion | None:
+    """Return what a survey, or the dataset's own parts, say of a field on which the samples of a batch disagree."""
     in_batch = {repr(key) for key, _ in batch}
     others = [(key, layout[path]) for key, layout in surveyed if path in layout and repr(key) not in in_batch]
     everyone = [*others, *batch]
-    usual = _largest_part(dataset, everyone) or _full_window(dataset, everyone)
-    if usual is None and others:
-        return Opinion(FieldCensus.of(each for _, each in everyone).settle(each for _, each in batch))
-    return usual and Opinion(usual)
 
+    for rule in (_type_of_the_largest_parts, _type_of_a_full_window):
+        usual = rule(dataset, everyone)
+        if usual is not None:
+            return Opinion(usual)
 
-def _largest_part(dataset: Any, field_types: Sequence[tuple[Any, FieldType]]) -> FieldType | None:
-    """Where each part of a `ConcatDataset` agrees within itself, most samples set the rule."""
-    parts: dict[int, tuple[int, set[FieldType]]] = {}
-    for key, field_type in field_types:
-        inner = innermost(dataset, key)[0]
-        parts.setdefault(id(inner), (length(inner) or 0, set()))[1].add(field_type)
-    if not 1 < len(parts) <= len(field_types) / 2 or any(len(seen) > 1 for _, seen in parts.values()):
+    if not others:
         return None
-    weights: collections.Counter[FieldType] = collections.Counter()
-    for size, seen in parts.values():
-        weights[seen.pop()] += size
-    (first, most), *rest = weights.most_common(2)
-    return first if not rest or most > rest[0][1] else None
+    census = FieldCensus.of(field_type for _, field_type in everyone)
+    return Opinion(census.settle(field_type for _, field_type in batch))
 
 
-def _full_window(dataset: Any, field_types: Sequence[tuple[Any, FieldType]]) -> FieldType | None:
-    """Windows that run off the end lose one row with each index, and may well be the majority."""
-    if not all(type(key) is int and field_type.shape for key, field_type in field_types):
+def _type_of_the_largest_parts(dataset: Any, keyed_types: _KeyedTypes) -> FieldType | None:
+    """Return the type that most samples have, where each part of a `ConcatDataset` agrees within itself."""
+    sizes: dict[int, int] = {}
+    types: dict[int, FieldType] = {}
+    for key, field_type in keyed_types:
+        part, _ = innermost(dataset, key)
+        sizes[id(part)] = length(part) or 0
+        if types.setdefault(id(part), field_type) != field_type:
+            return None
+
+    # With too few samples of each part, their agreement says nothing.
+    if not 1 < len(types) <= len(keyed_types) / 2:
         return None
-    rows = {innermost(dataset, key)[1]: field_type for key, field_type in field_types}
-    full = rows[min(rows)]
-    ends = [key + sum(field_type.shape or ()) for key, field_type in rows.items() if field_type != full]
-    return full if len(ends) > 1 and len(set(ends)) == 1 else None
+
+    totals: collections.Counter[FieldType] = collections.Counter()
+    for part_id, field_type in types.items():
+        totals[field_type] += sizes[part_id]
+    (usual, most), *runners_up = totals.most_common(2)
+    if any(total == most for _, total in runners_up):
+        return None
+    return usual
+
+
+def _type_of_a_full_window(dataset: Any, keyed_types: _KeyedTypes) -> FieldType | None:
+    """Return the first sample's type, if the others are windows that run off the end. They may well be the majority.
+
+    Such windows lose one row with each index, so for all of them the index and the sizes have the same sum.
+    """
+    if not all(type(key) is int and field_type.shape for key, field_type in keyed_types):
+        return None
+    by_index = {innermost(dataset, key)[1]: field_type for key, field_type in keyed_types}
+    full = by_index[min(by_index)]
+    sums = [index + sum(field_type.shape or ()) for index, field_type in by_index.items() if field_type != full]
+    if len(sums) > 1 and len(set(sums)) == 1:
+        return full
+    return None
 
 
 class Tail(NamedTuple):
-    """`__len__` says `claimed`, but only the first `right` samples are whole."""
+    """The end of a dataset whose `__len__` says `claimed`, though only the first `right` samples are whole."""
 
     right: int
     claimed: int
-    width: int | None
+    width: int | None  # of a whole window; None if the samples of the tail raise IndexError
 
     def advice(self, dataset: Any) -> str:
-        formula = f" (rows - {self.width} + 1)" if self.width and self.claimed - self.right == self.width - 1 else ""
-        what = "run off the end of the data" if self.width else "lie past the end of the data"
+        """Return the help line, which says what `__len__` should return."""
+        problem = "lie past the end of the data"
+        formula = ""
+        if self.width:
+            problem = "run off the end of the data"
+            if self.right == self.claimed - self.width + 1:
+                formula = f" (rows - {self.width} + 1)"
         return (
-            f"{type(dataset).__name__}.__len__ is too long: samples {self.right} to {self.claimed - 1} {what}; "
+            f"{type(dataset).__name__}.__len__ is too long: samples {self.right} to {self.claimed - 1} {problem}; "
             f"it should return {self.right}{formula}, not {self.claimed}"
         )
 
 
 def bad_tail(dataset: Any, key: int, path: FieldPath | None) -> Tail | None:
-    """Is sample `key` one of a run at the end that is ever shorter at `path`, or, with no path, raises IndexError?"""
+    """Return the run of samples at the end that `key` is one of, if there is such a run.
+
+    Its samples get ever shorter at `path`. With no path, they all raise IndexError.
+    """
     size = length(dataset)
     if not size or not 0 < key < size:
         return None
 
-    def shape(index: int) -> tuple[int, ...] | None:
-        try:
-            sample = load_again(dataset, index)
-            return () if path is None else type_of(value_at(sample, path)).shape
-        except IndexError:
-            return None
+    shape_of = functools.partial(_shape_of, dataset, path)
+    full = shape_of(0)
+    if full is None or shape_of(key) == full or shape_of(size - 1) == full:
+        return None
 
-    full = shape(0)
-    if full is None or shape(key) == full or shape(size - 1) == full:
-        return None
-    right = bisect.bisect_left(range(key + 1), True, key=lambda index: shape(index) != full)
-    tail = [shape(right + step) for step in spread(size - right, 6)]
+    right = bisect.bisect_left(range(key + 1), True, key=lambda index: shape_of(index) != full)
+    tail = [shape_of(right + offset) for offset in spread(size - right, _TAIL_SAMPLES)]
+    loaded = [shape for shape in tail if shape is not None]
     if path is None:
-        return Tail(right, size, None) if not any(each is not None for each in tail) else None
-    short = [each for each in tail if each is not None]
-    if not short or any(len(each) != len(full) for each in short):
+        if loaded:
+            return None
+        return Tail(right, size, None)
+
+    axis = _shrinking_axis(full, loaded)
+    if axis is None:
         return None
-    axes = {axis for each in short for axis in range(len(full)) if each[axis] != full[axis]}
+    is_one_image_with_fewer_channels = size - right == 1 and len(full) == 3 and full[axis] <= 4
+    if is_one_image_with_fewer_channels:
+        return None
+    return Tail(right, size, full[axis])
+
+
+def _shape_of(dataset: Any, path: FieldPath | None, index: int) -> tuple[int, ...] | None:
+    """Return the shape of a sample's field, or () with no path. It is None if the load raises IndexError."""
+    try:
+        sample = load_again(dataset, index)
+        if path is None:
+            return ()
+        return type_of(value_at(sample, path)).shape
+    except IndexError:
+        return None
+
+
+def _shrinking_axis(full: tuple[int, ...], shapes: Sequence[tuple[int, ...]]) -> int | None:
+    """Return the one axis in which `shapes` differ from `full`, if it gets shorter with each until it is empty."""
+    if any(len(shape) != len(full) for shape in shapes):
+        return None
+    axes = {axis for shape in shapes for axis in range(len(full)) if shape[axis] != full[axis]}
     if len(axes) != 1:
         return None
+
     axis = axes.pop()
-    widths = [full[axis], *(each[axis] for each in short)]
-    shrinking = all(later < earlier or later == 0 for earlier, later in itertools.pairwise(widths))
-    has_fewer_channels = size - right == 1 and len(full) == 3 and full[axis] <= 4
-    return Tail(right, size, full[axis]) if shrinking and not has_fewer_channels else None
+    widths = [shape[axis] for shape in (full, *shapes)]
+    if all(later < earlier or later == 0 for earlier, later in itertools.pairwise(widths)):
+        return axis
+    return None

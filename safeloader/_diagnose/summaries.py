@@ -1,8 +1,9 @@
-"""What a value looked like at one point of a replay, and whether that is odd beside the good samples."""
+"""What a value was like at one point of a replay, and whether that is odd beside the good samples."""
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,64 +11,104 @@ from .._core.faults import Aspect
 from .._core.fields import FieldType, family, leaves, type_of
 from .._core.foreign import may_fail
 from .._schema.values import as_numpy
+from .contents import Array
 
+_MOST_LEAVES = 50
 _MOST_ARRAYS = 4
+
+Violates = Callable[[Any], bool] | None  # for a fault of values: does this array show it?
 
 
 class ValueSummary(NamedTuple):
+    """The first few arrays in a value, without their data. A value that holds no array counts as one itself."""
+
     field_types: tuple[FieldType, ...]
     violating: tuple[bool, ...]  # for a fault of values: which arrays show it
-    span: str | None = None
+    value_range: str | None = None  # in words, for a fault of values in a single array
 
     def __str__(self) -> str:
-        return " and ".join(map(str, self.field_types)) + (f" with {self.span}" if self.span else "")
+        text = " and ".join(map(str, self.field_types))
+        if self.value_range:
+            return f"{text} with {self.value_range}"
+        return text
+
+    @property
+    def size(self) -> int:
+        """The number of values in all the arrays."""
+        return sum(math.prod(field_type.shape or ()) for field_type in self.field_types)
+
+
+def summarize(value: Any, violates: Violates, arrays_only: bool = False) -> ValueSummary | None:
+    """Return the summary of a value. It is None if it cannot be read, or with `arrays_only` if it holds no array."""
+    with may_fail():  # it may contain itself, or hold an image that does not decode
+        first_leaves = itertools.islice(leaves(value), _MOST_LEAVES)
+        arrays = [leaf for _, leaf in first_leaves if _is_array(leaf)]
+        if arrays:
+            return _summarize_arrays(arrays[:_MOST_ARRAYS], violates)
+        if not arrays_only:
+            return ValueSummary((type_of(value),), (False,))
+    return None
 
 
 def _is_array(value: Any) -> bool:
     return family(value) in ("tensor", "ndarray", "image") or type(value).__name__ in ("DataFrame", "Series")
 
 
-def summarize(value: Any, violates: Callable[[Any], bool] | None, arrays_only: bool = False) -> ValueSummary | None:
-    with may_fail():
-        arrays = [leaf for _, leaf in itertools.islice(leaves(value), 50) if _is_array(leaf)][:_MOST_ARRAYS]
-        if not arrays:
-            return None if arrays_only else ValueSummary((type_of(value),), (False,))
-        field_types = tuple(
-            FieldType(type(a).__name__, a.shape) if family(a) == "other" else type_of(a) for a in arrays
-        )
-        if violates is None:
-            return ValueSummary(field_types, (False,) * len(arrays))
-        numbers = [as_numpy(array) for array in arrays]
-        violating = tuple(array is not None and violates(array) for array in numbers)
-        only = numbers[0] if len(numbers) == 1 and numbers[0] is not None and numbers[0].size else None
-        span = None if only is None or only.dtype.kind == "c" else f"values from {only.min():.6g} to {only.max():.6g}"
-        return ValueSummary(field_types, violating, "NaN" if span and "nan" in span else span)
-    return None
+def _summarize_arrays(arrays: Sequence[Any], violates: Violates) -> ValueSummary:
+    field_types = tuple(map(_array_type, arrays))
+    if violates is None:
+        return ValueSummary(field_types, (False,) * len(arrays))
+
+    numbers = [as_numpy(array) for array in arrays]
+    violating = tuple(array is not None and violates(array) for array in numbers)
+    if len(numbers) > 1:
+        return ValueSummary(field_types, violating)
+    return ValueSummary(field_types, violating, _range_text(numbers[0]))
 
 
-def facts(look: ValueSummary, aspect: Aspect) -> dict[Any, Any]:
-    """The properties of a value that bear on one kind of fault."""
-    found: dict[Any, Any] = {"count": len(look.field_types)}
-    for place, (field_type, violating) in enumerate(zip(look.field_types, look.violating)):
+def _array_type(array: Any) -> FieldType:
+    if family(array) == "other":  # a table of pandas
+        return FieldType(type(array).__name__, array.shape)
+    return type_of(array)
+
+
+def _range_text(array: Array | None) -> str | None:
+    if array is None or not array.size or array.dtype.kind == "c":
+        return None
+    lowest, highest = array.min(), array.max()
+    if math.isnan(lowest):
+        return "NaN"
+    return f"values from {lowest:.6g} to {highest:.6g}"
+
+
+def properties(summary: ValueSummary, aspect: Aspect) -> dict[Any, Any]:
+    """Return the properties of a value that bear on one kind of fault, by name."""
+    found: dict[Any, Any] = {"count": len(summary.field_types)}
+    for number, field_type in enumerate(summary.field_types):
         if aspect in ("shape", "raised") and field_type.shape is not None:
-            found[place, "rank"] = len(field_type.shape)
-            found |= {(place, "axis", axis): size for axis, size in enumerate(field_type.shape)}
+            found[number, "rank"] = len(field_type.shape)
+            for axis, size in enumerate(field_type.shape):
+                found[number, "axis", axis] = size
         if aspect in ("dtype", "type", "raised"):
-            found[place, "dtype"] = field_type.dtype
+            found[number, "dtype"] = field_type.dtype
         if aspect in ("type", "raised"):
-            found[place, "kind"] = field_type.kind
+            found[number, "kind"] = field_type.kind
         if aspect == "stride":
-            found[place, "flipped"] = field_type.flipped
+            found[number, "flipped"] = field_type.flipped
         if aspect == "values":
-            found[place, "violating"] = violating
+            found[number, "violating"] = summary.violating[number]
     return found
 
 
-def is_odd(look: ValueSummary | None, goods: Sequence[ValueSummary | None], aspect: Aspect) -> bool:
-    """True if `look` differs in something that the good samples share."""
-    theirs = [facts(good, aspect) for good in goods if good is not None]
-    if look is None or not theirs:
+def is_odd(summary: ValueSummary | None, usual: Sequence[ValueSummary | None], aspect: Aspect) -> bool:
+    """Return True if `summary` differs in a property on which all the `usual` ones agree."""
+    theirs = [properties(other, aspect) for other in usual if other is not None]
+    if summary is None or not theirs:
         return False
-    shared = {name: value for name, value in theirs[0].items() if all(other.get(name) == value for other in theirs)}
-    ours = facts(look, aspect)
-    return any(ours.get(name) != value for name, value in shared.items())
+
+    ours = properties(summary, aspect)
+    for name, value in theirs[0].items():
+        is_shared = all(other.get(name) == value for other in theirs)
+        if is_shared and ours.get(name) != value:
+            return True
+    return False

@@ -1,4 +1,4 @@
-"""Watching one sample being loaded: which files it reads, and what goes into and out of each transform."""
+"""Watching one sample being loaded: which files it reads, what each transform does, and what draws random numbers."""
 
 from __future__ import annotations
 
@@ -8,61 +8,78 @@ import functools
 import mmap
 import numbers
 import os
+import random
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from .._core.datasets import holdings
+from .._core.evidence import Source
 from .._core.foreign import may_fail
 from .._core.frames import is_ours, is_standard, is_users
-from . import chains, child, sources
-from .draws import DrawWatch
-from .sources import Source
-from .summaries import ValueSummary, summarize
+from .._core.randomness import is_seeded_generator
+from . import child, sources, transforms
+from .sources import GETTERS
+from .summaries import ValueSummary, Violates, summarize
+from .transforms import ChainEntry
 
-_DECODERS = ("open", "load", "imread", "decode_image", "decode_jpeg", "decode_png")
-_WINDOW = ("start", "stop", "frames", "offset", "duration", "frame_offset", "num_frames", "count", "max_rows", "nrows")
-_GETTERS = ("__getitem__", "__getitems__")
+_DECODING_FUNCTIONS = ("open", "load", "imread", "decode_image", "decode_jpeg", "decode_png")
+_WINDOW_PARAMETERS = (
+    *("start", "stop", "frames", "offset", "duration", "frame_offset", "num_frames"),
+    *("count", "max_rows", "nrows"),
+)
 _MOST_READS = 200
 
 
 @dataclasses.dataclass
 class Read:
+    """One attempt to read a file or a member of one."""
+
     source: Source
     exists: bool
     windowed: bool = False  # only a part of it was asked for
-    look: ValueSummary | None = None  # the array that came out of it
+    summary: ValueSummary | None = None  # of the array that came out of it
 
 
 @dataclasses.dataclass
-class Step:
-    places: tuple[chains.Place, ...]
-    chain: int  # an image and its mask each pass through a chain of their own
+class TransformCall:
+    """One call of a transform, with summaries of what went in and what came out."""
+
+    entries: tuple[ChainEntry, ...]  # the chains around it, outermost first, and then the transform itself
+    chain: int  # the number of its outermost chain: an image and its mask each pass through one of their own
     before: ValueSummary | None
     after: ValueSummary | None = None
     finished: bool = False
 
     @property
-    def key(self) -> tuple[int, ...]:
-        return (self.chain, *(place.number for place in self.places))
+    def transform(self) -> Any:
+        return self.entries[-1].transform
+
+    @property
+    def position(self) -> tuple[int, ...]:
+        """Numbers that are equal for the corresponding call in another sample's load."""
+        return (self.chain, *(entry.number for entry in self.entries))
 
 
 @dataclasses.dataclass
 class Trace:
+    """What happened in one load of one sample."""
+
     reads: list[Read] = dataclasses.field(default_factory=list)
-    seen: list[Source] = dataclasses.field(default_factory=list)  # in a variable, but not seen to be read
-    steps: list[Step] = dataclasses.field(default_factory=list)
+    seen: list[Source] = dataclasses.field(default_factory=list)  # the files that the user's variables named
+    calls: list[TransformCall] = dataclasses.field(default_factory=list)
     key: Any = None
-    listed: bool = False
+    lists_a_folder: bool = False  # so that its variables may name the files of other samples
     sample: Any = None
     error: BaseException | None = None
     in_threads: list[Source] = dataclasses.field(default_factory=list)  # what other threads opened meanwhile
-    is_random: bool = False  # random numbers were drawn
-    random_steps: list[Any] = dataclasses.field(default_factory=list)  # the transforms that drew some
+    is_random: bool = False  # random numbers were seen to be drawn
+    random_transforms: list[Any] = dataclasses.field(default_factory=list)  # those that drew some
 
     @property
     def sources(self) -> set[Source]:
@@ -72,26 +89,114 @@ class Trace:
     def paths(self) -> set[str]:
         return {read.source.path for read in self.reads}
 
+    def distinct_reads(self) -> list[Read]:
+        """Return one read of each source, without the extensions that were tried in vain before the right one."""
+        found = {_stem(read) for read in self.reads if read.exists}
+        reads = [read for read in self.reads if read.exists or _stem(read) not in found]
 
-_active = threading.local()
+        distinct = []
+        for source in sources.narrowest(read.source for read in reads):
+            repeats = [read for read in reads if read.source == source]
+            with_an_array = (read for read in repeats if read.summary is not None)
+            distinct.append(next(with_an_array, repeats[0]))
+        return distinct
+
+    def distinct_sources(self) -> list[Source]:
+        """Return the sources of `distinct_reads`."""
+        return [read.source for read in self.distinct_reads()]
+
+
+def _stem(read: Read) -> str:
+    return os.path.splitext(read.source.path)[0]
+
+
+def trace_of(dataset: Any, key: Any, violates: Violates = None) -> Trace:
+    """Load one sample again, and return what happened. An exception of the load is part of the trace."""
+    tracer = Tracer(violates)
+    tracer.draws.watch(value for _, _, value in holdings(dataset))
+    trace = tracer.run(functools.partial(child.load_again, dataset, key))
+    trace.key = key
+    return trace
+
+
+class DrawWatch:
+    """Notices draws from the global generators, and from those of the user's that it is shown."""
+
+    def __init__(self) -> None:
+        global_generators = (random, np.random, torch.default_generator)
+        self._generators: dict[int, Any] = {id(generator): generator for generator in global_generators}
+        self._states = self._present_states()
+        self._searched: set[int] = set()  # the namespaces in which generators have been looked for
+        self._has_read_entropy = False
+
+    def watch(self, values: Iterable[Any]) -> None:
+        """Watch the generators among these values too."""
+        for value in values:
+            if is_seeded_generator(value) and id(value) not in self._generators:
+                self._states[id(value)] = _state_of(value)
+                self._generators[id(value)] = value
+
+    def watch_namespace(self, namespace: Any) -> None:
+        """Watch the generators in the `__dict__` of a module or object. Each is searched once."""
+        if type(namespace) is dict and id(namespace) not in self._searched:
+            self._searched.add(id(namespace))
+            self.watch(list(namespace.values()))
+
+    def note_entropy(self) -> None:
+        """Count as a draw that the load has asked the system for random bytes, as a generator with no seed does."""
+        self._has_read_entropy = True
+
+    def has_drawn(self) -> bool:
+        """Return True if there has been a draw since the last call."""
+        states = self._present_states()
+        has_drawn = self._has_read_entropy or states != self._states
+        self._states = states
+        self._has_read_entropy = False
+        return has_drawn
+
+    def _present_states(self) -> dict[int, Any]:
+        return {key: _state_of(generator) for key, generator in self._generators.items()}
+
+
+def _state_of(generator: Any) -> Any:
+    """Return a generator's state in a form that `==` can compare."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        state = generator.bit_generator.state
+    elif generator is np.random or isinstance(generator, np.random.RandomState):
+        state = generator.get_state(legacy=False)
+    else:
+        return generator.getstate()
+    parts = [part.tobytes() if isinstance(part, np.ndarray) else part for part in state["state"].values()]
+    return parts, state.get("has_uint32")
+
+
+_this_thread = threading.local()  # its `tracer` is None while the tracer's own code runs, and after a trace
 _running_traces: list[Trace] = []
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    """Tell the running tracer of each file that Python opens to read, and of each folder that it lists."""
     if not _running_traces:
         return
-    tracer = getattr(_active, "tracer", None)
+    tracer = getattr(_this_thread, "tracer", None)
     if event in ("os.listdir", "os.scandir", "glob.glob") and tracer is not None:
-        tracer.trace.listed = True
-    if event != "open" or arguments[2] & (os.O_WRONLY | os.O_CREAT):
+        tracer.trace.lists_a_folder = True
+    if event != "open":
         return
-    path = sources.as_path(arguments[0])
+
+    file, _, flags = arguments
+    if flags & (os.O_WRONLY | os.O_CREAT):
+        return
+    path = sources.as_path(file)
     if path is None or os.path.isdir(path):
         return
+
     if tracer is not None:
-        tracer.read(Source(path), sys._getframe(1))
-    elif not hasattr(_active, "tracer"):  # a thread that has never traced
-        for trace in _running_traces[-1:]:
+        tracer.on_read(Source(path), sys._getframe(1))
+    elif not hasattr(_this_thread, "tracer"):  # a thread that has never traced
+        for trace in _running_traces[-1:]:  # the trace may have ended by now
             trace.in_threads.append(Source(path))
 
 
@@ -100,26 +205,37 @@ def _install_audit_hook() -> None:
     sys.addaudithook(_audit)  # it can never be removed, which is one reason to replay in a child
 
 
-class Tracer:
-    """A profile function. It must never raise into the code that it watches."""
+class _RunningChain(NamedTuple):
+    frame: FrameType
+    transforms: list[Any]
 
-    def __init__(self, violates: Callable[[Any], bool] | None = None) -> None:
+
+class _RunningTransform(NamedTuple):
+    frame: FrameType | None  # None for a function that is written in C
+    entry: ChainEntry
+    call: TransformCall | None  # None for a chain, of which only the parts are recorded
+
+
+class Tracer:
+    """Makes the trace of one load, as a profile function. It must never raise into the code that it watches."""
+
+    def __init__(self, violates: Violates = None) -> None:
         self.trace = Trace()
+        self.draws = DrawWatch()
         self._violates = violates
-        self._readers: list[FrameType] = []
-        self._chains: list[tuple[FrameType, list[Any]]] = []
-        self._running: list[tuple[FrameType | None, chains.Place, Step | None]] = []
-        self._sought: set[int] = set()
-        self._started = 0
-        self._draws = DrawWatch()
-        self._searched: set[int] = set()  # the namespaces in which generators have been looked for
+        self._reading_frames: list[FrameType] = []  # the stack of the last read, innermost first
+        self._chains: list[_RunningChain] = []
+        self._running: list[_RunningTransform] = []
+        self._chain_number = 0
+        self._after_a_seek: set[int] = set()  # the ids of the open files whose next read has a position of its own
 
     def run(self, load: Callable[[], Any]) -> Trace:
+        """Call `load`, and return its trace."""
         _install_audit_hook()
         with self._watching_opencv():
-            _active.tracer = self
+            _this_thread.tracer = self
             _running_traces.append(self.trace)
-            sys.setprofile(self._event)
+            sys.setprofile(self._on_event)
             try:
                 self.trace.sample = load()
             except Exception as error:
@@ -127,39 +243,139 @@ class Tracer:
             finally:
                 sys.setprofile(None)
                 _running_traces.pop()
-                _active.tracer = None
+                _this_thread.tracer = None
         self._note_draws()
         return self.trace
 
-    def watch_generators_of(self, dataset: Any) -> None:
-        """Watch every generator that the dataset holds, however deep."""
-        self._draws.watch(value for _, _, value in holdings(dataset))
-
-    def _note_draws(self) -> None:
-        """Put any draws since the last call down to the innermost transform that is running."""
-        if not self._draws.has_drawn():
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if is_ours(frame.f_code.co_filename):
             return
-        self.trace.is_random = True
-        if self._running:
-            self.trace.random_steps.append(self._running[-1][1].step)
-        elif self._chains:
-            self.trace.random_steps.append(self._chains[-1][0].f_locals.get("self"))
+        _this_thread.tracer = None
+        with may_fail():  # it looks at whatever the user's frames hold
+            if event == "call":
+                self.on_call(frame)
+            elif event == "return":
+                self.on_return(frame, argument)
+            elif event == "c_call":
+                self.on_c_call(frame, argument)
+        _this_thread.tracer = self
 
-    def _watch_generators(self, frame: FrameType, is_the_users: bool) -> None:
-        """Watch the generators that this call can reach by a name or as an attribute."""
-        values = frame.f_locals
-        namespaces = [getattr(values.get("self"), "__dict__", None)]
-        if is_the_users:
-            self._draws.watch(values.values())
-            namespaces.append(frame.f_globals)
-        for names in namespaces:
-            if type(names) is dict and id(names) not in self._searched:
-                self._searched.add(id(names))
-                self._draws.watch(list(names.values()))
+    def on_call(self, frame: FrameType) -> None:
+        """Handle the start of a Python function."""
+        caller = frame.f_back
+        assert caller is not None
+        self._watch_generators_of(frame)
+        self._note_reads_by_call(frame, caller)
+        self._note_transform(frame, caller)
+
+        chain = transforms.chain_run_by(frame)
+        if chain:
+            self._note_draws()
+            if not self._chains:
+                self._chain_number += 1
+            self._chains.append(_RunningChain(frame, chain))
+
+    def on_return(self, frame: FrameType, value: Any) -> None:
+        """Handle the end of a Python function. `value` is None if it has raised."""
+        if self._is_innermost_chain(frame):
+            self._note_draws()
+            self._chains.pop()
+            self._end_c_transform(summarize(value, self._violates))
+
+        if self._running and frame is self._running[-1].frame:
+            self._note_draws()
+            call = self._running.pop().call
+            if call is not None:
+                call.after = summarize(value, self._violates)
+                call.finished = value is not None
+
+        if is_users(frame.f_code.co_filename) and len(self.trace.seen) < _MOST_READS:
+            paths = filter(None, map(sources.existing, frame.f_locals.values()))
+            self.trace.seen += [Source(path) for path in paths]
+
+        if self.trace.reads and value is not None and self._returns_the_last_read(frame):
+            summary = summarize(value, self._violates, arrays_only=True)
+            if summary is not None:
+                self.trace.reads[-1].summary = summary
+
+    def on_c_call(self, frame: FrameType, function: Any) -> None:
+        """Handle a call from `frame` of a function that is written in C, whose arguments are not shown."""
+        if self._is_innermost_chain(frame):
+            entry = transforms.current_entry(*self._chains[-1])
+            if entry is not None and entry.transform is function:
+                self._begin_transform(None, entry)
+
+        name = getattr(function, "__name__", "")
+        if name == "urandom":
+            self.draws.note_entropy()
+        if name.startswith(("read", "seek")) and is_users(frame.f_code.co_filename):
+            self._note_use_of_open_file(getattr(function, "__self__", None), name, frame)
+
+    # Reads
+
+    def on_read(self, source: Source, frame: FrameType | None) -> None:
+        """Record that the load reads `source`, in the call that `frame` runs."""
+        reads = self.trace.reads
+        is_a_repeat = bool(reads) and reads[-1].source == source
+        if len(reads) < _MOST_READS and not is_a_repeat:
+            reads.append(Read(source, os.path.exists(source.path)))
+
+        self._reading_frames = []
+        while frame is not None and not is_ours(frame.f_code.co_filename):
+            self._reading_frames.append(frame)
+            frame = frame.f_back
+
+    def _note_reads_by_call(self, frame: FrameType, caller: FrameType) -> None:
+        """Record the reads that a call implies, and that no audit event may show."""
+        member = _member_read_by(frame)
+        if member is not None:
+            self.on_read(member, frame)
+            return
+
+        # A package that is handed the name of a file reads it, though perhaps in C.
+        filename = frame.f_code.co_filename
+        if is_users(filename) or is_standard(filename) or not is_users(caller.f_code.co_filename):
+            return
+        for path in filter(None, map(sources.existing, sources.arguments(frame))):
+            self.on_read(Source(path), frame)
+            if _asks_for_a_window(frame):
+                self.trace.reads[-1].windowed = True
+
+    def _note_use_of_open_file(self, file: Any, method: str, frame: FrameType) -> None:
+        """Record a read from a file that may have been opened before this load. After a seek, its offset counts."""
+        source = sources.source_of(file)
+        if source is None:
+            return
+        if method == "seek":
+            self._after_a_seek.add(id(file))
+        elif id(file) in self._after_a_seek:
+            self._after_a_seek.discard(id(file))
+            self.on_read(Source(source.path, f"byte {file.tell()}"), frame)
+        elif source.path not in self.trace.paths:
+            self.on_read(source, frame)
+
+    def _returns_the_last_read(self, frame: FrameType) -> bool:
+        """Return True if what this frame returns is the last file's array as it was read.
+
+        That is what the reading library returns, or else the user's reading function.
+        """
+        name = frame.f_code.co_name
+        is_the_users = is_users(frame.f_code.co_filename)
+        has_an_array = self.trace.reads[-1].summary is not None
+        if frame not in self._reading_frames:
+            # The bytes may be decoded after the call that read them has returned.
+            return name in _DECODING_FUNCTIONS and not is_the_users and not has_an_array
+
+        if is_the_users and has_an_array:
+            return False
+        if name in GETTERS and (is_the_users or frame is not self._reading_frames[0]):
+            return False  # a dataset's, which returns the whole sample
+        is_a_transform = any(frame is running.frame for running in self._running)
+        return not is_a_transform and not transforms.chain_run_by(frame)
 
     @contextlib.contextmanager
     def _watching_opencv(self) -> Iterator[None]:
-        # It opens files in C, and a profile function is not shown the arguments of a C call.
+        """Wrap `cv2.imread`, which opens files in C. A profile function is not shown the arguments of a C call."""
         cv2: Any = sys.modules.get("cv2")
         original = getattr(cv2, "imread", None)
         if original is None:
@@ -167,11 +383,12 @@ class Tracer:
             return
 
         def imread(filename: Any, *rest: Any, **options: Any) -> Any:
-            if path := sources.as_path(filename):
-                self.read(Source(path), None)
+            path = sources.as_path(filename)
+            if path is None:
+                return original(filename, *rest, **options)
+            self.on_read(Source(path), None)
             image = original(filename, *rest, **options)
-            if path:
-                self.trace.reads[-1].look = summarize(image, self._violates)
+            self.trace.reads[-1].summary = summarize(image, self._violates)
             return image
 
         cv2.imread = imread
@@ -180,144 +397,129 @@ class Tracer:
         finally:
             cv2.imread = original
 
-    def read(self, source: Source, frame: FrameType | None) -> None:
-        reads = self.trace.reads
-        if len(reads) < _MOST_READS and not (reads and reads[-1].source == source):
-            reads.append(Read(source, os.path.exists(source.path)))
-        self._readers = []
-        while frame is not None and not is_ours(frame.f_code.co_filename):
-            self._readers.append(frame)
-            frame = frame.f_back
+    # Transforms
 
-    def _event(self, frame: FrameType, event: str, argument: Any) -> None:
-        if is_ours(frame.f_code.co_filename):
+    def _is_innermost_chain(self, frame: FrameType) -> bool:
+        return bool(self._chains) and frame is self._chains[-1].frame
+
+    def _note_transform(self, frame: FrameType, caller: FrameType) -> None:
+        """Begin a transform's call, if this is the next of a chain, or an object that the dataset calls itself."""
+        if self._is_innermost_chain(caller):
+            entry = transforms.current_entry(*self._chains[-1])
+            if entry is not None and transforms.is_call_of(frame, entry.transform):
+                self._begin_transform(frame, entry)
             return
-        _active.tracer = None
-        with may_fail():  # it looks at whatever the user's frames hold
-            if event == "call":
-                self._call(frame)
-            elif event == "return":
-                self._return(frame, argument)
-            elif event == "c_call":
-                self._c_call(frame, argument)
-        _active.tracer = self
 
-    def _call(self, frame: FrameType) -> None:
-        code, caller = frame.f_code, frame.f_back
-        assert caller is not None
-        is_package = not is_users(code.co_filename) and not is_standard(code.co_filename)
-        if is_users(code.co_filename) or code.co_name in (*chains.CALLS, *_GETTERS):
-            self._watch_generators(frame, is_users(code.co_filename))
-        if code.co_name in ("__getitem__", "open", "extractfile") and (source := _container_read(frame)):
-            self.read(source, frame)
-        elif is_package and is_users(caller.f_code.co_filename):
-            # A package that is handed the name of a file reads it, though perhaps in C.
-            for value in sources.arguments(frame):
-                if path := sources.existing(value):
-                    self.read(Source(path), frame)
-                    window = [frame.f_locals.get(name) for name in _WINDOW]
-                    self.trace.reads[-1].windowed |= any(isinstance(n, numbers.Real) and float(n) > 0 for n in window)
-        if self._chains and caller is self._chains[-1][0]:
-            place = chains.current_place(*self._chains[-1])
-            if place is not None and chains.runs(frame, place.step):
-                self._begin(frame, place)
-        elif caller.f_code.co_name in _GETTERS and not self._running and code.co_name in chains.CALLS:
-            step = frame.f_locals.get("self")
-            if not chains.is_chain(step):
-                self._started += 1
-                self._begin(frame, chains.Place(step, 0, 0))
-        if steps := chains.steps_of(frame):
-            self._note_draws()
-            self._started += not self._chains
-            self._chains.append((frame, steps))
+        dataset_calls_an_object = caller.f_code.co_name in GETTERS and frame.f_code.co_name in transforms.CALLS
+        if dataset_calls_an_object and not self._running:
+            transform = frame.f_locals.get("self")
+            if not transforms.is_chain(transform):
+                self._chain_number += 1
+                self._begin_transform(frame, ChainEntry(transform, 0, 0))
 
-    def _begin(self, frame: FrameType | None, place: chains.Place) -> None:
-        given = [value for value in sources.arguments(frame) if value is not place.step] if frame else []
-        look = summarize(given, self._violates, arrays_only=True) or next(
-            (summarize(value, None) for value in given if not isinstance(value, bool)), None
-        )
-        self._end_c_step(look)
+    def _begin_transform(self, frame: FrameType | None, entry: ChainEntry) -> None:
+        """Record that a transform is called. `frame` is None if it is written in C."""
+        given = None
+        if frame is not None:
+            given = self._summarize_arguments(frame, entry.transform)
+        self._end_c_transform(given)
         self._note_draws()
-        step = None
-        if not chains.is_chain(place.step):
-            previous = self.trace.steps[-1] if self.trace.steps else None
-            if frame is None and previous is not None and previous.chain == self._started:
-                look = previous.after
-            elif frame is None:
-                look = summarize(sources.arguments(self._chains[-1][0])[1:], self._violates, arrays_only=True)
-            step = Step((*(running[1] for running in self._running), place), self._started, look)
-            self.trace.steps.append(step)
-        self._running.append((frame, place, step))
 
-    def _end_c_step(self, result: ValueSummary | None) -> None:
-        """What a step written in C returned shows only in what comes next."""
-        if self._running and self._running[-1][0] is None and (step := self._running.pop()[2]):
-            step.after, step.finished = result, True
+        call = None
+        if not transforms.is_chain(entry.transform):
+            if frame is None:
+                given = self._input_of_c_transform()
+            outer_entries = [running.entry for running in self._running]
+            call = TransformCall((*outer_entries, entry), self._chain_number, given)
+            self.trace.calls.append(call)
+        self._running.append(_RunningTransform(frame, entry, call))
 
-    def _return(self, frame: FrameType, value: Any) -> None:
-        code = frame.f_code
-        if self._chains and frame is self._chains[-1][0]:
-            self._note_draws()
-            self._chains.pop()
-            self._end_c_step(summarize(value, self._violates))
-        if self._running and frame is self._running[-1][0]:
-            self._note_draws()
-            if step := self._running.pop()[2]:
-                step.after, step.finished = summarize(value, self._violates), value is not None
-        users = is_users(code.co_filename)
-        if users and len(self.trace.seen) < _MOST_READS:
-            self.trace.seen += [Source(path) for held in frame.f_locals.values() if (path := sources.existing(held))]
-        if self.trace.reads and value is not None:
-            self._came_out(frame, value, users)
+    def _summarize_arguments(self, frame: FrameType, transform: Any) -> ValueSummary | None:
+        """Return the summary of the arrays that a transform is given, or else of its first argument that is no flag."""
+        given = [value for value in sources.arguments(frame) if value is not transform]
+        summary = summarize(given, self._violates, arrays_only=True)
+        if summary is not None:
+            return summary
+        for value in given:
+            if not isinstance(value, bool):
+                return summarize(value, None)
+        return None
 
-    def _came_out(self, frame: FrameType, value: Any, users: bool) -> None:
-        """The array "as read" is the one that the reading library, or else the user's reading function, returns."""
-        read, name = self.trace.reads[-1], frame.f_code.co_name
-        if frame in self._readers:
-            fits = (name not in _GETTERS or (frame is self._readers[0] and not users)) and not (users and read.look)
-            fits = fits and not chains.steps_of(frame) and not any(frame is running[0] for running in self._running)
-        else:
-            fits = read.look is None and name in _DECODERS and not users
-        if fits and (look := summarize(value, self._violates, arrays_only=True)):
-            read.look = look
+    def _input_of_c_transform(self) -> ValueSummary | None:
+        """Return what the transform before it has made, or for the first one what its chain was given."""
+        calls = self.trace.calls
+        if calls and calls[-1].chain == self._chain_number:
+            return calls[-1].after
+        after_self = sources.arguments(self._chains[-1].frame)[1:]
+        return summarize(after_self, self._violates, arrays_only=True)
 
-    def _c_call(self, frame: FrameType, function: Any) -> None:
-        if self._chains and frame is self._chains[-1][0]:
-            place = chains.current_place(*self._chains[-1])
-            if place is not None and place.step is function:
-                self._begin(None, place)
-        name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
-        if name == "urandom":
-            self._draws.note_entropy()
-        if name.startswith(("read", "seek")) and is_users(frame.f_code.co_filename):
-            if (source := sources.source_of(owner)) is None:
-                return
-            if name == "seek":
-                self._sought.add(id(owner))
-            elif id(owner) in self._sought:
-                self._sought.discard(id(owner))
-                self.read(Source(source.path, f"byte {owner.tell()}"), frame)  # type: ignore[union-attr]
-            elif source.path not in self.trace.paths:
-                self.read(source, frame)
+    def _end_c_transform(self, result: ValueSummary | None) -> None:
+        """End a running transform that is written in C. What it has returned shows only in what comes next."""
+        if not self._running or self._running[-1].frame is not None:
+            return
+        call = self._running.pop().call
+        if call is not None:
+            call.after = result
+            call.finished = True
+
+    # Random numbers
+
+    def _watch_generators_of(self, frame: FrameType) -> None:
+        """Watch the generators that a call can reach by a name or as an attribute, which the dataset need not hold."""
+        is_the_users = is_users(frame.f_code.co_filename)
+        if is_the_users:
+            self.draws.watch(frame.f_locals.values())
+            self.draws.watch_namespace(frame.f_globals)
+        if is_the_users or frame.f_code.co_name in (*transforms.CALLS, *GETTERS):
+            self.draws.watch_namespace(getattr(frame.f_locals.get("self"), "__dict__", None))
+
+    def _note_draws(self) -> None:
+        """Put any draws since the last call down to the innermost transform or chain that is running."""
+        if not self.draws.has_drawn():
+            return
+        self.trace.is_random = True
+        if self._running:
+            self.trace.random_transforms.append(self._running[-1].entry.transform)
+        elif self._chains:
+            self.trace.random_transforms.append(self._chains[-1].frame.f_locals.get("self"))
 
 
-def trace_of(dataset: Any, key: Any, violates: Callable[[Any], bool] | None = None) -> Trace:
-    tracer = Tracer(violates)
-    tracer.watch_generators_of(dataset)
-    trace = tracer.run(functools.partial(child.load_again, dataset, key))
-    trace.key = key
-    return trace
+def _asks_for_a_window(frame: FrameType) -> bool:
+    """Return True if a reading function is given an offset or a length, and so reads only a part of its file."""
+    values = [frame.f_locals.get(name) for name in _WINDOW_PARAMETERS]
+    return any(float(value) > 0 for value in values if isinstance(value, numbers.Real))
 
 
-def _container_read(frame: FrameType) -> Source | None:
-    """The member that a call on a zip, tar, HDF5 or memory-mapped file asks for."""
-    container, *rest = sources.arguments(frame) or [None]
-    key = rest[0] if rest else None
-    if path := sources.archive_path(container):
+def _member_read_by(frame: FrameType) -> Source | None:
+    """Return the member that a call on a zip, tar, HDF5 or memory-mapped file asks for."""
+    method = frame.f_code.co_name
+    if method not in ("__getitem__", "open", "extractfile"):
+        return None
+    container, key, *_ = *sources.arguments(frame), None, None
+
+    path = sources.archive_path(container)
+    if path is not None:
         return Source(path, sources.member_name(key))
-    if isinstance(container, np.memmap) and (path := sources.existing(container.filename)):
-        is_row = isinstance(key, (int, np.integer)) and isinstance(container.base, mmap.mmap)
-        return Source(path, f"row {key}" if is_row else None)
-    source = sources.hdf5_source(container, key) if frame.f_code.co_name == "__getitem__" else None
+    if isinstance(container, np.memmap):
+        return _row_of_memory_map(container, key)
+    if method != "__getitem__":
+        return None
+
+    source = sources.hdf5_source(container, key)
+    if source is None:
+        return None
     # Opening a group on the way to a dataset reads nothing yet.
-    return source if source and (hasattr(container, "dtype") or key not in container) else None
+    is_a_group = not hasattr(container, "dtype")
+    if is_a_group and key in container:
+        return None
+    return source
+
+
+def _row_of_memory_map(mapped: np.memmap[Any, Any], key: Any) -> Source | None:
+    path = sources.existing(mapped.filename)
+    if path is None:
+        return None
+    is_the_whole_file = isinstance(mapped.base, mmap.mmap)  # and no view, whose rows have other numbers
+    if is_the_whole_file and isinstance(key, (int, np.integer)):
+        return Source(path, f"row {key}")
+    return Source(path)

@@ -1,65 +1,79 @@
-"""`worker-died` and `worker-stalled`: what a worker was doing, in words."""
+"""Diagnosing a worker that has died, has stalled or cannot be started: what it was doing, and with which sample."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import shutil
+import functools
+import pickle
 import signal
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from .._core.datasets import innermost
-from .._core.exceptions import SHARED_MEMORY
+from .._checks.events import ending as ending
+from .._checks.events import transfer_failed, worker_died, worker_stalled
+from .._core.datasets import holdings
+from .._core.evidence import MOST_FILES, Evidence, Source
 from .._core.faults import Fault
-from .._core.findings import Finding, names_a_sample
-from .._core.text import brief
+from .._core.fields import ARRAYS
+from .._core.findings import Finding, amend, names_a_sample
+from .._core.frames import line_text
+from .._core.text import brief, error_text
+from .._core.unwrap import innermost
 from .._workers.compat import pose_as_worker
 from .._workers.status import COLLATING, IDLE, LOADING, LOADING_BULK, STARTING, StatusTable
-from . import postmortem
+from . import files, sources
 from .advice import SCAN_DATASET, conclude
+from .crash_replay import CrashReplay, replay_crash
 from .culprit import identify
-from .exits import BUS_ERROR, KILLED, was_killed
-from .files import is_label, name_files, reads_in_c
-from .sources import Source, existing
 
-_MEMORY = (
-    "SIGKILL usually comes from the out-of-memory killer or a job's memory limit (see dmesg): "
-    "lower num_workers, prefetch_factor or batch_size, or ask for more memory"
-)
+# Exit codes. Windows has no name for either signal.
+KILLED = -9
+BUS_ERROR = -getattr(signal, "SIGBUS", 7)
+
+_CRASH_NAMES = ("SIGSEGV", "SIGABRT", "SIGFPE", "SIGILL", "SIGBUS", "SIGTRAP", "SIGSYS")
+_CRASH_SIGNALS = {getattr(signal, name) for name in _CRASH_NAMES if hasattr(signal, name)}
+_WINDOWS_ABORTS = (3, 0x40000015)  # abort(), and STATUS_FATAL_APP_EXIT
+_WINDOWS_KILLS = (0xC000013A, 0xFFFFFFFF)  # Ctrl-C or a closed console, and PowerShell's Stop-Process
+_FIRST_WINDOWS_EXCEPTION = 0x80000000
+
+_ACTIVITIES = {
+    STARTING: "while it was starting (importing, or in worker_init_fn)",
+    IDLE: "while it was idle, so no sample is at fault",
+    LOADING: "while it was loading {batch}",
+    LOADING_BULK: "while __getitems__ was loading {batch}",
+    COLLATING: "while it was collating {batch}",
+}
+_ANY_OTHER_ACTIVITY = "while it was examining a fault in {batch}"
 _FROM_OUTSIDE = "the worker was ended from outside, so the sample may well be fine"
-_STUCK = "look at this line for an endless loop, a lock taken before the fork, or a read that never returns"
 
 
-def ending(exit_code: int) -> str:
-    if exit_code >= 0:
-        return f"exited with status {exit_code}"
-    try:
-        number = signal.Signals(-exit_code)
-    except ValueError:
-        return f"was killed by signal {-exit_code}"
-    return f"was killed by {number.name} ({signal.strsignal(number)})"
+def was_killed(exit_code: int, left_a_stack: bool, platform: str = sys.platform) -> bool:
+    """Return True if a worker was ended from outside, and neither crashed nor exited. `sys.exit` leaves a stack."""
+    if -signal.NSIG < exit_code < 0:
+        return -exit_code not in _CRASH_SIGNALS
+    if left_a_stack:
+        return False
+    if platform != "win32":
+        return exit_code == 0  # torch's worker answers a SIGTERM from its parent in this way
 
-
-def _signal_advice(exit_code: int) -> list[str]:
-    if exit_code == KILLED:
-        return [_MEMORY]
-    if exit_code == BUS_ERROR:
-        free = ""
-        with contextlib.suppress(OSError):
-            free = f" ({shutil.disk_usage('/dev/shm').free >> 20:,} MiB are free now)"
-        return [f"SIGBUS often means that {SHARED_MEMORY}{free}", "it also comes from a memory-mapped file that shrank"]
-    return []
+    # Whoever calls TerminateProcess chooses the code, so only the codes of crashes are known.
+    code = exit_code & 0xFFFFFFFF
+    if code in _WINDOWS_KILLS:
+        return True
+    return code < _FIRST_WINDOWS_EXCEPTION and code not in _WINDOWS_ABORTS
 
 
 @dataclasses.dataclass
 class WorkerWatch:
+    """Makes the finding for a lost worker from the status that it has left in shared memory."""
+
     table: StatusTable
     dataset: Any
     workers: int
-    init: Callable[[int], None] | None
+    init: Callable[[int], None] | None  # the user's worker_init_fn
     replays: bool
 
     @property
@@ -67,14 +81,18 @@ class WorkerWatch:
         return isinstance(self.dataset, IterableDataset)
 
     def death(self, worker: int, exit_code: int, known_good: Sequence[Any], in_a_scan: bool = False) -> Finding:
+        """Return the finding for a worker that has ended. A replay compares its sample with those `known_good`."""
         at = self.table.status(worker).last_line()
-        fault = Fault(Finding("worker-died", worker=worker, action="raised", at=at))
-        fault.advise(*_signal_advice(exit_code))
+        fault = worker_died(worker, exit_code, at)
         killed = was_killed(exit_code, left_a_stack=at is not None)
+
         # A sample can exit with 0, or use up the memory. Only a scan risks running out of memory a second time.
-        is_worth_a_replay = not killed or exit_code == 0 or (in_a_scan and exit_code == KILLED)
-        replays = self.replays and is_worth_a_replay
-        self._describe(fault, worker, f"worker {worker} {ending(exit_code)}", known_good if replays else None)
+        may_be_the_sample = not killed or exit_code == 0 or (in_a_scan and exit_code == KILLED)
+        if self.replays and may_be_the_sample:
+            self._add_activity(fault, worker, known_good)
+        else:
+            self._add_activity(fault, worker, known_good=None)
+
         if killed and fault.finding.blame in (None, "nothing") and names_a_sample(fault.finding):
             fault.amend(blame="nothing")
             fault.advise(_FROM_OUTSIDE)
@@ -82,64 +100,116 @@ class WorkerWatch:
         return fault.finding
 
     def stall(self, worker: int, pid: int, waited: float, moving: bool) -> Finding:
-        """If the worker is `moving` from sample to sample, the batch is just slow. A stall is never replayed."""
+        """Return the finding for a silent worker, which is just slow if it is `moving` from sample to sample.
+
+        A stall is never replayed.
+        """
         status = self.table.status(worker)
-        at = status.last_line(ask=pid) if status.activity().stage != STARTING else None
-        fault = Fault(Finding("worker-stalled", worker=worker, at=at))
-        event = f"worker {worker} had not answered for {waited:.3g} s"
-        if moving:
-            fault.amend(problem=f"{event}; it is still moving from sample to sample, so no one sample is at fault")
-            fault.advise("loading is slow: allow a longer timeout, or use smaller batches or faster storage")
-        else:
-            fault.advise(_STUCK)
-            self._describe(fault, worker, event, None)
+        at = None
+        if status.activity().stage != STARTING:
+            at = status.last_line(ask=pid)
+
+        fault = worker_stalled(worker, waited, moving, at)
+        if not moving:
+            self._add_activity(fault, worker, known_good=None)
             conclude(fault)
         return fault.finding
 
-    def _describe(self, fault: Fault, worker: int, event: str, known_good: Sequence[Any] | None) -> None:
+    def _add_activity(self, fault: Fault, worker: int, known_good: Sequence[Any] | None) -> None:
+        """Say what the worker was doing, and name its sample if it had one. With no `known_good` there is no replay."""
         status = self.table.status(worker)
-        (stage, entry, *_), keys = status.activity(), status.keys()
-        if stage == LOADING_BULK and keys and len(keys) == 1:
+        stage, entry, *_ = status.activity()
+        keys = status.keys() or []
+        event = fault.finding.problem
+        if stage == LOADING_BULK and len(keys) == 1:
             stage = LOADING
-        if stage == LOADING and (self.stream or (keys and entry < len(keys))):
-            fault.amend(problem=f"was loading when {event}", position=entry if self.stream else None)
+
+        if stage == LOADING and (self.stream or entry < len(keys)):
+            fault.amend(problem=f"was loading when {event}")
+            if self.stream:
+                fault.amend(position=entry)
             if keys:
-                self._find_file(fault, worker, keys, entry, known_good)
+                self._add_sample(fault, worker, keys, entry, known_good)
             return
-        batch = f"samples {brief(keys)}" if keys else "a batch"
-        doing = {
-            STARTING: "while it was starting (importing, or in worker_init_fn)",
-            IDLE: "while it was idle, so no sample is at fault",
-            LOADING: f"while it was loading {batch}",
-            LOADING_BULK: f"while __getitems__ was loading {batch}",
-            COLLATING: f"while it was collating {batch}",
-        }
-        fault.amend(problem=f"{event} {doing.get(stage, f'while it was examining a fault in {batch}')}")
+
+        batch = "a batch"
+        if keys:
+            batch = f"samples {brief(keys)}"
+        activity = _ACTIVITIES.get(stage, _ANY_OTHER_ACTIVITY).format(batch=batch)
+        fault.amend(problem=f"{event} {activity}")
         if stage in (STARTING, IDLE):
             fault.amend(at=None)
         if stage == LOADING_BULK:
             fault.advise("safeloader.scan(loader) loads these one at a time, and names the one at fault")
 
-    def _find_file(
+    def _add_sample(
         self, fault: Fault, worker: int, keys: list[Any], entry: int, known_good: Sequence[Any] | None
     ) -> None:
-        key, status = keys[entry], self.table.status(worker)
+        """Name the sample at `entry` of the worker's batch, and its file: by a replay, or else by what it opened."""
+        key = keys[entry]
         identify(fault, self.dataset, key)
-        if known_good is not None:
-            goods = [*keys[:entry][-1:], *known_good[:1], *keys[: max(entry - 1, 0)]]
-            goods = [other for other in goods if other != key]
-            if postmortem.examine(fault, self.dataset, key, goods, lambda: self._pose(worker)):
-                return
-        if fault.finding.file is None:
-            opened = [Source(path) for path in status.opened() if existing(path)]
-            # The first samples of a worker also open the files that all samples share.
-            is_warm = entry or status.activity().serial > 1
-            if is_warm and not any(map(is_label, opened)) and not reads_in_c(innermost(self.dataset, key)[0]):
-                name_files(fault, opened, None, "opened")
-            else:
-                fault.amend(files=tuple(source.path for source in opened[:3]))
 
-    def _pose(self, worker: int) -> None:
+        if known_good is not None:
+            loaded = keys[:entry]
+            good_keys = [other for other in (*loaded[-1:], *known_good[:1], *loaded[:-1]) if other != key]
+            replay = replay_crash(self.dataset, key, good_keys, functools.partial(self._pose_as_worker, worker))
+            if replay is not None:
+                _add_replay(fault, replay)
+                return
+        files.add_evidence(fault, self._evidence_of_opened_files(worker, key, entry))
+
+    def _evidence_of_opened_files(self, worker: int, key: Any, entry: int) -> Evidence:
+        """Return what follows from the files that the worker had opened for its last sample."""
+        status = self.table.status(worker)
+        opened = [Source(path) for path in status.opened() if sources.existing(path)]
+
+        # The first sample of a worker also opens the files that all samples share.
+        is_the_first = entry == 0 and status.activity().serial <= 1
+        inner, _ = innermost(self.dataset, key)
+        if is_the_first or any(map(files.is_label, opened)) or files.reads_in_c(inner):
+            return Evidence(read=opened[:MOST_FILES])
+        return Evidence("opened", read=opened)
+
+    def _pose_as_worker(self, worker: int) -> None:
         pose_as_worker(self.dataset, worker, self.workers, seed=worker)
         if self.init is not None:
             self.init(worker)
+
+
+def _add_replay(fault: Fault, replay: CrashReplay) -> None:
+    """Add the file, the line and the blame that the replay of a crash gives."""
+    files.add_evidence(fault, replay.evidence())
+    fault.amend(blame=replay.blame(fault.finding.file))
+    if replay.has_loaded:
+        fault.amend(origin="not reproduced when loaded again, so the sample may be innocent")
+    elif fault.finding.at is None and replay.last_line is not None:
+        fault.amend(at=line_text(*replay.last_line))
+
+
+def unpicklable(error: Exception, **parts: Any) -> Finding | None:
+    """Return the finding that names what has kept a spawned worker from starting, by pickling each thing alone.
+
+    `parts` are the dataset, the collate and the options, under the names by which the user knows them.
+    """
+    held = []
+    for root, part in parts.items():
+        for expression, holder, value in holdings(part):
+            held.append((root + expression.removeprefix("dataset"), holder, value))
+
+    for expression, holder, value in reversed(held):  # the innermost comes last
+        if isinstance(value, (*ARRAYS, list, tuple, dict)) or not _fails_to_pickle_with(error, value):
+            continue
+        if holder is not value:
+            expression += f", in {type(holder).__name__},"
+        problem = f"{expression} cannot be pickled for a worker that is not forked: {error_text(error)}"
+        advice = "use a function or class that is defined at the top of a module, and open files in the worker"
+        return amend(transfer_failed(problem, error, advice), action="raised")
+    return None
+
+
+def _fails_to_pickle_with(error: Exception, value: Any) -> bool:
+    try:
+        pickle.dumps(value)
+    except Exception as failure:
+        return error_text(failure) == error_text(error)
+    return False

@@ -9,7 +9,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from examples import Made, Numbers, error_of, warned
 from safeloader import SafeDataLoader, SampleError, exclude, scan
-from safeloader._diagnose.exits import was_killed
+from safeloader._diagnose.workers import was_killed
 
 BAD = 9
 
