@@ -1,1 +1,6 @@
-"""The guard: follow the batch axis through a model's first calls, and report the layer that misreads it."""
+"""The guard, which hooks a model and checks what it is given.
+
+`axis/` follows the batch axis through the model's first calls, `step/` traces a failing step to its sample, and
+`pipeline/` compares splits, epochs and ranks. The files here are what they share: the hooks that start all three
+(`entry.py`), the table of checks, the reporter, and the private names of torch.
+"""

@@ -122,13 +122,13 @@ def _read_ids(option: str, given: str | Iterable[str] | None, checks: Sequence[C
 
 def _install(module: nn.Module, batch_size: int | None, options: Options, checks: Sequence[Check]) -> Guard:
     """Hook the module, in place of any earlier guard of it. With the mode "off", only remove that one."""
-    from . import compat, placing
+    from . import compat, entry_points
     from .axis import compiled
     from .reporter import Reporter, guards
     from .step.explain import install, uninstall
 
     def remove(reporter: Reporter) -> None:
-        placing.detach(reporter)
+        entry_points.detach(reporter)
         guards.discard(reporter)
         if not guards:
             history.is_read = False
@@ -144,7 +144,7 @@ def _install(module: nn.Module, batch_size: int | None, options: Options, checks
             remove(earlier)
     if options.mode != "off":
         compiled.define_op()
-        placing.attach(module, reporter)
+        entry_points.attach(module, reporter)
         guards.add(reporter)
         history.is_read = True
         install()

@@ -2,8 +2,9 @@
 
 `api.py` hands the table to the `Reporter`, from which each runner takes the rows of its scope.
 
-axis:      `axis/tracker.py` calls the function with each op, each layer and the output of a tracked call. It returns
-           a `Misread` or None, and the first misread in the order of this table is reported.
+axis:      `axis/tracker.py` calls the function with each `Op` that is given the batch, each `LayerCall`, and the
+           `Output` of a tracked call. It returns a `Misread` or None, and the first misread in the order of this table
+           is reported. The functions are in `axis/checks.py`.
 
 step:      `step/failure.py` calls the function with a `Failure` when a training step has raised. It returns a `Finding`
            or None. The first finding goes with the exception, so a new row belongs above that of "step".
@@ -17,38 +18,39 @@ training, evaluation:
 from __future__ import annotations
 
 from .._core.checks import NOT_CHECKED, Check
-from .axis import rules
+from .axis import checks as axis
 from .pipeline import evaluation, training
 from .step import causes, nonfinite
 
 TABLE = (
+    # The batch axis.
     Check(
         "batch-as-channels",
         "error",
         "axis",
-        rules.unbatched_convolution,
+        axis.batch_as_channels,
         "A convolution takes the batch as channels, or slides its kernel across it.",
     ),
-    Check("batch-as-time", "error", "axis", rules.sequence_layer, "An RNN or attention takes the batch as time."),
+    Check("batch-as-time", "error", "axis", axis.batch_as_time, "An RNN or attention takes the batch as time."),
     Check(
         "batch-as-features",
         "error",
         "axis",
-        rules.OP_RULES["linear"],
+        axis.batch_as_features,
         "A learned matrix combines the values of several samples.",
     ),
     Check(
-        "loss-broadcast", "error", "axis", rules.OP_RULES["sub"], "A loss compares every prediction with every target."
+        "loss-broadcast", "error", "axis", axis.loss_broadcast, "A loss compares every prediction with every target."
     ),
     Check(
         "mispaired-rows",
         "warning",
         "axis",
-        rules.mispairing,
+        axis.mispaired_rows,
         "Two tensors hold several rows for each sample, in different orders.",
     ),
-    Check("softmax-over-batch", "warning", "axis", rules.OP_RULES["_softmax"], "A softmax normalises across samples."),
-    Check("one-sample-output", "warning", "axis", rules.one_sample_output, "The model's output comes from one sample."),
+    Check("softmax-over-batch", "warning", "axis", axis.softmax_over_batch, "A softmax normalises across samples."),
+    Check("one-sample-output", "warning", "axis", axis.one_sample_output, "The model's output comes from one sample."),
     # A training step that fails.
     Check(
         "out-of-range",

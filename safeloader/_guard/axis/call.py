@@ -1,11 +1,12 @@
-"""A tracked call from start to end: the layers that it is inside, and what happens to what it finds."""
+"""A tracked call from start to end: the hooks on its layers, and what happens to the misreads that it finds."""
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,28 +17,38 @@ from ..._core.history import tensors_in
 from .. import compat
 from ..compat import is_being_compiled
 from ..hooks import LAYER_KEY, Hooks, hooks_on, leaving_error
-from ..reporter import Reporter, add_notes
-from ..weights import children_of, modules_of
-from . import compiled
+from ..reporter import Reporter
+from ..weights import children_of, is_stock, modules_of
+from .checks import FUSED_ATTENTION, Misread
 from .evidence import Evidence
-from .mode import Watcher
-from .rules import FUSED_ATTENTION, Verdict, is_stock
+from .mode import OpInterceptor
+from .reporter import add_notes
 from .tracker import Tracker
 
 
-class _Layer(NamedTuple):
+@dataclasses.dataclass
+class _RunningLayer:
+    """A module whose call has begun within the tracked call, and has not yet ended."""
+
     reporter: Reporter
     module: nn.Module
-    like: Any = None  # from `Tracker.before_layer`
-    is_unwatched: bool = False
+    has_paused_the_mode: bool
+    followed_input: torch.Tensor | None = None  # from `Tracker.before_layer`
 
 
 class _LayerHooks(Hooks):
-    """They stay for one call. Other threads, and the replicas that they run, see them too."""
+    """The hooks that a layer has for the length of one tracked call.
 
-    def __init__(self, module: nn.Module, call: Call, reporter: Reporter) -> None:
-        self._call, self._reporter = call, reporter
-        super().__init__(module, LAYER_KEY if threading.current_thread() is threading.main_thread() else None)
+    Other threads, and the replicas that they run, see them too. Under `torch.compile` they switch the compiler off
+    while they work, or it would compile the guard.
+    """
+
+    def __init__(self, module: nn.Module, call: TrackedCall, reporter: Reporter) -> None:
+        self._call = call
+        self._reporter = reporter
+        # Calls in several threads may hook one layer at once, so only one of them can use the fixed key.
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        super().__init__(module, LAYER_KEY if is_main_thread else None)
 
     def before(self, module: nn.Module, arguments: Any, options: Any = None) -> None:
         if is_being_compiled():
@@ -45,7 +56,7 @@ class _LayerHooks(Hooks):
         compiler = compat.set_compiler(None)
         try:
             if self._call.is_current():
-                self._call.enter(self._reporter, module, arguments, options or {}, bool(compiler))
+                self._call.enter_layer(self._reporter, module, arguments, options or {}, under_compiler=bool(compiler))
         finally:
             compat.set_compiler(compiler)
 
@@ -55,7 +66,7 @@ class _LayerHooks(Hooks):
         compiler = compat.set_compiler(None)
         try:
             if self._call.is_current():
-                self._call.leave(module, result, leaving_error())
+                self._call.leave_layer(module, result, leaving_error())
         finally:
             compat.set_compiler(compiler)
 
@@ -64,116 +75,165 @@ compat.never_compile(_LayerHooks.before.__code__)
 compat.never_compile(_LayerHooks.after.__code__)
 
 
-class Call:
-    def __init__(self, reporter: Reporter, evidence: Evidence, frame: FrameType, pay: Callable[[], None]) -> None:
-        self._reporter, self._pay, self._thread = reporter, pay, threading.get_ident()
-        self._tracker = Tracker(evidence, self._report, reporter.boundary)
-        self._watcher = Watcher(self._tracker.run_op, frame)
-        self._hooks: dict[int, Hooks] = {}
-        self._layers: list[_Layer] = []
-        self._warned: list[Finding] = []
-        self._error: BatchAxisError | None = None
+class TrackedCall:
+    """One outermost call of a guarded module, in which every layer is hooked and every op is intercepted.
+
+    It lasts while `frame` is running, and calls `on_success` if it ends with no exception.
+    """
+
+    def __init__(
+        self, reporter: Reporter, evidence: Evidence, frame: FrameType, on_success: Callable[[], None]
+    ) -> None:
+        self._reporter = reporter
+        self._on_success = on_success
+        self._thread = threading.get_ident()
+        self._tracker = Tracker(evidence, reporter.axis.checks, self._report, reporter.boundary)
+        self._interceptor = OpInterceptor(self._tracker.run_op, frame)
+        self._hooks: dict[int, Hooks] = {}  # by the identity of their module
+        self._layers: list[_RunningLayer] = []  # outermost first
+        self._warnings: list[Finding] = []
+        self._error: BatchAxisError | None = None  # the first that has been raised
 
     def start(self, entry: Hooks, module: nn.Module, arguments: Any, options: Any) -> None:
+        """Begin to track the call, from the pre-hook of its outermost module."""
         self._tracker.note_inputs(tensors_in([*arguments, *options.values()]))
-        self.join(entry, self._reporter, module, arguments, options)
-        if self._tracker.scene.size > 1 and not _rounds_otherwise(module):  # one sample cannot be mixed with another
-            self._watcher.begin(module)
+        self.add_module(entry, self._reporter, module, arguments, options)
+        has_several_samples = self._tracker.batch.size > 1  # one sample cannot be mixed with another
+        if has_several_samples and not _rounds_otherwise_under_a_mode(module):
+            self._interceptor.start(module)
 
-    def join(self, entry: Hooks, reporter: Reporter, module: nn.Module, arguments: Any, options: Any) -> None:
-        """For a module that has only its standing hooks, and whose call has begun."""
+    def add_module(self, entry: Hooks, reporter: Reporter, module: nn.Module, arguments: Any, options: Any) -> None:
+        """Take in a module whose call has begun and which has only its entry hooks, and hook all its parts."""
         with reporter.boundary.around("the guard's hooks on the layers"):
-            self._cover(reporter, module)
-        self.enter(reporter, module, arguments if entry.goes_last(module) else None, options, False)
+            self._hook_the_parts(reporter, module)
+        if not entry.move_last(module):
+            arguments = None
+        self.enter_layer(reporter, module, arguments, options, under_compiler=False)
 
-    def _cover(self, reporter: Reporter, module: nn.Module) -> None:
+    def _hook_the_parts(self, reporter: Reporter, module: nn.Module) -> None:
+        """Hook the parts of a module at any depth, except where a hook would change what is computed."""
         self._tracker.note_weights(module)
         if compat.is_compiled(module) or compat.is_scripted(module):
             return
         for child in children_of(module):
-            if compat.may_be_fused(child):
+            if compat.is_fusable(child) and not child.training:
                 for part in modules_of(child):
                     self._tracker.note_weights(part)
-            elif not self.follows(child):
-                owner = next((each.reporter for each in hooks_on(child) if hasattr(each, "reporter")), reporter)
+            elif not self.has_hooked(child):
+                owner = _guard_of(child, default=reporter)
                 self._hooks[compat.identity(child)] = _LayerHooks(child, self, owner)
-                self._cover(owner, child)
+                self._hook_the_parts(owner, child)
 
-    def follows(self, module: nn.Module) -> bool:
+    def has_hooked(self, module: nn.Module) -> bool:
         return compat.identity(module) in self._hooks
 
     def is_current(self) -> bool:
-        return threading.get_ident() == self._thread and self._watcher.call_is_running()
+        """Return True if the code that asks is running inside this call."""
+        return threading.get_ident() == self._thread and self._interceptor.call_is_running()
 
-    def enter(self, reporter: Reporter, module: nn.Module, arguments: Any, options: Any, compiling: bool) -> None:
-        """`arguments` is None if a pre-hook may yet change them."""
-        is_compiled = compiling or compat.is_compiled(module)
-        is_unwatched = not compiling and (is_compiled or _rounds_otherwise(module)) and self._watcher.stop()
-        layer = _Layer(reporter, module, None, is_unwatched)
+    def enter_layer(
+        self, reporter: Reporter, module: nn.Module, arguments: Any, options: Any, under_compiler: bool
+    ) -> None:
+        """Check the call of a layer. `arguments` is None if a later pre-hook may yet change them."""
+        is_compiled = under_compiler or compat.is_compiled(module)
+        must_run_unseen = is_compiled or _rounds_otherwise_under_a_mode(module)
+        has_paused_the_mode = False
+        if must_run_unseen and not under_compiler:
+            has_paused_the_mode = self._interceptor.pause()
+        layer = _RunningLayer(reporter, module, has_paused_the_mode)
         self._layers.append(layer)
-        self._note_mode()
+        self._tracker.is_training = module.training
         if is_compiled:  # it must run exactly as it would unguarded, and the axis is lost in it
-            compiled.say_not_checked(reporter)
+            reporter.axis.report_compiled_code()
         elif arguments is not None:
-            self._layers[-1] = layer._replace(like=self._tracker.before_layer(module, arguments, options))
+            layer.followed_input = self._tracker.before_layer(module, arguments, options)
 
-    def leave(self, module: nn.Module, result: Any, error: BaseException | None) -> None:
+    def leave_layer(self, module: nn.Module, result: Any, error: BaseException | None) -> None:
+        """End the call of a layer, which has returned `result` or is raising `error`."""
         if not self._layers or self._layers[-1].module is not module:
-            return  # a pre-hook ahead of ours has raised
+            return  # a pre-hook ahead of ours has raised, so the layer was never entered
         layer = self._layers.pop()
-        self._note_mode()
-        if layer.is_unwatched:
-            self._watcher.start()
-        if error is None and self._error is not None:  # the model caught it, or TorchScript would have
-            raise self._error
-        if error is None:
-            self._tracker.after_layer(module, layer.like, result)
-
-    def _note_mode(self) -> None:
-        """Tell the rules whether the layer that is now running is in training mode."""
         if self._layers:
-            self._tracker.scene = self._tracker.scene._replace(training=self._layers[-1].module.training)
+            self._tracker.is_training = self._layers[-1].module.training
+        if layer.has_paused_the_mode:
+            self._interceptor.resume()
+        if error is not None:
+            return
+        if self._error is not None:  # the model has caught it, or TorchScript would have
+            raise self._error
+        self._tracker.after_layer(module, layer.followed_input, result)
 
     def finish(self, module: nn.Module, result: Any, error: BaseException | None) -> None:
-        reporter, tracker = self._reporter, self._tracker
+        """End the call, from the forward hook of its outermost module."""
         try:
-            self.leave(module, result, error)
-            if error is not None:
-                if error is not self._error:
-                    add_notes(error, [self._error.finding] if self._error else self._warned)
-                return
-            if verdict := tracker.at_exit(result):
-                reporter.report(verdict, module, tracker.scene.size)
-            if loss := tracker.lost_before_most_weights():
-                reporter.lost(loss)
+            self.leave_layer(module, result, error)
+            if error is None:
+                self._check_the_whole_call(module, result)
+            else:
+                self._note_the_misreads_on(error)
         finally:
             self.close()
-        reporter.flush()
-        self._pay()
+        if error is None:
+            self._reporter.flush()
+            self._on_success()
+
+    def _check_the_whole_call(self, module: nn.Module, result: Any) -> None:
+        """Check the output, and put on record if most of the model went unchecked."""
+        misread = self._tracker.check_output(result)
+        if misread is not None:
+            self._reporter.axis.report(misread, module, self._tracker.batch.size)
+        origin = self._tracker.lost_before_most_weights()
+        if origin is not None:
+            self._reporter.axis.report_lost_axis(origin)
+
+    def _note_the_misreads_on(self, error: BaseException) -> None:
+        """Add what this call has found to an exception that is not ours, since that is its likely cause."""
+        if self._error is None:
+            add_notes(error, self._warnings)
+        elif error is not self._error:
+            add_notes(error, [self._error.finding])
 
     def close(self) -> None:
-        self._watcher.close()
+        """Take off the mode and the hooks. It is all that is done for a call that was interrupted."""
+        self._interceptor.close()
         for hooks in self._hooks.values():
             hooks.remove()
-        self._reporter.has_taken_batches |= self._tracker.saw_a_batched_convolution
+        self._reporter.axis.has_taken_batches |= self._tracker.saw_a_batched_convolution
         self._tracker.close()
-        self._hooks, self._layers, self._error = {}, [], None  # each of them refers to this call
+        # Each of these refers back to this call, and would keep the model or the batch alive until a collection.
+        self._hooks = {}
+        self._layers = []
+        self._error = None
 
-    def _report(self, verdict: Verdict) -> None:
-        reporter, module = self._layers[-1][:2]
-        if verdict.function == FUSED_ATTENTION and isinstance(module, nn.MultiheadAttention):
+    def _report(self, misread: Misread) -> None:
+        """Report a misread of the innermost layer that is running."""
+        layer = self._layers[-1]
+        if misread.function == FUSED_ATTENTION and isinstance(layer.module, nn.MultiheadAttention):
             return  # it has been judged as a layer
         try:
-            finding = reporter.report(verdict, module, self._tracker.scene.size)
+            finding = layer.reporter.axis.report(misread, layer.module, self._tracker.batch.size)
         except BatchAxisError as error:
-            self._error = self._error or error
-            if compat.is_scripted(module):
-                return
+            if self._error is None:
+                self._error = error
+            if compat.is_scripted(layer.module):
+                return  # TorchScript would turn it into another error, so `leave_layer` raises it
             raise
-        if finding is not None and finding not in self._warned:
-            self._warned.append(finding)
+        if finding is not None and finding not in self._warnings:
+            self._warnings.append(finding)
 
 
-def _rounds_otherwise(module: nn.Module) -> bool:
-    """Under `inference_mode`, a dispatch mode hides the ops inside an RNN from autocast. It is judged as a layer."""
+def _guard_of(module: nn.Module, default: Reporter) -> Reporter:
+    """Return the guard whose entry hooks a module has. A part of a model may have a guard of its own."""
+    for hooks in hooks_on(module):
+        reporter: Reporter | None = getattr(hooks, "reporter", None)
+        if reporter is not None:
+            return reporter
+    return default
+
+
+def _rounds_otherwise_under_a_mode(module: nn.Module) -> bool:
+    """Return True for an RNN under `inference_mode`, where a dispatch mode hides the ops inside it from autocast.
+
+    It runs with the mode off, and is judged as a layer.
+    """
     return isinstance(module, nn.RNNBase) and is_stock(module) and torch.is_inference_mode_enabled()

@@ -1,4 +1,4 @@
-"""The dispatch mode that shows a tracked call's ops to the tracker."""
+"""The dispatch mode that shows a tracked call's ops to the tracker, and what checkpointing needs because of it."""
 
 from __future__ import annotations
 
@@ -17,100 +17,114 @@ from .. import compat
 from ..hooks import Hooks
 from ..where import frames, is_running
 from . import old_compiler
+from .op import tensors_among
 
-_PLAIN = (torch.Tensor, nn.Parameter)
+RunOp = Callable[[Any, Any, Any], Any]  # it is given an op, its arguments and its options, and returns its result
+
+# The modes of interrupted calls that could not be taken off, because someone else's lay on top.
+stranded_modes: list[Any] = []
 
 
-def operands(values: Any) -> list[torch.Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += [item for item in value if isinstance(item, torch.Tensor)]
-    return found
+def pop_stranded_modes() -> None:
+    """Take off those of the stranded modes that have come to the top of torch's stack."""
+    still_stranded = [mode for mode in reversed(stranded_modes) if not compat.pop_mode(mode)]
+    stranded_modes[:] = reversed(still_stranded)
+
+
+class OpInterceptor:
+    """Gives each op to `run` while `frame` is running. After Ctrl-C it lets them pass, until it is closed."""
+
+    def __init__(self, run: RunOp, frame: FrameType) -> None:
+        self._run = run
+        self._frame: FrameType | None = frame
+        self._outer_checkpoint: Any = None  # the one that the whole call is inside
+        self._mode = _new_mode(self._intercept)
+
+    def call_is_running(self) -> bool:
+        return self._frame is not None and is_running(self._frame)
+
+    def start(self, module: nn.Module) -> None:
+        """Put the mode on for a call of `module`."""
+        self._outer_checkpoint = compat.active_checkpoint(frames())
+        if self._outer_checkpoint is not None:
+            _Recomputation.of(self._outer_checkpoint).tracked_modules.append(weakref.ref(module))
+        self.resume()
+
+    def pause(self) -> bool:
+        """Take the mode off. Return False if it was not on, or not on top."""
+        return compat.pop_mode(self._mode)
+
+    def resume(self) -> None:
+        compat.push_mode(self._mode)
+
+    def close(self) -> None:
+        """Take the mode off for good. If it cannot be, it does nothing from now on, and is taken off later."""
+        self.pause()
+        if self._frame is not None:
+            stranded_modes.extend([self._mode] * self._mode.depth)
+        self._frame = None
+        self._outer_checkpoint = None
+        self._run = _run_plainly
+        self._mode.run = _run_plainly
+
+    def _intercept(self, function: Any, arguments: Any, options: Any) -> Any:
+        """Run one op. torch has taken the mode off while this runs."""
+        if not compat.is_op(function) or not self.call_is_running():
+            return function(*arguments, **options)
+        operands = tensors_among(arguments)
+        if any(is_lazy(operand) for operand in operands):
+            return function(*arguments, **options)
+
+        checkpoint = compat.active_checkpoint(frames())
+        if checkpoint is not None and checkpoint is not self._outer_checkpoint:
+            _Recomputation.of(checkpoint).ran_under_a_mode = True
+
+        if not compat.is_composite(function) or not all(_is_ordinary(operand) for operand in operands):
+            return self._run(function, arguments, options)
+        # The rules know only the ops that a composite one is made of, so the mode goes back on to see those.
+        self.resume()
+        try:
+            return compat.decompose(function, arguments, options)
+        finally:
+            self.pause()
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    """Return True for a dense tensor of no subclass. Any other may have its own kernel for a composite op."""
+    return type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def _run_plainly(function: Any, arguments: Any, options: Any) -> Any:
     return function(*arguments, **options)
 
 
-class Watcher:
-    """Gives each op to `run` while `frame` is running. After Ctrl-C it lets them pass, until it is closed."""
-
-    def __init__(self, run: Callable[[Any, Any, Any], Any], frame: FrameType) -> None:
-        self._run = run
-        self._outer: Any = None  # the checkpoint that the whole call is inside
-        self._frame: FrameType | None = frame
-        self._mode = _new_mode(self._watch)
-
-    def call_is_running(self) -> bool:
-        return self._frame is not None and is_running(self._frame)
-
-    def begin(self, module: nn.Module) -> None:
-        self._outer = compat.active_checkpoint(frames())
-        if self._outer is not None:
-            _Recomputation.of(self._outer).calls.append(weakref.ref(module))
-        self.start()
-
-    def start(self) -> None:
-        compat.push_mode(self._mode)
-
-    def stop(self) -> bool:
-        """False if it was not on."""
-        return compat.pop_mode(self._mode)
-
-    def close(self) -> None:
-        self.stop()
-        if self._frame is not None:
-            buried.extend([self._mode] * self._mode.depth)
-        self._frame = self._outer = None
-        self._run = self._mode.run = _run_plainly
-
-    def _watch(self, function: Any, arguments: Any, options: Any) -> Any:
-        if not compat.is_op(function) or not self.call_is_running() or any(map(is_lazy, operands(arguments))):
-            return function(*arguments, **options)
-        if (checkpoint := compat.active_checkpoint(frames())) is not None and checkpoint is not self._outer:
-            _Recomputation.of(checkpoint).is_whole = True
-        if compat.is_composite(function) and all(
-            type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
-            for tensor in operands(arguments)
-        ):
-            self.start()
-            try:
-                return compat.decompose(function, arguments, options)
-            finally:
-                self.stop()
-        return self._run(function, arguments, options)
-
-
-buried: list[Any] = []  # the modes of interrupted calls that could not be taken off, as someone else's lay on top
-
-
-def sweep() -> None:
-    buried[:] = [mode for mode in reversed(buried) if not compat.pop_mode(mode)][::-1]
-
-
 class _Recomputation:
-    """Some ops save other tensors under any mode. So what was checkpointed under one is run again under one."""
+    """Stands in for the function with which a checkpoint runs its forward pass again.
+
+    Some ops save other tensors under any dispatch mode, and a checkpoint raises if its two runs differ in that. So what
+    ran under the guard's mode is run again under one that does nothing.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self.is_whole = False
-        self.calls: list[weakref.ref[nn.Module]] = []  # or else the tracked calls inside it
+        self.ran_under_a_mode = False  # the whole checkpoint was inside a tracked call
+        self.tracked_modules: list[weakref.ref[nn.Module]] = []  # or else: one for each tracked call inside it
 
     @classmethod
     def of(cls, checkpoint: Any) -> _Recomputation:
+        """Return the stand-in of a checkpoint, and put one in place if it has none."""
         if not isinstance(checkpoint.recompute_fn, cls):
             checkpoint.recompute_fn = cls(checkpoint.recompute_fn)
         return checkpoint.recompute_fn
 
     def __call__(self, *arguments: Any) -> Any:
         mode = _new_mode(_run_plainly)
-        calls = collections.Counter(module for each in self.calls if (module := each()) is not None)
-        hooks = [_UnderAMode(module, mode, number) for module, number in calls.items() if not self.is_whole]
-        if self.is_whole:
+        hooks = []
+        if self.ran_under_a_mode:
             compat.push_mode(mode)
+        else:
+            calls = collections.Counter(reference() for reference in self.tracked_modules)
+            hooks = [_ModeHooks(module, mode, number) for module, number in calls.items() if module is not None]
         try:
             return self._function(*arguments)
         finally:
@@ -119,21 +133,25 @@ class _Recomputation:
                 each.remove()
 
 
-class _UnderAMode(Hooks):
+class _ModeHooks(Hooks):
+    """Runs the first few calls of a module under a mode: as many as were tracked."""
+
     def __init__(self, module: nn.Module, mode: Any, calls: int) -> None:
-        self._mode, self._calls = mode, calls
+        self._mode = mode
+        self._calls_left = calls
         super().__init__(module)
 
     def before(self, module: nn.Module, arguments: Any, options: Any = None) -> None:
-        self._calls -= 1
-        if self._calls >= 0:
+        if self._calls_left > 0:
+            self._calls_left -= 1
             compat.push_mode(self._mode)
 
     def after(self, module: nn.Module, arguments: Any, result: Any) -> None:
         compat.pop_mode(self._mode)
 
 
-def _new_mode(run: Callable[[Any, Any, Any], Any]) -> Any:
+def _new_mode(run: RunOp) -> Any:
+    """Return a dispatch mode that gives each op to `run`."""
     mode_class = _mode_class(compat.compiler_is_loaded())
     old_compiler.make_way_for(mode_class)
     return mode_class(run)
@@ -141,14 +159,19 @@ def _new_mode(run: Callable[[Any, Any, Any], Any]) -> Any:
 
 @functools.cache
 def _mode_class(hide_from_compiler: bool) -> Any:
-    """Hiding a mode from the compiler imports the compiler, which takes seconds, so that waits until it is in use."""
+    """Return the class of the guard's modes.
+
+    There are two, because hiding a mode from the compiler imports the compiler, which takes seconds. So that waits
+    until the program has imported it.
+    """
 
     class Mode(compat.TorchDispatchMode):
         supports_higher_order_operators = True
 
-        def __init__(self, run: Callable[[Any, Any, Any], Any]) -> None:
+        def __init__(self, run: RunOp) -> None:
             super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-            self.run, self.depth = run, 0
+            self.run = run
+            self.depth = 0  # how many times it is on torch's stack
 
         @classmethod
         def _should_skip_dynamo(cls) -> bool:

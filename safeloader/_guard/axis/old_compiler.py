@@ -23,6 +23,8 @@ _known_ops: set[tuple[type, str]] = set()
 
 
 class _Thread(threading.local):
+    """The mode that this thread has taken off for a compiled function."""
+
     frame: FrameType | None = None  # of the compiler's wrapper around the outermost compiled function
     mode: Any = None  # it is off until that wrapper returns
 
@@ -44,6 +46,7 @@ def make_way_for(mode_class: type) -> None:
 
 
 def _run_op(op: Any, mode: Any, /, *arguments: Any, **options: Any) -> Any:
+    """Run a higher-order op as it would run with no mode. torch has taken the mode off already."""
     return op(*arguments, **options)
 
 
@@ -51,7 +54,9 @@ def _run_op(op: Any, mode: Any, /, *arguments: Any, **options: Any) -> Any:
 def _watch_the_compiler() -> None:
     """Wrap the function with which a compiled function switches the compiler on, and at its end off again."""
     eval_frame = importlib.import_module("torch._dynamo.eval_frame")
-    name = "_maybe_set_eval_frame" if hasattr(eval_frame, "_maybe_set_eval_frame") else "set_eval_frame"
+    name = "_maybe_set_eval_frame"
+    if not hasattr(eval_frame, name):
+        name = "set_eval_frame"
     stock = getattr(eval_frame, name)
 
     def set_eval_frame(callback: Any) -> Any:
@@ -69,9 +74,11 @@ def _watch_the_compiler() -> None:
 
 
 def _take_the_mode_off(frame: FrameType) -> None:
+    """Take the mode on top off if it is the guard's, until `frame` switches the compiler off again."""
     mode = torch.utils._python_dispatch._get_current_dispatch_mode()
     if type(mode) in _mode_classes and compat.pop_mode(mode):
-        _thread.frame, _thread.mode = frame, mode
+        _thread.frame = frame
+        _thread.mode = mode
 
 
 def _put_the_mode_back() -> None:

@@ -1,9 +1,14 @@
-"""Which calls of a module are tracked: the first two of each kind."""
+"""Which calls of a module are tracked: the first two of each kind, since tracking is slow.
+
+Calls are of one kind if they agree in training mode, in whether gradients are on and a loader is running, and in the
+ranks of their first inputs. Each kind has a budget, which a tracked call uses half of. A call with no batch to follow
+uses little, so that a warm-up does not use up the tracking. A new loader renews the budgets.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,53 +17,72 @@ from torch import is_grad_enabled, nn
 from ..._core import history
 from .. import compat
 from ..reporter import Reporter
-from .evidence import Evidence, gather
+from .evidence import Evidence, find_the_batch
 
-# Each kind of call has 16 credits. A tracked call takes 8, and one with no batch to follow takes 1.
-_CREDITS, _TRACKED = 16, 8
+_BUDGET = 16
+_COST_OF_TRACKING = 8
+_COST_OF_A_SEARCH = 1
 _MOST_KINDS = 32
-_MOST_RENEWALS = 16  # a new loader renews the credits, and some programs make one at every step
+_MOST_RENEWALS = 16  # some programs make a new loader at every step
 
 _rank = torch.Tensor.dim
-_Kind = tuple[Any, ...]
+_CallKind = tuple[int, ...]  # it begins with the number of loaders so far, so a new loader makes every kind new
 
 
 class Schedule:
+    """Decides which calls of one module are tracked, and finds the batch in those."""
+
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        self._spent: dict[_Kind, int] = {}
-        self._renewals: dict[_Kind, int] = {}
-        self._kind: _Kind = ()
+        self._unseen_batches = reporter.axis.unseen_batches
+        self._spent: dict[_CallKind, int] = {}
+        self._renewals: dict[_CallKind, int] = {}  # by the kind without its number of loaders
+        self._latest_kind: _CallKind = ()
 
-    def evidence(self, module: nn.Module, values: Any, tensors: list[torch.Tensor]) -> Evidence | None:
-        """None for a call that is not to be tracked."""
-        reporter, found = self._reporter, None
+    def evidence(self, module: nn.Module, values: Sequence[Any], tensors: list[torch.Tensor]) -> Evidence | None:
+        """Return where the batch is in a call that is to be tracked, and None for any other call."""
+        # These lines run at every step, so the kind is a plain tuple and nothing else is called.
         kind = history.generation, module.training, is_grad_enabled(), not history.live, *map(_rank, tensors[:4])
-        has_credit = self._spent.get(kind, 0) < _CREDITS
-        if not (has_credit or reporter.blindness.is_watching):
+        has_budget = self._spent.get(kind, 0) < _BUDGET
+        if not has_budget and not self._unseen_batches.is_counting:
             return None
-        with reporter.boundary.around("the guard's search for the batch"):
-            if has_credit and not compat.is_transformed() and (kind in self._spent or self._admit(kind)):
-                self._spent[kind] = self._spent.get(kind, 0) + 1
-                self._kind, found = (
-                    kind,
-                    gather(tensors, reporter.batch_size, reporter.has_taken_batches, compat.is_replica(module)),
-                )
-                reporter.blindness.searched(found, values, tensors)
-            reporter.blindness.called(module, tensors)
-        reporter.flush()
-        return found
 
-    def payment(self, found: Evidence) -> Callable[[], None]:
-        """For the end of a tracked call. One that fails pays nothing, and so is checked again."""
-        spent = self._spent[self._kind] = self._spent.get(self._kind, 1) - 1
-        return functools.partial(self._spent.__setitem__, self._kind, spent + (_TRACKED if found.size > 1 else 1))
+        evidence = None
+        with self._reporter.boundary.around("the guard's search for the batch"):
+            if has_budget and not compat.is_transformed() and self._admit(kind):
+                self._spent[kind] = self._spent.get(kind, 0) + _COST_OF_A_SEARCH
+                self._latest_kind = kind
+                axis = self._reporter.axis
+                evidence = find_the_batch(tensors, axis.batch_size, axis.has_taken_batches, compat.is_replica(module))
+                self._unseen_batches.note_search(evidence, values, tensors)
+            self._unseen_batches.note_call(module, tensors)
+        self._reporter.flush()
+        return evidence
 
-    def _admit(self, kind: _Kind) -> bool:
-        generation, call = kind[0], kind[1:]
+    def defer_the_cost(self, evidence: Evidence) -> Callable[[], None]:
+        """Return the function that charges for the call that is about to be tracked, once it has passed.
+
+        A call that fails costs nothing, not even its search, and so the next one is checked again.
+        """
+        kind = self._latest_kind
+        spent = self._spent.get(kind, _COST_OF_A_SEARCH) - _COST_OF_A_SEARCH
+        self._spent[kind] = spent
+        cost = _COST_OF_TRACKING if evidence.batch.size > 1 else _COST_OF_A_SEARCH  # one sample shows little
+        return functools.partial(self._spent.__setitem__, kind, spent + cost)
+
+    def _admit(self, kind: _CallKind) -> bool:
+        """Give a new kind of call its budget. Return False if there have been too many kinds or renewals."""
+        if kind in self._spent:
+            return True
+        generation = kind[0]
+        call = kind[1:]
         if call not in self._renewals and len(self._renewals) >= _MOST_KINDS:
             return False
-        self._renewals[call] = count = self._renewals.get(call, 0) + 1
+        renewals = self._renewals.get(call, 0) + 1
+        self._renewals[call] = renewals
         self._spent = {other: spent for other, spent in list(self._spent.items()) if other[0] == generation}
-        self._spent[kind] = _CREDITS if count > _MOST_RENEWALS else 0
-        return count <= _MOST_RENEWALS
+        if renewals > _MOST_RENEWALS:
+            self._spent[kind] = _BUDGET
+            return False
+        self._spent[kind] = 0
+        return True

@@ -1,230 +1,338 @@
-"""One tracked call. A fault in here must never reach the user: the worst that it may do is lose the axis."""
+"""Following the batch axis through the ops and layers of one call, and running the checks on each of them.
+
+A fault in here must never reach the user: the worst that it may do is lose the axis.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..._core.boundary import Boundary
+from ..._core.checks import Check
 from ..._core.history import tensors_in
 from .. import compat
-from ..weights import weights_of
-from ..where import current_callers, in_loss_function, site
-from . import flow, rules
+from ..weights import is_stock, weights_of
+from ..where import current_callers
+from . import flow
+from .axis_table import AxisTable
+from .batch_axis import (
+    CONSTANT,
+    LEARNED,
+    LOST,
+    MIXED,
+    OTHER_INPUT,
+    UNKNOWN,
+    BatchAxis,
+    Kind,
+    Origin,
+    moved,
+    narrowed,
+    where_it_was_lost,
+    without_a_rule,
+)
+from .checks import Event, Misread, Output
 from .evidence import Evidence
-from .label_table import LabelTable
-from .labels import FIXED, INPUT, LEARNED, LOST, MIXED, Kind, Label, Origin, is_astray, merged, moved, spared
-from .mode import operands
-from .rules import Scene, Verdict
+from .layers import CONVOLUTIONS, LayerCall, is_batch_first, time_axis, unbatched_rank
+from .op import Op, tensors_among
 
 _TRACKING = "part of the guard's tracking of the batch axis"
-_UNSEEN = "code that it cannot see into, such as NumPy or a compiled function"
-_JOINING = ("cat", "stack", "copy")  # they may put single samples together again
-_WEIGHTED = ("convolution", "linear", "mm", "addmm", "bmm", "baddbmm", "embedding", "_transformer_encoder_layer_fwd")
+_UNSEEN_CODE = "code that it cannot see into, such as NumPy or a compiled function"
+_JOINING_OPS = ("cat", "stack", "copy")  # they may put single samples together again
+_OPS_WITH_WEIGHTS = (
+    "convolution",
+    "linear",
+    "mm",
+    "addmm",
+    "bmm",
+    "baddbmm",
+    "embedding",
+    "_transformer_encoder_layer_fwd",
+)
 
 
-def _origin(text: str) -> Origin:
-    return Origin(text, current_callers(), site())
+class _WeightCount:
+    """Counts the weights that a call has used while the batch axis was known, and after each place that lost it."""
+
+    def __init__(self) -> None:
+        self._checked = 0
+        self._unchecked: dict[Origin, int] = {}
+
+    def add(self, weights: int, inputs: Sequence[BatchAxis], is_packed: bool) -> None:
+        """Count weights that are applied to these inputs. The batch of packed or nested sequences cannot be misread."""
+        if is_packed or any(each.is_batch or each.is_one_sample for each in inputs):
+            self._checked += weights
+            return
+        origin = where_it_was_lost(inputs)
+        if origin is not None:
+            self._unchecked[origin] = self._unchecked.get(origin, 0) + weights
+
+    def worst_origin(self) -> Origin | None:
+        """Return the place that has left the most weights unchecked, if more than half of all were."""
+        if sum(self._unchecked.values()) <= self._checked:
+            return None
+        return max(self._unchecked, key=self._unchecked.__getitem__)
 
 
 class Tracker:
-    """Follows the labels through one call, and tells `report` each verdict."""
+    """Knows where the batch is in each tensor of one call, and passes each misread that a check finds to `report`."""
 
-    def __init__(self, evidence: Evidence, report: Callable[[Verdict], None], boundary: Boundary) -> None:
-        self.scene = Scene(evidence.size, evidence.guessed, evidence.shuffled, evidence.is_certain)
-        self.saw_a_batched_convolution = self._has_picked = False
-        self._is_counted = False  # the weights of the layer that is running
-        self._report, self._boundary = report, boundary
-        self._labels = LabelTable(evidence.size)
-        self.label = self._labels.get
-        self._weights: dict[Origin | None, int] = {}  # how many were used after each loss of the axis, and with it
-        for tensor, label in evidence.inputs:
-            self._labels[tensor] = label
+    def __init__(
+        self, evidence: Evidence, checks: Sequence[Check], report: Callable[[Misread], None], boundary: Boundary
+    ) -> None:
+        self.batch = evidence.batch
+        self.is_training = True  # the mode of the layer that is running
+        self.saw_a_batched_convolution = False
+        self._checks = checks
+        self._report = report
+        self._boundary = boundary
+        self._has_picked_a_sample = False
+        self._weights = _WeightCount()
+        self._layer_is_counted = False  # the weights of the running layer are, so its ops must not count them again
+        self._batch_axes = AxisTable(self.batch.size)
+        for tensor, batch_axis in evidence.inputs:
+            self._batch_axes[tensor] = batch_axis
 
     def close(self) -> None:
-        self._report = lambda verdict: None
-        self.scene = self.scene._replace(is_certain=lambda: False)  # it may hold an input
+        """Let go of the call and of its inputs, which these two functions refer to."""
+        self._report = lambda misread: None
+        self.batch = self.batch._replace(is_certain=lambda: False)
 
-    def note_inputs(self, tensors: list[torch.Tensor]) -> None:
+    def _run_checks(self, event: Event) -> Misread | None:
+        """Return the first misread that a check finds."""
+        for check in self._checks:
+            misread: Misread | None = check.function(event)
+            if misread is not None:
+                return misread.found_by(check)
+        return None
+
+    # The tensors that a call starts with
+
+    def note_inputs(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Record the inputs in which no batch was found."""
         for tensor in tensors:
-            if not self._labels.knows(tensor):
-                self._labels[tensor] = INPUT
-
-    def _note_if_unseen(self, tensor: torch.Tensor, shape: torch.Size) -> None:
-        """One of the batch's size that no op was seen to make has come from NumPy, a subclass or compiled code."""
-        if len(shape) > 1 and self.scene.size in shape[:2] and not self._labels.knows(tensor):
-            self._labels[tensor] = Label(Kind.LOST, origin=Origin(_UNSEEN, current_callers(), None))
+            if tensor not in self._batch_axes:
+                self._batch_axes[tensor] = OTHER_INPUT
 
     def note_weights(self, module: nn.Module) -> None:
-        """Those of a replica, of `functional_call` and of `weight_norm` are plain tensors."""
+        """Record a module's own tensors, except for its `nn.Parameter`s, which need no record.
+
+        The weights of a replica, of `functional_call` and of `weight_norm` are plain tensors.
+        """
         parameters = dict(nn.Module.named_parameters(module, recurse=False))
         for name, value in vars(module).items():
-            if isinstance(value, torch.Tensor) and (
-                compat.is_replica(module) or any(other.startswith(f"{name}_") for other in parameters)
-            ):
-                self._labels[value] = LEARNED
-            elif isinstance(value, torch.Tensor) and not self._labels.knows(value):
-                self._labels[value] = LOST
+            if not isinstance(value, torch.Tensor):
+                continue
+            is_made_from_parameters = any(other.startswith(f"{name}_") for other in parameters)  # weight_g, weight_v
+            if is_made_from_parameters or compat.is_replica(module):
+                self._batch_axes[value] = LEARNED
+            elif value not in self._batch_axes:
+                self._batch_axes[value] = LOST
         for _, buffer in nn.Module.named_buffers(module, recurse=False):
-            self._labels[buffer] = FIXED
+            self._batch_axes[buffer] = CONSTANT
         for parameter in parameters.values():
             if not isinstance(parameter, nn.Parameter):
-                self._labels[parameter] = LEARNED
+                self._batch_axes[parameter] = LEARNED
+
+    def _note_if_unseen(self, tensor: torch.Tensor, shape: torch.Size) -> None:
+        """Record a tensor of the batch's size that no op was seen to make. It is from NumPy or compiled code."""
+        if len(shape) > 1 and self.batch.size in shape[:2] and tensor not in self._batch_axes:
+            self._batch_axes[tensor] = _lost_in_unseen_code()
+
+    # Ops
 
     def run_op(self, function: Any, arguments: Any, options: Any) -> Any:
-        op = verdict = None
+        """Check an op, run it, and record where the batch is in its results."""
+        op = None
+        misread = None
         with self._boundary.around(_TRACKING):
-            tensors = operands(arguments) + operands(value for name, value in options.items() if name != "out")
-            shapes = [torch.Size() if tensor.is_nested else tensor.shape for tensor in tensors]
-            if tensors:
-                data = compat.op_name(function) == "addmm"  # its bias comes first
-                self._note_if_unseen(tensors[data], shapes[data])
-            labels = [self.label(tensor) for tensor in tensors]
-            op = flow.Op(function, arguments, options, tensors, shapes, labels, self.scene.size, _origin)
-            if op.name in _WEIGHTED and not self._is_counted:
-                weights = sum(shape.numel() for shape, each in zip(shapes, labels) if each == LEARNED)
-                self._count(labels, weights, is_safe=tensors[0].is_nested)
-            verdict = self._judge(op)
-        if verdict is not None:
-            self._report(verdict)
+            op = self._describe_op(function, arguments, options)
+            self._count_weights(op)
+            misread = self._check_op(op)
+        if misread is not None:
+            self._report(misread)
+
         result = function(*arguments, **options)
-        outputs = operands([result])
+
+        outputs = tensors_among([result])
         try:
             assert op is not None
-            self._pass_on(op, outputs)
+            self._follow_op(op, outputs)
         except Exception as error:
             for output in outputs:
-                self._labels[output] = LOST
+                self._batch_axes[output] = LOST
             self._boundary.caught(_TRACKING, error)
         return result
 
-    def _count(self, labels: list[Label], weights: int, is_safe: bool) -> None:
-        """`is_safe` is for packed and nested sequences, whose batch cannot be misread."""
-        if is_safe or any(label.kind in (Kind.BATCH, Kind.ONE) for label in labels):
-            self._weights[None] = self._weights.get(None, 0) + weights
-        elif origin := next((label.origin for label in labels if is_astray(label)), None):
-            self._weights[origin] = self._weights.get(origin, 0) + weights
+    def _describe_op(self, function: Any, arguments: Any, options: Any) -> Op:
+        """Return an op that is about to run, with where the batch is in each of its operands."""
+        name = compat.op_name(function)
+        tensors = tensors_among(arguments) + tensors_among(value for key, value in options.items() if key != "out")
+        shapes = [torch.Size() if tensor.is_nested else tensor.shape for tensor in tensors]
+        if name == "addmm":
+            self._note_if_unseen(tensors[1], shapes[1])  # its bias comes first
+        elif tensors:
+            self._note_if_unseen(tensors[0], shapes[0])
+        batch_axes = [self._batch_axes[tensor] for tensor in tensors]
+        return Op(function, name, arguments, options, tensors, shapes, batch_axes, self.batch, self.is_training)
 
-    def lost_before_most_weights(self) -> Origin | None:
-        followed = self._weights.pop(None, 0)
-        if self.scene.guessed or sum(self._weights.values()) <= followed:
-            return None
-        return max(self._weights, key=self._weights.__getitem__)
+    def _count_weights(self, op: Op) -> None:
+        if op.name in _OPS_WITH_WEIGHTS and not self._layer_is_counted:
+            weights = sum(shape.numel() for shape, operand in zip(op.shapes, op.batch_axes) if operand == LEARNED)
+            self._weights.add(weights, op.batch_axes, is_packed=op.tensors[0].is_nested)
 
-    def _judge(self, op: flow.Op) -> Verdict | None:
-        batches = [label for label in op.labels if label.kind is Kind.BATCH]
-        if not batches or (self.scene.guessed and op.name != "convolution"):
+    def _check_op(self, op: Op) -> Misread | None:
+        """Run the checks on an op that has the batch among its operands."""
+        if not any(operand.is_batch for operand in op.batch_axes):
             return None
-        verdict = rule(op, self.scene) if (rule := rules.OP_RULES.get(op.name)) else None
         if op.name == "convolution":
-            self.saw_a_batched_convolution |= verdict is None
-            return verdict
-        if verdict is None and flow.pairs_rows(op.function):
-            verdict = rules.mispairing(op, self.scene)
-        return self._softened(verdict, batches)
+            # An input that lacks an axis shows even if the batch is only guessed. The check weighs the evidence itself.
+            misread = self._run_checks(op)
+            self.saw_a_batched_convolution |= misread is None
+            return misread
+        if self.batch.is_guessed:
+            return None
+        misread = self._run_checks(op)
+        if misread is None:
+            return None
+        return misread.unless_doubted(op.batch_axes, self.batch)
 
-    def _pass_on(self, op: flow.Op, outputs: list[torch.Tensor]) -> None:
-        has_batch = any(label.kind is Kind.BATCH for label in op.labels)
-        is_ruled = has_batch or op.name.endswith("_like") or op.name.startswith("new_") or op.name in _JOINING
-        rule = flow.rule_for(op.function) if is_ruled else None
-        # Compiled code fills empty tensors where no mode can see it.
-        default = merged(op.labels)
-        if op.name in ("empty", "empty_strided"):
-            is_batch = op.name == "empty_strided" and self.scene.size in outputs[0].shape[:2]
-            default = Label(Kind.LOST, origin=Origin(_UNSEEN, current_callers(), None)) if is_batch else LOST
-        if default.kind is Kind.LOST and default != LOST and op.name in ("select", "unbind") and op.axis() == 0:
-            default = default._replace(kind=Kind.MIXED)  # probably one sample, whose channels are not the batch
-        has_samples = has_batch or any(label.kind is Kind.ONE for label in op.labels)
+    def _follow_op(self, op: Op, outputs: list[torch.Tensor]) -> None:
+        """Record where the batch is in each result of an op that has run."""
+        rule = flow.rule_for(op.function) if _needs_its_rule(op) else None
+        has_samples = any(operand.is_batch or operand.is_one_sample for operand in op.batch_axes)
         for number, output in enumerate(outputs):
-            label = LOST if output.is_nested else rule(op, output.shape, number) if rule else default
-            self._has_picked |= label.kind is Kind.ONE
-            if has_samples and label.kind in (Kind.LOST, Kind.MIXED) and label.origin is None:
-                label = Label(label.kind, origin=Origin(op.name, current_callers(), None))
-            if compat.mutates(op.function) and op.tensors and output is op.tensors[0]:
-                self._labels.write(output, label)
+            if output.is_nested:
+                batch_axis = LOST
+            elif rule is None:
+                batch_axis = _result_without_a_rule(op, output)
             else:
-                self._labels[output] = label
+                batch_axis = rule(op, output.shape, number)
+            self._has_picked_a_sample |= batch_axis.is_one_sample
+            if has_samples and batch_axis.is_unknown and batch_axis.origin is None:  # this op has lost the axis
+                batch_axis = BatchAxis(batch_axis.kind, origin=Origin(op.name, current_callers()))
 
-    def before_layer(self, module: nn.Module, arguments: Any, options: Any) -> Any:
-        """Judge a layer whose ops differ from one backend to another. Returns what `after_layer` needs."""
-        verdict = like = None
+            if compat.mutates(op.function) and op.tensors and output is op.tensors[0]:
+                self._batch_axes.write(output, batch_axis)
+            else:
+                self._batch_axes[output] = batch_axis
+
+    # Layers
+
+    def before_layer(self, module: nn.Module, arguments: Any, options: Any) -> torch.Tensor | None:
+        """Check the call of a module. Return the input that `after_layer` is to follow, if there is one."""
+        layer = LayerCall(module, arguments, options, self._batch_axes, self.batch, self._has_picked_a_sample)
+        followed = None
+        misread = None
         with self._boundary.around(_TRACKING):
-            if isinstance(module, rules.CONVOLUTIONS) and arguments and isinstance(arguments[0], torch.Tensor):
-                self.saw_a_batched_convolution |= arguments[0].dim() == len(module.kernel_size) + 2
-                verdict = self._lost_on_the_way(module, arguments[0])
-            elif isinstance(module, nn.RNNCellBase) and rules.is_stock(module):
-                step, *states = tensors_in([*arguments, *options.values()])
-                like = step if self.label(step).kind is Kind.ONE else None
-                if states:
-                    verdict = rules.recurrent_cell(step, self.label(step), self.label(states[0]), self.scene)
-            elif isinstance(module, rules.SEQUENCE_LAYERS) and not self.scene.guessed and self.scene.size > 1:
-                like, mixed = rules.sequence_inputs(module, arguments, options) or (None, None)
-                if isinstance(module, nn.RNNBase) and (data := tensors_in(like)):  # its kernels have no rule
-                    self._note_if_unseen(data[0], data[0].shape)
-                    weights = sum(each.numel() for each in weights_of(module))
-                    self._count([self.label(data[0])], weights, is_safe=data[0] is not like)
-                    self._is_counted = True
-                if isinstance(mixed, torch.Tensor) and (label := self.label(mixed)).kind is Kind.BATCH:
-                    verdict = self._softened(rules.sequence_layer(module, mixed, label, self.scene), [label])
-                    if verdict is not None:
-                        self._labels[mixed] = MIXED  # or the attention inside a layer would say it again
-        if verdict is not None:
-            self._report(verdict)
-        return like if verdict is None else None
-
-    def _lost_on_the_way(self, module: Any, tensor: torch.Tensor) -> Verdict | None:
-        """The rank test, for a batch that has passed through ops with no rule, such as a spectrogram's."""
-        size = self.scene.size
-        if tensor.dim() != len(module.kernel_size) + 1 or tensor.shape[0] != size or not rules.is_stock(module):
-            return None
-        label = self.label(tensor)
-        if size == 1:  # harmless unless torch is about to refuse it
-            wrong = module.in_channels > 1 and label.kind is Kind.BATCH and not self.scene.guessed
-        else:
-            is_sample = self._has_picked or compat.is_mapped()
-            wrong = label.kind is Kind.LOST and module.groups != size and not is_sample
-        if not wrong:
-            return None
-        is_made_from_the_batch = label.kind is Kind.BATCH or is_astray(label)
-        guessed = not (is_made_from_the_batch and self.scene.is_sure_of(label))
-        return rules.unbatched_convolution(tensor, tensor.shape, size, guessed, module.training)
-
-    def after_layer(self, module: Any, like: Any, result: Any) -> None:
-        self._is_counted = False
-        with self._boundary.around(_TRACKING):
-            if like is not None and isinstance(module, nn.RNNCellBase):  # its gates are summed in place
-                for state in tensors_in(result):
-                    self._labels[state] = self.label(like)._replace(learned=True)
-            if (
-                not isinstance(like, torch.Tensor)
-                or like.is_nested
-                or (label := self.label(like)).kind is not Kind.BATCH
-            ):
-                return
-            size, batch_first = self.scene.size, getattr(module, "self_attn", module).batch_first
-            label = spared(label, size, like.shape, [int(batch_first and like.dim() == 3), like.dim() - 1])
-            label = label._replace(learned=True)
-            output, *states = tensors_in(result)
-            self._labels[output] = moved(label, size, like.shape, output.shape, lambda axis: axis)
-            rows = 0 if batch_first else 1
-            for state in states if isinstance(module, nn.RNNBase) and like.dim() == 3 else ():
-                self._labels[state] = moved(
-                    label, size, like.shape, state.shape, lambda axis: 1 if axis == rows else -1
-                )
-
-    def at_exit(self, result: Any) -> Verdict | None:
-        with self._boundary.around(_TRACKING):
-            if not self.scene.guessed:
-                return rules.one_sample_output(
-                    [(each, self.label(each)) for each in tensors_in(result)], self.scene.size
-                )
+            self._note_layer(layer)
+            followed = self._input_to_follow(layer)
+            misread = self._run_checks(layer)
+            if misread is not None and layer.sequences is not None:
+                self._batch_axes[layer.sequences.keys] = MIXED  # or the attention inside the layer would say it again
+        if misread is None:
+            return followed
+        self._report(misread)
         return None
 
-    def _softened(self, verdict: Verdict | None, batches: list[Label]) -> Verdict | None:
-        """An input that merely has the sizes of the batch is no ground for an error, outside torch's losses."""
-        if verdict is None or in_loss_function() or all(map(self.scene.is_sure_of, batches)):
-            return verdict
-        return verdict._replace(level="warning")
+    def _note_layer(self, layer: LayerCall) -> None:
+        """Note whether a convolution is given a batch, and count an RNN's weights, since its kernels have no rule."""
+        module = layer.module
+        if isinstance(module, CONVOLUTIONS):
+            tensor = layer.first_tensor()
+            if tensor is not None and tensor.dim() == unbatched_rank(module) + 1:
+                self.saw_a_batched_convolution = True
+        elif isinstance(module, nn.RNNBase) and layer.sequences is not None:
+            self._count_rnn_weights(module, layer.sequences.queries)
+
+    def _count_rnn_weights(self, rnn: nn.Module, sequences: Any) -> None:
+        tensors = tensors_in(sequences)
+        if not tensors:
+            return
+        data = tensors[0]
+        self._note_if_unseen(data, data.shape)
+        weights = sum(weight.numel() for weight in weights_of(rnn))
+        self._weights.add(weights, [self._batch_axes[data]], is_packed=data is not sequences)
+        self._layer_is_counted = True
+
+    def _input_to_follow(self, layer: LayerCall) -> torch.Tensor | None:
+        """Return the input that says where the batch is in a layer's results, if the layer's ops would lose it."""
+        if isinstance(layer.module, nn.RNNCellBase) and is_stock(layer.module):
+            tensor = layer.tensors()[0]
+            if self._batch_axes[tensor].is_one_sample:  # the gates are summed in place, with another sample's state
+                return tensor
+        elif layer.sequences is not None and isinstance(layer.sequences.queries, torch.Tensor):
+            return layer.sequences.queries
+        return None
+
+    def after_layer(self, module: nn.Module, followed: torch.Tensor | None, result: Any) -> None:
+        """Record where the batch is in a layer's results, from the input that `before_layer` has returned."""
+        self._layer_is_counted = False
+        if followed is None:
+            return
+        with self._boundary.around(_TRACKING):
+            if isinstance(module, nn.RNNCellBase):
+                for state in tensors_in(result):
+                    self._batch_axes[state] = self._batch_axes[followed]._replace(has_met_weights=True)
+            elif not followed.is_nested and self._batch_axes[followed].is_batch:
+                self._follow_sequence_layer(module, followed, tensors_in(result))
+
+    def _follow_sequence_layer(self, module: nn.Module, given: torch.Tensor, results: list[torch.Tensor]) -> None:
+        """Record that the output of a sequence layer is laid out like its input, and an RNN's states as [L, N, F]."""
+        size = self.batch.size
+        combined = [time_axis(module, given), given.dim() - 1]
+        batch_axis = narrowed(self._batch_axes[given], size, given.shape, combined)._replace(has_met_weights=True)
+        output, *states = results
+        self._batch_axes[output] = moved(batch_axis, size, given.shape, output.shape, range(given.dim()))
+
+        if not isinstance(module, nn.RNNBase) or given.dim() != 3:
+            return
+        destinations = [1, UNKNOWN, UNKNOWN] if is_batch_first(module) else [UNKNOWN, 1, UNKNOWN]
+        for state in states:
+            self._batch_axes[state] = moved(batch_axis, size, given.shape, state.shape, destinations)
+
+    # The end of the call
+
+    def check_output(self, result: Any) -> Misread | None:
+        """Run the checks on what the call has returned."""
+        if self.batch.is_guessed:
+            return None
+        with self._boundary.around(_TRACKING):
+            tensors = tensors_in(result)
+            return self._run_checks(Output(tensors, [self._batch_axes[tensor] for tensor in tensors], self.batch))
+        return None
+
+    def lost_before_most_weights(self) -> Origin | None:
+        """Return the op that lost the batch axis, if most of the weights came after such an op and went unchecked."""
+        if self.batch.is_guessed:
+            return None
+        return self._weights.worst_origin()
+
+
+def _lost_in_unseen_code() -> BatchAxis:
+    return BatchAxis(Kind.LOST, origin=Origin(_UNSEEN_CODE, current_callers()))
+
+
+def _needs_its_rule(op: Op) -> bool:
+    """Return True if an op is given a batch, may make one of single samples, or ignores the values of its operand."""
+    if any(operand.is_batch for operand in op.batch_axes):
+        return True
+    return op.name in _JOINING_OPS or op.name.endswith("_like") or op.name.startswith("new_")
+
+
+def _result_without_a_rule(op: Op, output: torch.Tensor) -> BatchAxis:
+    """Return what is known of a result if the op has no rule, or no batch to apply it to."""
+    # Compiled code fills empty tensors where no mode can see it.
+    if op.name == "empty_strided" and op.size in output.shape[:2]:
+        return _lost_in_unseen_code()
+    if op.name in ("empty", "empty_strided"):
+        return LOST
+
+    batch_axis = without_a_rule(op.batch_axes)
+    may_be_the_batch = batch_axis.kind is Kind.LOST and batch_axis != LOST
+    if may_be_the_batch and op.name in ("select", "unbind") and op.axis() == 0:
+        return batch_axis._replace(kind=Kind.MIXED)  # probably one sample, whose channels are not the batch
+    return batch_axis
