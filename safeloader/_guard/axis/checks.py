@@ -427,7 +427,10 @@ def loss_broadcast(op: Event) -> Misread | None:
         return None
     if len(op.tensors) != 2 or not all(operand.is_batch for operand in op.batch_axes):
         return None
-    result = torch.broadcast_shapes(*op.shapes)
+    try:
+        result = torch.broadcast_shapes(*op.shapes)
+    except RuntimeError:  # they do not broadcast at all, which the op itself is about to say
+        return None
     if not _are_on_different_axes(op, result):
         return None
     prediction, target = op.tensors

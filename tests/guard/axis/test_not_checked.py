@@ -91,3 +91,11 @@ def test_a_compiled_loss_is_not_told_of_convolutions():
     (warning,) = warnings
     assert "torch.compile" in warning.problem
     assert "convolution" not in str(warning)
+
+
+def test_shapes_that_do_not_broadcast_are_not_taken_for_a_fault_of_ours():
+    model = Net(lambda m, x: m.layer(x) - x, layer=nn.Linear(5, 2))
+    with guard(model) as handle, pytest.raises(RuntimeError, match="must match the size of tensor b"):
+        for x in SafeDataLoader(torch.rand(8, 5), 8):
+            model(x)
+    assert [finding.check for finding in handle.findings] == ["step"]
