@@ -148,6 +148,15 @@ def test_a_collate_finding_with_no_checksum_proves_nothing():
     assert "nothing to know them by" in nothing_is_left_out(texts(bad=27), report)
 
 
+def test_a_sample_that_the_collate_refused_is_known_by_its_checksum(logged):
+    report = scanned(DataLoader(texts(bad=13), 4, collate_fn=parse))
+    log = logged(texts(bad=13), collate_fn=parse, on_error="drop")
+    assert left_out(texts(bad=13), report) == left_out(texts(bad=13), log) == [13]
+    assert "no longer have their fault" in nothing_is_left_out(texts(bad=27), log)
+    with pytest.raises(ValueError, match="no longer so"):
+        exclude(texts(bad=27), report)
+
+
 def test_a_shuffle_is_seen_though_augmentation_hides_the_values():
     report = scanned(dataset := Rows(FAULTS["validate"][0], noise=1), validate=ends_well)
     assert left_out(dataset, report) == [3, 17]
