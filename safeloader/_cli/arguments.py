@@ -1,4 +1,4 @@
-"""The command line's grammar and help."""
+"""The `safeloader` command: its grammar, its help, and the exit status for each failure."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ import io
 import sys
 from collections.abc import Callable, Sequence
 
+from .._core.errors import OriginalError
 from .._core.options import POLICIES
 from .._core.text import clean
 from .._core.version import VERSION
 from . import demo, run, scan
+from .inputs import UsersCodeFailed
 
 _SCAN = """\
 Load every sample once, go on past crashes and hangs, and report all that are bad.
@@ -39,24 +41,61 @@ examples:
   torchrun --nproc-per-node 8 -m safeloader run train.py"""
 
 
-def _at_least(least: int) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"{clean(text, 40)!r} is not a whole number of at least {least}")
-        return int(text)
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and return the exit status. The `arguments` are by default those of the command line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A file's name may hold what the terminal cannot show.
+    if arguments is None:
+        arguments = sys.argv[1:]
+    words = list(arguments)
+    options = _parser().parse_args(words)
+    if words[0] == "run":
+        options.arguments = _words_after_the_script(words, options)
 
-    return number
+    try:
+        return int(options.command(options))
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        print(f"safeloader: {clean(str(error), 1200)}", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("safeloader: interrupted", file=sys.stderr)
+    except UsersCodeFailed as error:
+        _print_failure(error.__cause__ or error, clean(str(error)))
+    except Exception as error:
+        _print_failure(error, "the command failed")
+    return 2
+
+
+def _print_failure(error: BaseException, message: str) -> None:
+    print(OriginalError.of(error, keep_class=False).trace.strip(), file=sys.stderr)
+    print(f"safeloader: {message}", file=sys.stderr)
+
+
+def _words_after_the_script(words: list[str], options: argparse.Namespace) -> list[str]:
+    """Return the script's own arguments as they were typed. argparse drops a "--" that is meant for the script."""
+    own_words = words[: len(words) - len(options.arguments)]
+    # The script is the last such word, since an option's value may be the same word.
+    script_at = max(number for number, word in enumerate(own_words) if word == options.script)
+    return words[script_at + 1 :]
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("safeloader", description="Name the sample, file, transform or layer at fault.")
     parser.add_argument("--version", action="version", version=f"safeloader {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    raw = argparse.RawDescriptionHelpFormatter
+    as_written = argparse.RawDescriptionHelpFormatter
+    _define_scan(
+        commands.add_parser("scan", help="check a whole dataset", description=_SCAN, formatter_class=as_written)
+    )
+    _define_run(
+        commands.add_parser("run", help="check a script's loaders", description=_RUN, formatter_class=as_written)
+    )
+    commands.add_parser("demo", help="show six failures, without and with safeloader").set_defaults(command=demo.main)
+    return parser
 
-    command = commands.add_parser("scan", help="check a whole dataset", description=_SCAN, formatter_class=raw)
-    command.set_defaults(command=scan.main)
-    option = command.add_argument
+
+def _define_scan(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=scan.main)
+    option = parser.add_argument
     option("target", metavar="TARGET", help="file.py:name, module:name or a folder")
     option("--schema", metavar="S", help="""one sample, as in "3xHxW" or '("3xHxW", "int[] in 0..9")'""")
     option("--against", metavar="T", help="another TARGET: report the samples that are in both")
@@ -68,34 +107,24 @@ def _parser() -> argparse.ArgumentParser:
     option("--json", metavar="F", help="write the report that safeloader.exclude reads")
     option("--html", metavar="F", help="write a page with charts and thumbnails")
 
-    command = commands.add_parser("run", help="check a script's loaders", description=_RUN, formatter_class=raw)
-    command.set_defaults(command=run.main)
-    command.add_argument("-m", dest="module", action="store_true", help="SCRIPT is a module, as with python -m")
-    command.add_argument("--guard", action="store_true", help="guard each top-level model and loss module too")
-    command.add_argument("--schema", help="a schema for the samples of every loader, as scan takes it")
-    command.add_argument("--on-error", choices=POLICIES, help="what to do with a bad sample")
-    command.add_argument("script", metavar="SCRIPT", help="the script to run")
-    command.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER, help="passed on to it")
 
-    command = commands.add_parser("demo", help="show six failures, without and with safeloader")
-    command.set_defaults(command=demo.main)
-    return parser
+def _define_run(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=run.main)
+    option = parser.add_argument
+    option("-m", dest="module", action="store_true", help="SCRIPT is a module, as with python -m")
+    option("--guard", action="store_true", help="guard each top-level model and loss module too")
+    option("--schema", help="a schema for the samples of every loader, as scan takes it")
+    option("--on-error", choices=POLICIES, help="what to do with a bad sample")
+    option("script", metavar="SCRIPT", help="the script to run")
+    option("arguments", metavar="ARGS", nargs=argparse.REMAINDER, help="passed on to it")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    words = list(sys.argv[1:] if arguments is None else arguments)
-    options = _parser().parse_args(words)
-    if words[0] == "run":  # argparse would drop a "--" that is meant for the script
-        last = len(words) - len(options.arguments)  # an option's value may be the same word as the script
-        options.arguments = words[max(n for n, word in enumerate(words[:last]) if word == options.script) + 1 :]
-    try:
-        return int(options.command(options))
-    except (OSError, ValueError, TypeError, ImportError) as error:
-        print(f"safeloader: {clean(str(error), 1200)}", file=sys.stderr)
-    except KeyboardInterrupt:
-        print("safeloader: interrupted", file=sys.stderr)
-    except Exception as error:
-        scan.show_failure(error)
-    return 2
+def _at_least(least: int) -> Callable[[str], int]:
+    """Return an argparse type for a whole number of at least `least`."""
+
+    def number(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{clean(text, 40)!r} is not a whole number of at least {least}")
+        return int(text)
+
+    return number

@@ -1,4 +1,4 @@
-"""`safeloader demo`: every message that it prints is raised there and then."""
+"""`safeloader demo` runs six broken programs, without and with safeloader. Each message is raised there and then."""
 
 from __future__ import annotations
 
@@ -7,52 +7,71 @@ import contextlib
 import os
 import tempfile
 import textwrap
+from collections.abc import Iterable
 from typing import Any
 
+from torch import nn
 from torch.utils.data import DataLoader
 
 from .._guard.api import guard
 from .._loader.api import SafeDataLoader
 from .demo_cases import CASES, Case
 
-_BATCH = 32
+_BATCH_SIZE = 32
 
 
-def _epoch(loader: Any, model: Any) -> str:
-    done = 0
-    try:
-        for batch in loader:
-            if model is not None:
-                model(batch)
-            done += 1
-    except Exception as error:
-        cls = type(error)
-        name = f"{cls.__module__}.{cls.__name__}".removeprefix("builtins.")
-        late = [f"(after {done} batches had gone through the model)"] if done and model else []
-        notes = getattr(error, "__notes__", None)
-        return "\n".join([f"{name}: {error}", *(notes or late)])
-    return "(no error)"
+def main(options: argparse.Namespace) -> int:
+    """Show each case, in a temporary folder for the files that they write."""
+    os.environ.pop("SAFELOADER_LOG", None)  # These findings do not belong in anyone's log.
+    original_folder = os.getcwd()
+    with tempfile.TemporaryDirectory(prefix="safeloader-demo-") as folder:
+        os.chdir(folder)
+        try:
+            for number, make_case in enumerate(CASES, 1):
+                _show(number, make_case())
+        finally:
+            os.chdir(original_folder)
+    print("\nTo find every bad sample before training: safeloader scan --help")
+    return 0
 
 
 def _show(number: int, case: Case) -> None:
     print(f"\n{number}. {case.title}\n\n   With DataLoader:")
-    print(textwrap.indent(_epoch(DataLoader(case.dataset, _BATCH), case.model), " " * 6))
-    schema = f", schema={case.schema!r}" if case.schema else ""
-    print(f"\n   With SafeDataLoader(dataset, {_BATCH}{schema}){' and guard(model)' if case.model else ''}:")
-    loader = SafeDataLoader(case.dataset, _BATCH, schema=case.schema, mode="strict")
-    with guard(case.model, mode="strict") if case.model is not None else contextlib.nullcontext():
-        print(textwrap.indent(_epoch(loader, case.model), " " * 6), flush=True)
+    _print_indented(_epoch(DataLoader(case.dataset, _BATCH_SIZE), case.model))
+
+    print(f"\n   With {_code_with_safeloader(case)}:")
+    loader = SafeDataLoader(case.dataset, _BATCH_SIZE, schema=case.schema, mode="strict")
+    with contextlib.ExitStack() as stack:
+        if case.model is not None:
+            stack.enter_context(guard(case.model, mode="strict"))
+        _print_indented(_epoch(loader, case.model))
 
 
-def main(options: argparse.Namespace) -> int:
-    os.environ.pop("SAFELOADER_LOG", None)  # these findings do not belong in anyone's log
-    start = os.getcwd()
-    with tempfile.TemporaryDirectory(prefix="safeloader-demo-") as folder:
-        os.chdir(folder)
-        try:
-            for number, make in enumerate(CASES, 1):
-                _show(number, make())
-        finally:
-            os.chdir(start)
-    print("\nTo find every bad sample before training: safeloader scan --help")
-    return 0
+def _code_with_safeloader(case: Case) -> str:
+    arguments = f"dataset, {_BATCH_SIZE}"
+    if case.schema:
+        arguments += f", schema={case.schema!r}"
+    if case.model is None:
+        return f"SafeDataLoader({arguments})"
+    return f"SafeDataLoader({arguments}) and guard(model)"
+
+
+def _print_indented(text: str) -> None:
+    print(textwrap.indent(text, " " * 6), flush=True)
+
+
+def _epoch(loader: Iterable[Any], model: nn.Module | None) -> str:
+    """Run one epoch, and return its error as the end of a traceback would show it."""
+    batches = 0
+    try:
+        for batch in loader:
+            if model is not None:
+                model(batch)
+            batches += 1
+    except Exception as error:
+        name = f"{type(error).__module__}.{type(error).__name__}".removeprefix("builtins.")
+        notes = getattr(error, "__notes__", [])
+        if not notes and model is not None and batches:
+            notes = [f"(after {batches} batches had gone through the model)"]
+        return "\n".join([f"{name}: {error}", *notes])
+    return "(no error)"

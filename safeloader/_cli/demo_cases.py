@@ -1,4 +1,8 @@
-"""Six broken programs, written as their authors would write them."""
+"""The demo's six broken programs, written as their authors would write them.
+
+Messages show the lines of this file as they show a user's. Each function returns one program, and writes any files
+that it needs into the current folder.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,8 @@ from torch.utils.data import Dataset
 
 
 class Case(NamedTuple):
+    """One broken program: its dataset, the model if it has one, and the schema that its author would write."""
+
     title: str
     dataset: Dataset[Any]
     model: nn.Module | None = None
@@ -21,6 +27,8 @@ class Case(NamedTuple):
 
 
 class Rows(Dataset[Any]):
+    """A dataset with one sample for each row. Each subclass loads a sample in its own way."""
+
     def __init__(self, rows: Any) -> None:
         self.rows = rows
 
@@ -88,7 +96,8 @@ def token_past_the_table() -> Case:
     paths = [os.path.join("talks", f"{number:04}.npy") for number in range(200)]
     for number, path in enumerate(paths):
         ids = np.arange(number, number + 24) * 211
-        ids[17] = 50257 if number == 193 else ids[17]
+        if number == 193:
+            ids[17] = 50257
         np.save(path, ids)
     model = nn.Sequential(collections.OrderedDict(embed_tokens=nn.Embedding(50257, 8), head=nn.Linear(8, 2)))
     return Case("One file has a token that was added to the tokenizer, but not to the model", Tiles(paths), model)

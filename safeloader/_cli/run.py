@@ -1,10 +1,8 @@
-"""`safeloader run`. The script runs in a Python of its own, which `boot/sitecustomize.py` prepares as it starts."""
+"""`safeloader run` starts a script in a Python of its own, which `boot/sitecustomize.py` prepares as it starts."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import functools
 import json
 import os
 import pathlib
@@ -12,110 +10,71 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
-from typing import Any
 
-from torch import nn
-from torch.utils.data import get_worker_info
-
-from .._core.boundary import Boundary
-from .._core.errors import warn
 from .._core.text import count
-from .._guard.api import guard
-from .._guard.weights import children_of, has_weights, modules_of
-from .._loader.api import CheckedLoader, add_checks
-from .._loader.collate import CheckedCollate
-from .._loader.options import NAMES, read_options, start_log
-from .scan import read_schema
+from .._loader.options import read_options, start_log
+from .in_script import COUNTER_VARIABLE, GUARD_VARIABLE, LOADER_MARK, MODEL_MARK, OPTIONS_VARIABLE
+from .inputs import read_schema
 
-_COUNTER = "_SAFELOADER_RUN_COUNTER"
-_OPTIONS = "_SAFELOADER_RUN_OPTIONS"
-_GUARD = "_SAFELOADER_RUN_GUARD"  # `sitecustomize` reads it
-_LOADER, _MODEL = b".", b"m"
 _FROM_A_TERMINAL = ("SIGINT", "SIGQUIT")
 _FORWARDED = (*_FROM_A_TERMINAL, "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
-_boundary = Boundary()
-
-
-def cover(loader: Any) -> None:
-    """In the script's processes, whenever a loader is given its `collate_fn`."""
-    if "_covered" in vars(loader):
-        return
-    vars(loader)["_covered"] = True
-    owner = loader.collate_fn.owner if isinstance(loader.collate_fn, CheckedCollate) else None
-    # A loader that a trainer has rebuilt from one that is already covered is not counted again.
-    if owner is None or not owner.counted:
-        _count(_LOADER)
-    if not isinstance(loader, CheckedLoader):
-        given = {"schema": read_schema(_asked().get("schema")), "on_error": _asked().get("on_error")}
-        add_checks(loader, given, foreign=NAMES)  # the script knows nothing of our options
-    loader._safe_state.counted = True
-
-
-def guard_models(modules: Sequence[nn.Module]) -> None:
-    """Guard the models and losses among all of a script's modules.
-
-    This is called when a loader begins an epoch. By then a model has been built and wrapped.
-    """
-    if get_worker_info() is not None:
-        return
-    with _boundary.around("the search for the script's models"):
-        for module in _unguarded_roots(modules):
-            guard(module)
-            _count(_MODEL)
-    for finding in _boundary.take():
-        warn(finding)
-
-
-def _unguarded_roots(modules: Sequence[nn.Module]) -> list[nn.Module]:
-    from .._guard.reporter import guards
-
-    inner = {id(child) for module in modules for child in children_of(module)}
-    guarded = {id(reporter.root()) for reporter in list(guards)}
-    roots = []
-    for module in modules:
-        if id(module) in inner or not guarded.isdisjoint(map(id, modules_of(module))):
-            continue
-        if type(module).__name__.endswith("Loss") or has_weights(module):
-            roots.append(module)
-    return roots
-
-
-@functools.cache
-def _asked() -> dict[str, Any]:
-    return dict(json.loads(os.environ.get(_OPTIONS, "{}")))
-
-
-def _count(mark: bytes) -> None:
-    with contextlib.suppress(OSError, KeyError):
-        descriptor = os.open(os.environ[_COUNTER], os.O_WRONLY | os.O_APPEND)
-        os.write(descriptor, mark)
-        os.close(descriptor)
 
 
 def main(options: argparse.Namespace) -> int:
-    mode = start_log(read_options({})).mode
-    read_schema(options.schema)  # a bad one is refused before the script starts
-    asked = json.dumps({name: getattr(options, name) for name in ("schema", "on_error")})
-    if not options.module and not os.path.exists(options.script):
-        raise FileNotFoundError(f"there is no script {options.script}")
-    command = [sys.executable, *["-m"] * options.module, options.script, *options.arguments]
-    boot = os.path.join(os.path.dirname(__file__), "boot")
+    """Run the script, say how many loaders were covered, and return the script's exit status."""
+    is_off = start_log(read_options({})).mode == "off"
+    read_schema(options.schema)  # A bad one is refused before the script starts.
+    command = _command(options)
     with tempfile.TemporaryDirectory(prefix="safeloader-") as folder:
-        counter = os.path.join(folder, "loaders")
-        open(counter, "w").close()
-        path = os.pathsep.join(filter(None, (boot, os.environ.get("PYTHONPATH"))))
-        environment = {**os.environ, _COUNTER: counter, _OPTIONS: asked, "PYTHONPATH": path}
-        environment[_GUARD] = "1" if options.guard else ""
-        status = _wait_for(command, environment if mode != "off" else None)
-        loaders, models = map(pathlib.Path(counter).read_bytes().count, (_LOADER, _MODEL))
-    guarded = f" and guarded {count(models, 'module')}" if options.guard else ""
-    why = ", as SAFELOADER_MODE is off" if mode == "off" else "" if loaders else ", so nothing was checked"
-    print(f"safeloader: covered {count(loaders, 'loader')}{guarded}{why}", file=sys.stderr)
-    return status if status >= 0 else 128 - status
+        counter = pathlib.Path(folder, "loaders")
+        counter.touch()
+        environment = None
+        if not is_off:
+            environment = _environment(options, counter)
+        status = _run_and_forward_signals(command, environment)
+        marks = counter.read_bytes()
+
+    print(_summary(marks, options.guard, is_off), file=sys.stderr)
+    if status < 0:  # It was killed by a signal, which a shell reports as 128 plus its number.
+        return 128 - status
+    return status
 
 
-def _wait_for(command: list[str], environment: dict[str, str] | None) -> int:
+def _command(options: argparse.Namespace) -> list[str]:
+    if options.module:
+        return [sys.executable, "-m", options.script, *options.arguments]
+    if not os.path.exists(options.script):
+        raise FileNotFoundError(f"there is no script {options.script}")
+    return [sys.executable, options.script, *options.arguments]
+
+
+def _environment(options: argparse.Namespace, counter: pathlib.Path) -> dict[str, str]:
+    """Return the environment in which every Python imports our `sitecustomize`, and finds the command's options."""
+    folders = [os.path.join(os.path.dirname(__file__), "boot")]
+    if os.environ.get("PYTHONPATH"):
+        folders.append(os.environ["PYTHONPATH"])
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(folders),
+        OPTIONS_VARIABLE: json.dumps({"schema": options.schema, "on_error": options.on_error}),
+        GUARD_VARIABLE: "1" if options.guard else "",
+        COUNTER_VARIABLE: str(counter),
+    }
+
+
+def _summary(marks: bytes, guards: bool, is_off: bool) -> str:
+    loaders = marks.count(LOADER_MARK)
+    summary = f"safeloader: covered {count(loaders, 'loader')}"
+    if guards:
+        summary += f" and guarded {count(marks.count(MODEL_MARK), 'module')}"
+    if is_off:
+        summary += ", as SAFELOADER_MODE is off"
+    elif not loaders:
+        summary += ", so nothing was checked"
+    return summary
+
+
+def _run_and_forward_signals(command: list[str], environment: dict[str, str] | None) -> int:
     """Run the script and pass signals on to it, so that its own handlers decide what they mean."""
     with subprocess.Popen(command, env=environment) as script:
 
@@ -126,11 +85,11 @@ def _wait_for(command: list[str], environment: dict[str, str] | None) -> int:
                 script.send_signal(number)
 
         numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
-        earlier = {number: signal.signal(number, forward) for number in numbers}
+        earlier_handlers = {number: signal.signal(number, forward) for number in numbers}
         try:
             return script.wait()
         finally:
-            for number, handler in earlier.items():
+            for number, handler in earlier_handlers.items():
                 signal.signal(number, handler)
 
 

@@ -1,4 +1,7 @@
-"""Taking what samples hold out of a report. Its JSON is committed and passed around, where the data may not be."""
+"""Takes the contents of samples out of a report. Its JSON is committed and passed around, where the data may not be.
+
+A finding holds nothing but text, also when it has been read from a log. So what it quotes is found by patterns.
+"""
 
 from __future__ import annotations
 
@@ -8,124 +11,129 @@ import re
 from collections.abc import Callable, Collection
 
 from .._core.findings import Finding, amend
-from .data import Chart, ReportData
+from .data import HIGHEST_VALUE, LOWEST_VALUE, VALUE, Chart, FieldSummary, ReportData
 
 _HIDDEN = "..."
-_EXCERPT = "the row has "
-_EXCEPTION = r"\b[A-Z]\w*(?:Error|Exception)"
-# A message may have been cut short inside a quotation.
+_HIDDEN_QUOTATION = f"'{_HIDDEN}'"
+_ROW_EXCERPT = "the row has "
+_EXCEPTION_NAME = r"\b[A-Z]\w*(?:Error|Exception)"
+# What an exception quotes, or the repr of an array. A message may have been cut short inside a quotation.
 _QUOTED = re.compile(r"""(?<!\w)b?(['"])(?P<text>(?:\\.|(?!\1(?!\w)).)*)(?:\1|$)|\b(?:tensor|array)\(.*""")
+# The repr of a text, as a key has it in a field's name or in a list of keys.
 _KEY = re.compile(r"""(?<!\w)b?(?:'(?:\\.|[^'\\])*(?:'|$)|"(?:\\.|[^"\\])*(?:"|$))""")
 _NUMBER = r"-?\d[\d.]*(?:e[-+]?\d+)?"
-_VALUES = (
-    (re.compile(rf"the value {_NUMBER}"), f"the value {_HIDDEN}"),
-    (re.compile(rf"values from (?:{_NUMBER}|-?inf) to (?:{_NUMBER}|-?inf)"), f"the values {_HIDDEN}"),
-)
-_IN_REMARKS = (
-    (re.compile(rf"has the label {_NUMBER} in"), "has a rare label in"),
-    (re.compile(rf"(?<=reaches ){_NUMBER}(?= in )|(?<=, ){_NUMBER}(?= in (?:sample|position) )"), "a far value"),
-    (re.compile(rf"; no other sample goes beyond {_NUMBER}$"), ""),
-)
+_ONE_VALUE = re.compile(rf"the value {_NUMBER}")
+_RANGE_OF_VALUES = re.compile(rf"values from (?:{_NUMBER}|-?inf) to (?:{_NUMBER}|-?inf)")
 
 
 def without_contents(report: ReportData) -> ReportData:
-    """A copy with no picture, no text of a row, no value of a named sample, and nothing that an exception quotes."""
-    fields = [field._replace(charts=list(map(_with_rough_ends, field.charts))) for field in report.fields]
+    """Return a copy with no picture, text of a row, value of a named sample, quotation of an exception or rare key."""
+    stopped = report.stopped
+    if stopped:
+        stopped = _hide_quotations(stopped)
     report = dataclasses.replace(
         report,
-        findings=list(map(_finding, report.findings)),
-        stopped=report.stopped and _without_quotations(report.stopped),
-        notes=list(map(_without_quotations, report.notes)),
-        remarks=[_replaced(remark, _IN_REMARKS) for remark in report.remarks],
-        fields=fields,
+        findings=[_hide_values(finding) for finding in report.findings],
+        stopped=stopped,
+        notes=[_hide_quotations(note) for note in report.notes],
+        remarks=[report.remarks_without_values.get(remark, remark) for remark in report.remarks],
+        fields=[_round_chart_ends(field) for field in report.fields],
         pictures=[],
     )
     if report.common_keys is None:
         return report
-    return _without_rare_keys(report, report.common_keys)
-
-
-def _without_rare_keys(report: ReportData, common: frozenset[str]) -> ReportData:
-    findings = []
-    for finding in report.findings:
-        shown = common | {repr(file) for file in (finding.file, finding.member, *finding.files)}
-        changes: dict[str, object] = {}
-        for name in ("problem", "field", "got", "expected", "origin"):
-            if getattr(finding, name):
-                changes[name] = hide_keys(getattr(finding, name), shown)
-        changes["details"] = tuple(hide_keys(line, shown) for line in finding.details)
-        findings.append(amend(finding, **changes))
-    return dataclasses.replace(
-        report,
-        findings=findings,
-        notes=[hide_keys(note, common) for note in report.notes],
-        remarks=[hide_keys(remark, common) for remark in report.remarks],
-        fields=[field._replace(name=hide_keys(field.name, common)) for field in report.fields],
-    )
-
-
-def hide_keys(text: str, shown: Collection[str]) -> str:
-    """Return `text` with each quoted key hidden, unless it is among those `shown`, quotes included."""
-    return _KEY.sub(lambda key: key[0] if key[0] in shown else f"'{_HIDDEN}'", text)
+    return _hide_rare_keys(report, report.common_keys)
 
 
 def as_saved(text: str, finding: Finding) -> str:
-    """Return a field's name or description as `finding` would have it, if that has had its rare keys hidden."""
+    """Return the name or description of a field as `finding` would have it, if its rare keys have been hidden."""
     keys = _KEY.findall(f"{finding.field} {finding.got} {finding.expected}")
-    if f"'{_HIDDEN}'" not in keys:
+    if _HIDDEN_QUOTATION not in keys:
         return text
-    return hide_keys(text, keys)
+    return _hide_keys(text, shown=keys)
 
 
-def _finding(finding: Finding) -> Finding:
-    def cleared(text: str) -> str:
-        return _replaced(_without_quotations(text, finding), _VALUES)
-
-    return amend(
-        finding,
-        problem=cleared(finding.problem),
-        got=finding.got and cleared(finding.got),
-        origin=finding.origin and cleared(finding.origin),
-        details=tuple(cleared(line) for line in finding.details if not line.startswith(_EXCERPT)),
-    )
+def _rewrite(finding: Finding, names: Collection[str], hide: Callable[[str], str]) -> Finding:
+    """Return the finding with `hide` applied to its details, and to its text fields with these `names`."""
+    changes = {name: hide(getattr(finding, name)) for name in names if getattr(finding, name)}
+    return amend(finding, details=tuple(map(hide, finding.details)), **changes)
 
 
-def _replaced(text: str, table: tuple[tuple[re.Pattern[str], str], ...]) -> str:
-    for pattern, replacement in table:
-        text = pattern.sub(replacement, text)
-    return text
+def _files_of(finding: Finding) -> set[str | None]:
+    return {finding.file, finding.member, *finding.files}
 
 
-def _without_quotations(text: str, finding: Finding | None = None) -> str:
-    """An exception quotes the data that it refuses. The names of the finding's own files stay."""
-    names, files = _EXCEPTION, set[str | None]()
-    if finding is not None:
-        files = {finding.file, finding.member, *finding.files}
-        if finding.cause:
-            names += f"|{re.escape(finding.cause)}"
+def _hide_values(finding: Finding) -> Finding:
+    def hide(text: str) -> str:
+        text = _hide_quotations(text, finding.cause, _files_of(finding))
+        text = _ONE_VALUE.sub(f"the value {_HIDDEN}", text)
+        return _RANGE_OF_VALUES.sub(f"the values {_HIDDEN}", text)
+
+    details = tuple(line for line in finding.details if not line.startswith(_ROW_EXCERPT))
+    return _rewrite(amend(finding, details=details), ("problem", "got", "origin"), hide)
+
+
+def _hide_quotations(text: str, exception_name: str | None = None, files: Collection[str | None] = ()) -> str:
+    """Hide what is quoted after the name of an exception, which is often the data that it refuses. `files` stay."""
+    names = _EXCEPTION_NAME
+    if exception_name:
+        names += f"|{re.escape(exception_name)}"
     exception = re.search(f"(?:{names}): ", text)
     if exception is None:
         return text
 
-    def hidden(quotation: re.Match[str]) -> str:
+    def hide(quotation: re.Match[str]) -> str:
         if quotation["text"] is None:
             return _HIDDEN
         if quotation["text"].replace("\\\\", "\\") in files:
             return quotation[0]
-        return f"'{_HIDDEN}'"
+        return _HIDDEN_QUOTATION
 
-    return text[: exception.end()] + _QUOTED.sub(hidden, text[exception.end() :])
+    return text[: exception.end()] + _QUOTED.sub(hide, text[exception.end() :])
 
 
-def _with_rough_ends(chart: Chart) -> Chart:
-    """The exact ends of a chart of values are the values of two samples."""
-    if not chart.title.endswith("value"):
-        return chart
-    return chart._replace(low=_two_digits(chart.low, math.floor), high=_two_digits(chart.high, math.ceil))
+def _hide_rare_keys(report: ReportData, common: frozenset[str]) -> ReportData:
+    """Hide every key but the `common` ones. Where few samples have a key, it may be one of their own words."""
+    return dataclasses.replace(
+        report,
+        findings=[_hide_keys_in_finding(finding, common) for finding in report.findings],
+        notes=[_hide_keys(note, common) for note in report.notes],
+        remarks=[_hide_keys(remark, common) for remark in report.remarks],
+        fields=[field._replace(name=_hide_keys(field.name, common)) for field in report.fields],
+    )
+
+
+def _hide_keys_in_finding(finding: Finding, common: frozenset[str]) -> Finding:
+    shown = common | set(map(repr, _files_of(finding)))
+    return _rewrite(finding, ("problem", "field", "got", "expected", "origin"), lambda text: _hide_keys(text, shown))
+
+
+def _hide_keys(text: str, shown: Collection[str]) -> str:
+    """Hide each quoted key that is not among those `shown`, which have their quotes too."""
+
+    def hide(key: re.Match[str]) -> str:
+        if key[0] in shown:
+            return key[0]
+        return _HIDDEN_QUOTATION
+
+    return _KEY.sub(hide, text)
+
+
+def _round_chart_ends(field: FieldSummary) -> FieldSummary:
+    """Round the ends of each chart of values outwards, since the exact ends are the values of two samples."""
+    charts: list[Chart] = []
+    for chart in field.charts:
+        if chart.title in (VALUE, LOWEST_VALUE, HIGHEST_VALUE):
+            chart = chart._replace(low=_two_digits(chart.low, math.floor), high=_two_digits(chart.high, math.ceil))
+        charts.append(chart)
+    return field._replace(charts=charts)
 
 
 def _two_digits(value: float, rounding: Callable[[float], int]) -> float:
+    """Round to two significant digits. It goes by the decimal form, in which 0.3 is not a little below 0.3."""
     mantissa, exponent = f"{value:.12e}".split("e")
     digits = rounding(round(float(mantissa) * 10, 9))
-    rough = float(f"{digits}e{int(exponent) - 1}")
-    return rough if math.isfinite(rough) else value
+    rounded = float(f"{digits}e{int(exponent) - 1}")
+    if not math.isfinite(rounded):
+        return value
+    return rounded

@@ -1,4 +1,4 @@
-"""What a report holds."""
+"""The plain data that a report holds. `Report` adds the methods that print, save and load it."""
 
 from __future__ import annotations
 
@@ -10,9 +10,14 @@ from typing import Any, NamedTuple
 from .._core.findings import Finding
 from .._schema.api import Schema
 
+# The titles of the charts that count values of samples. The others count shapes.
+VALUE = "value"
+LOWEST_VALUE = "lowest value"
+HIGHEST_VALUE = "highest value"
+
 
 class Chart(NamedTuple):
-    """How many samples fall in each of some equal steps from `low` to `high`."""
+    """A histogram: how many samples fall in each of some equal steps from `low` to `high`."""
 
     title: str
     low: float
@@ -21,6 +26,8 @@ class Chart(NamedTuple):
 
 
 class FieldSummary(NamedTuple):
+    """One field over the whole dataset: how many samples have it, how many have each dtype, and its charts."""
+
     name: str
     samples: int
     types: dict[str, int]
@@ -28,13 +35,17 @@ class FieldSummary(NamedTuple):
 
 
 class Picture(NamedTuple):
+    """A thumbnail of one sample."""
+
     label: str
-    findings: list[int]  # places in the report's list; none for a good sample
+    findings: list[int]  # Where the sample's findings are in the report's list. A good sample has none.
     png: bytes
 
 
 @dataclasses.dataclass(repr=False)
 class ReportData:
+    """The fields of a report, which docs/formats.md describes."""
+
     findings: list[Finding]
     schema: Schema | None
     dataset: dict[str, Any]
@@ -45,13 +56,20 @@ class ReportData:
     notes: list[str]
     fields: list[FieldSummary]
     pictures: list[Picture]
-    path: str | None = dataclasses.field(default=None, compare=False)  # of its JSON file, if it has one
-    remarks: list[str] = dataclasses.field(default_factory=list)  # on outliers, which may well be right
-    # The keys that many samples have, if there are also others. Those may be a sample's own words.
+    # The path of the report's JSON file, if it has one.
+    path: str | None = dataclasses.field(default=None, compare=False)
+    # Sentences on outliers, which may well be right.
+    remarks: list[str] = dataclasses.field(default_factory=list)
+
+    # The last two say how to leave the samples' contents out of the JSON, and are not saved themselves.
+    # For each remark, its wording without the values of samples.
+    remarks_without_values: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
+    # The keys that many samples have, in quotes. It is None if no sample has any other key.
     common_keys: frozenset[str] | None = dataclasses.field(default=None, compare=False)
 
     @property
     def partial(self) -> bool:
+        """True if some samples were not scanned. `stopped` says why."""
         return self.stopped is not None
 
     @property
@@ -61,8 +79,13 @@ class ReportData:
 
 
 def indices_in(findings: Iterable[Finding]) -> list[Any]:
-    indices = [finding.index for finding in findings if finding.index is not None]
-    indices = [part for index in indices for part in (index if type(index) is list else [index])]
+    """Return the indices that the findings name, each once and in order, as far as their type allows."""
+    indices = []
+    for finding in findings:
+        if type(finding.index) is list:  # The sampler yields whole batches of keys.
+            indices += finding.index
+        elif finding.index is not None:
+            indices.append(finding.index)
     with contextlib.suppress(TypeError):
         indices = list(dict.fromkeys(indices))
         indices = sorted(indices)

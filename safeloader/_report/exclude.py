@@ -1,39 +1,49 @@
-"""`exclude`: a dataset without the samples that a report or a log proves bad."""
+"""`exclude` returns a dataset without the samples that a report or a log proves bad.
+
+This file finds which of the report's indices, or which of a folder's files, are which samples of the dataset.
+`proven.py` decides which of those are bad.
+"""
 
 from __future__ import annotations
 
-import copy
+import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, overload
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
-from .._core.datasets import identity, is_table, plain_key, without_subsets
-from .._core.findings import Finding
+from .._core import datafiles
+from .._core.datasets import is_table, spread
+from .._core.findings import Finding, amend
+from .._core.identity import identity
+from .._core.listing import listed_file
 from .._core.text import brief, clean
+from .._core.unwrap import Layer, layers, without_subsets
 from . import stored
-from .folders import without_bad_files
-from .proven import does_not_fit, judge, notice, say_what_was_kept, suspects_among
-from .recheck import Result
+from .proven import (
+    OTHERS_COMPARED,
+    decide,
+    does_not_fit,
+    has_crashes,
+    say_what_was_kept,
+    suspects_among,
+    warn_not_checked,
+)
+from .recheck import Recheck, compare_with_others
+from .reloading import run_on_each
 from .report import Report
-from .staleness import changed_file
+from .staleness import first_changed_file
+from .stored import Identity
 
 _T = TypeVar("_T")
 
 
-class _Part(NamedTuple):
-    """The findings about one dataset. A log may have several parts."""
+class _DatasetFindings(NamedTuple):
+    """The findings about one dataset. A report has one of these, and a log may have several."""
 
-    about: dict[str, Any]
+    about: Identity
     findings: list[Finding]
-
-
-class _Level(NamedTuple):
-    """A dataset, or one inside it, with the keys there of the outermost one's samples."""
-
-    dataset: Any
-    keys: Sequence[Any]
 
 
 @overload
@@ -41,30 +51,26 @@ def exclude(dataset: Dataset[_T], report_or_path: Report | str | os.PathLike[str
 @overload
 def exclude(dataset: Any, report_or_path: Report | str | os.PathLike[str]) -> Any: ...
 def exclude(dataset: Any, report_or_path: Report | str | os.PathLike[str]) -> Any:
-    """The dataset without the samples that a report, a saved report or a `SAFELOADER_LOG` proves bad.
+    """Return the dataset without the samples that a report, a saved report or a `SAFELOADER_LOG` proves bad.
 
     The result is a `Subset`, or a `datasets.Dataset` if `dataset` is one. `dataset` may be a split of the one that was
     scanned. The named samples are loaded again, and `ValueError` is raised if the report no longer fits them.
     """
     _check_that_it_has_indices(dataset)
-    parts, stopped = _read(report_or_path)
-    if stopped:
-        notice(f"the report is partial, so bad samples may remain: {stopped}")
-    kept = list(range(len(dataset)))
-    if not parts:
-        return _only(dataset, kept)
-    if parts[0].about.get("folder"):
-        return _only(dataset, without_bad_files(dataset, kept, *parts[0]))
+    parts, why_partial = _read_findings(report_or_path)
+    if why_partial:
+        warn_not_checked(f"the report is partial, so bad samples may remain: {why_partial}")
 
-    match = _take_match(parts, dataset, kept) or _take_match(parts, dataset, kept, loosely=True)
-    if match is None:
-        raise _misfit(parts[0].about, identity(dataset))
-    while match is not None:
-        part, level = match
-        bad = _bad_keys(part, level)
-        kept = [place for place, key in zip(kept, level.keys) if key not in bad]
-        match = _take_match(parts, dataset, kept)
-    return _only(dataset, kept)
+    if not parts:
+        kept = list(range(len(dataset)))
+    elif parts[0].about.get("folder"):
+        kept = _indices_with_good_files(dataset, parts[0])
+    else:
+        kept = _good_indices(dataset, parts)
+
+    if is_table(dataset):
+        return dataset.select(kept)
+    return Subset(dataset, kept)
 
 
 def _check_that_it_has_indices(dataset: Any) -> None:
@@ -75,114 +81,230 @@ def _check_that_it_has_indices(dataset: Any) -> None:
         raise TypeError(f'{refusal}: for a stream, use on_error="drop"')
 
 
-def _only(dataset: Any, places: list[int]) -> Any:
-    return dataset.select(places) if is_table(dataset) else Subset(dataset, places)
-
-
-def _read(given: Any) -> tuple[list[_Part], str | None]:
-    """The parts of a report or a log, and why it is partial."""
-    if isinstance(given, Report) and (given.scanned or given.path is None):
-        return [_Part(given.dataset, [each for each in given.findings if each.index is not None])], given.stopped
-    path = given.path if isinstance(given, Report) else given
-    if not isinstance(path, (str, os.PathLike)):
+def _read_findings(given: object) -> tuple[list[_DatasetFindings], str | None]:
+    """Return the findings that name an index, by dataset, and why the report is partial if it is."""
+    if isinstance(given, Report):
+        if given.scanned or given.path is None:
+            findings = [finding for finding in given.findings if finding.index is not None]
+            return [_DatasetFindings(given.dataset, findings)], given.stopped
+        given = given.path  # It was loaded from a log, and only that says which dataset each finding is about.
+    if not isinstance(given, (str, os.PathLike)):
         raise TypeError(f"exclude takes a Report, or the path of a JSON report or a log; got {brief(given)}")
-    contents, datasets = stored.read(path)
-    parts: dict[str, _Part] = {}
-    if contents["scanned"]:
-        parts[repr(contents["dataset"])] = _Part(contents["dataset"], [])
-    for finding, about in zip(contents["findings"], datasets):
+
+    report, datasets = stored.read(given)
+    parts: dict[str, _DatasetFindings] = {}
+    if report.scanned:  # Even a report with no findings must fit the dataset.
+        parts[repr(report.dataset)] = _DatasetFindings(report.dataset, [])
+    for finding, about in zip(report.findings, datasets):
         has_recovered = finding.check == "worker-stalled" and finding.level == "warning"
-        if about and finding.index is not None and not has_recovered:
-            parts.setdefault(repr(about), _Part(about, [])).findings.append(finding)
-    return list(parts.values()), contents["stopped"]
+        if about is None or finding.index is None or has_recovered:
+            continue
+        parts.setdefault(repr(about), _DatasetFindings(about, [])).findings.append(finding)
+    return list(parts.values()), report.stopped
 
 
-def _bad_keys(part: _Part, level: _Level) -> set[Any]:
-    dataset, findings = level.dataset, part.findings
-    _check_keys(findings, level.keys)
-    if is_table(without_subsets(dataset)) and "columns" not in part.about:
-        notice("the report does not record the order of this table's rows", "scan again if you have shuffled it")
-    suspects = suspects_among(findings, len(dataset))
-    change = changed_file(dataset, suspects)
-    if change is not None:
-        raise does_not_fit(change)
-    has_positions = all(type(finding.index) is int for finding in findings)
-    judgement = judge(dataset, findings, suspects, size=len(dataset) if has_positions else 0, total=len(dataset))
-    difference = _difference(part.about, identity(dataset))
-    if difference is not None and any(result is not Result.SHOWS for result in judgement.results):
-        raise does_not_fit(f"{difference}; not all of its faults show here")
-    say_what_was_kept(judgement, set(level.keys))
-    return judgement.bad
+# A report on a dataset
 
 
-def _check_keys(findings: list[Finding], keys: Sequence[Any]) -> None:
-    kind = type(keys[0]) if keys else int
-    for finding in findings:
-        if type(finding.index) is not kind:
-            raise ValueError(f"the report names the key {brief(finding.index)}, which is no position in this dataset")
+def _good_indices(dataset: Any, parts: list[_DatasetFindings]) -> list[int]:
+    """Return the indices of `dataset` that no part proves bad.
+
+    A later run's part of a log is about what an earlier `exclude` returned, so the parts are applied one by one.
+    """
+    kept = list(range(len(dataset)))
+    match = _pop_matching_part(parts, dataset, kept)
+    if match is None:
+        match = _pop_matching_part(parts, dataset, kept, loosely=True)
+    if match is None:
+        raise _about_another_dataset(parts[0].about, identity(dataset))
+
+    while match is not None:
+        part, layer = match
+        bad = _bad_keys(part, layer)
+        kept = [index for index, key in zip(kept, layer.keys) if key not in bad]
+        match = _pop_matching_part(parts, dataset, kept)
+    return kept
 
 
-def _levels(dataset: Any) -> Iterator[_Level]:
-    keys: Sequence[Any] = range(len(dataset))
-    while True:
-        yield _Level(dataset, keys)
-        if is_table(dataset) and dataset._indices is not None:  # a shuffle, a select or a split
-            order = dataset._indices.column(0).to_numpy()
-            keys = order[list(keys)].tolist()
-            dataset = copy.copy(dataset)
-            dataset._indices = None
-            yield _Level(dataset, keys)
-        if not isinstance(dataset, Subset):
-            return
-        inner = plain_key(dataset.indices)
-        keys = [plain_key(inner[key]) for key in keys]
-        dataset = dataset.dataset
+def _pop_matching_part(
+    parts: list[_DatasetFindings], dataset: Any, kept: list[int], loosely: bool = False
+) -> tuple[_DatasetFindings, Layer] | None:
+    """Remove and return the first part that is about the `kept` samples, or about a dataset that holds them.
 
-
-def _take_match(
-    parts: list[_Part], dataset: Any, kept: list[int], loosely: bool = False
-) -> tuple[_Part, _Level] | None:
-    """The first part that is about the `kept` samples, or about a dataset that holds them. It is taken out of `parts`.
-
-    A later run's part of a log is about what an earlier `exclude` returned: for a table, a select or a `Subset`.
+    `loosely` also takes a part that shows signs of being about another dataset of the same length.
     """
     if not parts:
         return None
-    levels = list(_levels(Subset(dataset, kept)))
+    candidates = list(layers(Subset(dataset, kept)))
     if is_table(dataset):
-        levels.append(_Level(dataset.select(kept), range(len(kept))))
-    for level in levels:
-        ours = identity(level.dataset)
-        for place, part in enumerate(parts):
-            if _is_about(part.about, ours) and (loosely or _difference(part.about, ours) is None):
-                return parts.pop(place), level
+        candidates.append(Layer(dataset.select(kept), range(len(kept))))
+    for layer in candidates:
+        present = identity(layer.dataset)
+        for number, part in enumerate(parts):
+            if not _may_be_the_same(part.about, present):
+                continue
+            if loosely or _sign_of_a_difference(part.about, present) is None:
+                return parts.pop(number), layer
     return None
 
 
-def _difference(theirs: dict[str, Any], ours: dict[str, Any]) -> str | None:
-    """A sign that the datasets are not the same. It is no proof: a class may wrap another, and a list be edited."""
-    if theirs.get("name") != ours["name"]:
-        return f"it is about a {clean(str(theirs.get('name')))}, and this is a {ours['name']}"
-    rows = theirs.get("rows")
-    for name, digits in ours.get("rows", {}).items():
-        if isinstance(rows, dict) and rows.get(name, digits) != digits:
+def _may_be_the_same(reported: Identity, present: Identity) -> bool:
+    """Return False if the datasets surely differ: in length, in their split, or in the rows of their tables."""
+    if reported.get("length") != present["length"] or reported.get("split") != present["split"]:
+        return False
+    both_are_tables = isinstance(reported.get("columns"), dict) and "columns" in present
+    if not both_are_tables:
+        return True
+    shared = reported["columns"].keys() & present["columns"].keys()
+    if not shared or reported.get("order") != present["order"]:
+        return False
+    return all(reported["columns"][name] == present["columns"][name] for name in shared)
+
+
+def _sign_of_a_difference(reported: Identity, present: Identity) -> str | None:
+    """Return a sign that the datasets differ. It is no proof: a class may wrap another, and a list may be edited."""
+    if reported.get("name") != present["name"]:
+        return f"it is about a {clean(str(reported.get('name')))}, and this is a {present['name']}"
+    reported_rows = reported.get("rows")
+    if not isinstance(reported_rows, dict):
+        return None
+    for name, digits in present.get("rows", {}).items():
+        if reported_rows.get(name, digits) != digits:
             return f"{name} holds other rows, or has them in another order"
     return None
 
 
-def _is_about(theirs: dict[str, Any], ours: dict[str, Any]) -> bool:
-    if (theirs.get("length"), theirs.get("split")) != (ours["length"], ours["split"]):
-        return False
-    if not isinstance(theirs.get("columns"), dict) or "columns" not in ours:
-        return True
-    common = theirs["columns"].keys() & ours["columns"].keys()
-    same_rows = bool(common) and all(theirs["columns"][name] == ours["columns"][name] for name in common)
-    return same_rows and theirs.get("order") == ours["order"]
-
-
-def _misfit(theirs: dict[str, Any], ours: dict[str, Any]) -> ValueError:
-    if theirs.get("length") != ours["length"]:
-        why = f"it is about {theirs.get('length')} samples, and this dataset's length is {ours['length']}"
+def _about_another_dataset(reported: Identity, present: Identity) -> ValueError:
+    if reported.get("length") != present["length"]:
+        reason = f"it is about {reported.get('length')} samples, and this dataset's length is {present['length']}"
     else:
-        why = "it is about another split, another order or other rows, with the same length"
-    return does_not_fit(why, "Scan the dataset again; a report on a whole dataset serves for any split of it")
+        reason = "it is about another split, another order or other rows, with the same length"
+    return does_not_fit(reason, "Scan the dataset again; a report on a whole dataset serves for any split of it")
+
+
+def _bad_keys(part: _DatasetFindings, layer: Layer) -> set[Any]:
+    """Return the keys of the layer's dataset that are proven bad. Raises `ValueError` if that has changed."""
+    dataset = layer.dataset
+    _check_key_types(part.findings, layer.keys)
+    if is_table(without_subsets(dataset)) and "columns" not in part.about:
+        problem = "the report does not record the order of this table's rows"
+        warn_not_checked(problem, "scan again if you have shuffled it")
+
+    suspects = suspects_among(part.findings, len(dataset))
+    change = first_changed_file(dataset, suspects)
+    if change is not None:
+        raise does_not_fit(change)
+
+    has_int_keys = all(type(finding.index) is int for finding in part.findings)
+    decision = decide(dataset, part.findings, suspects, len(dataset), can_load_others=has_int_keys)
+    difference = _sign_of_a_difference(part.about, identity(dataset))
+    all_faults_show = all(result is Recheck.SHOWS for result in decision.rechecks)
+    if difference is not None and not all_faults_show:
+        raise does_not_fit(f"{difference}; not all of its faults show here")
+    say_what_was_kept(decision, set(layer.keys))
+    return decision.bad
+
+
+def _check_key_types(findings: list[Finding], keys: Sequence[Any]) -> None:
+    key_type = type(keys[0]) if keys else int
+    for finding in findings:
+        if type(finding.index) is not key_type:
+            raise ValueError(f"the report names the key {brief(finding.index)}, which is no position in this dataset")
+
+
+# A report on a folder. It numbers the files in its own way, so they are matched with the dataset's by their paths.
+
+
+class _ReportedFiles:
+    """The files that a folder's report names, as a dataset. It takes the report's numbers, and reads as `scan` did."""
+
+    def __init__(self, about: Identity, findings: Sequence[Finding]) -> None:
+        self.root = str(about.get("real_folder"))
+        self.paths: dict[int, str] = {}
+        self._fields: dict[int, str] = {}
+        for finding in findings:
+            assert finding.file is not None
+            inside = os.path.relpath(finding.file, str(about["folder"]))
+            self.paths[finding.index] = os.path.join(self.root, inside)
+            self._fields[finding.index] = finding.field or ""
+
+    def __getitem__(self, number: int) -> Any:
+        content = datafiles.read(self.paths[number])
+        kind = datafiles.kind_of(self.paths[number])
+        was_among_other_kinds = self._fields[number].startswith(f"sample[{kind!r}]")
+        if was_among_other_kinds:
+            return {kind: content}
+        return content
+
+    def numbers_of(self, paths: Sequence[str]) -> dict[int, int]:
+        """Return the report's number for each of `paths` that it names, by the path's index."""
+        names = {os.path.basename(path) for path in self.paths.values()}
+        by_real_path = {os.path.realpath(path): number for number, path in self.paths.items()}
+        numbers = {}
+        for index, path in enumerate(paths):
+            if os.path.basename(path) not in names:  # Resolving each path would be slow.
+                continue
+            number = by_real_path.get(os.path.realpath(path))
+            if number is not None:
+                numbers[index] = number
+        return numbers
+
+
+def _indices_with_good_files(dataset: Any, part: _DatasetFindings) -> list[int]:
+    """Return the indices of `dataset` whose file the folder's report does not prove bad."""
+    findings = [finding for finding in part.findings if finding.file]
+    reported = _ReportedFiles(part.about, findings)
+    numbers = reported.numbers_of(_listed_files(dataset, reported.root))
+    total = part.about["length"] or 0
+
+    suspects = suspects_among(findings, total)
+    deleted = _deleted_files(reported, suspects, total)
+    suspects = [finding for finding in suspects if finding.index not in deleted]
+    decision = decide(reported, findings, suspects, total, can_load_others=False)
+    for number in _converted_files(dataset, findings, numbers, decision.bad):
+        decision.bad.remove(number)
+        decision.kept[number] = Recheck.CONVERTED.value
+
+    names = {number: os.path.relpath(path, reported.root) for number, path in reported.paths.items()}
+    say_what_was_kept(decision, set(numbers.values()) - deleted, names)
+    bad = decision.bad | deleted
+    return [index for index in range(len(dataset)) if numbers.get(index) not in bad]
+
+
+def _listed_files(dataset: Any, root: str) -> list[str]:
+    """Return each sample's file. Raises `ValueError` if they are not known, or if none of them is under `root`."""
+    paths = []
+    for index in range(len(dataset)):
+        path = listed_file(dataset, index)
+        if path is None:
+            raise ValueError("the report is about a folder, and this dataset does not show its files: scan the dataset")
+        paths.append(path)
+    folders = {os.path.realpath(folder) + os.sep for folder in set(map(os.path.dirname, paths))}
+    if folders and not any(folder.startswith(root + os.sep) for folder in folders):
+        raise does_not_fit(f"it is about {clean(root)}, and this dataset's files are elsewhere")
+    return paths
+
+
+def _deleted_files(reported: _ReportedFiles, suspects: Sequence[Finding], total: int) -> set[int]:
+    """Return the numbers of the suspects that are gone. Raises `ValueError` if they may only have been renamed."""
+    gone = {finding.index for finding in suspects if not os.path.lexists(reported.paths[finding.index])}
+    if gone and _count_data_files(reported.root) > total - len(gone):
+        path = clean(reported.paths[min(gone)])
+        raise does_not_fit(f"{path} is gone, and files have been renamed or added", "Scan the folder again")
+    return gone
+
+
+def _count_data_files(root: str) -> int:
+    names = datafiles.names_under(root, on_error=lambda error: None)
+    return sum(datafiles.kind_of(name) is not None for name in names if not datafiles.is_hidden(name))
+
+
+def _converted_files(dataset: Any, findings: Sequence[Finding], numbers: Mapping[int, int], bad: set[int]) -> set[int]:
+    """Return the numbers of the odd files that `dataset` converts, as an `ImageFolder` does a grayscale one."""
+    indices = {number: index for index, number in numbers.items() if number in bad}
+    odd = [finding for finding in findings if finding.check == "mismatch" and finding.index in indices]
+    in_the_dataset = [amend(finding, index=indices[finding.index]) for finding in odd]
+    others = [index for index in spread(len(dataset), OTHERS_COMPARED) if index not in numbers]
+    test = functools.partial(compare_with_others, others=others)
+    results = run_on_each(test, dataset, in_the_dataset, has_crashes(findings))
+    return {finding.index for finding, result in zip(odd, results) if result is Recheck.CONVERTED}

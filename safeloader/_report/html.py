@@ -1,4 +1,4 @@
-"""A report as one self-contained page, with no script. Everything that a user made passes through `_text`."""
+"""A report as one self-contained page, with no script. Everything that a user made passes through `_escape`."""
 
 from __future__ import annotations
 
@@ -7,141 +7,233 @@ import html
 import math
 from importlib import resources
 
-from .._core.findings import Finding, headline, location, names_a_sample
+from .._core.findings import Finding, headline, location
 from .._core.text import brief, clean, count
 from . import summary
-from .causes import Cause, causes
 from .data import Chart, FieldSummary, Picture, ReportData
+from .groups import FindingGroup, group_findings
 
-_MOST_CAUSES = 50
-_EXAMPLES = 5
+_MOST_GROUPS = 50
+_EXAMPLES = 5  # the rows of a table that show before it is unfolded
 _PICTURES = 4
-_ROWS_IN_A_PAGE, _ROWS_IN_A_NOTEBOOK = 10_000, 200
+_ROWS_IN_A_PAGE = 10_000
+_ROWS_IN_A_NOTEBOOK = 200
+_LEAST_ROWS_OF_A_GROUP = 50
 _NOTHING_FROM_OUTSIDE = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_WIDTH, _HEIGHT = 168, 44
-
-
-def _text(value: str, limit: int = 1200) -> str:
-    return html.escape(clean(value, limit))
+_CHART_WIDTH = 168
+_CHART_HEIGHT = 44
 
 
 def page(report: ReportData) -> str:
+    """Return the whole document, as it is saved."""
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{_NOTHING_FROM_OUTSIDE}">'
-        f"<title>safeloader: {_text(summary.subject(report))}</title></head>\n"
+        f"<title>safeloader: {_escape(summary.dataset_name(report))}</title></head>\n"
         f'<body style="margin:0">{fragment(report, _ROWS_IN_A_PAGE)}</body></html>\n'
     )
 
 
-def fragment(report: ReportData, rows: int = _ROWS_IN_A_NOTEBOOK) -> str:
-    grouped = causes(report.findings)
-    state = "error" if any(cause.is_error for cause in grouped) else "warning" if grouped or report.partial else "clean"
-    verdict = summary.verdict(report)
+def fragment(report: ReportData, most_rows: int = _ROWS_IN_A_NOTEBOOK) -> str:
+    """Return the style and the body of the page, as a notebook shows them. About `most_rows` findings are listed."""
+    groups = group_findings(report.findings)
     parts = [
-        f'<h1 class="{state}">{_text(verdict[0].upper() + verdict[1:])}</h1>',
-        f'<p class="soft">{_text(summary.subject(report))}, scanned in {report.seconds:,.1f} s</p>',
+        *_heading(report, groups),
+        *_causes(report, groups, most_rows),
+        *_outliers(report),
+        *_next_steps(report),
+        *_fields(report),
+        *_good_samples(report),
     ]
-    if notice := summary.partial_notice(report):
-        parts.append(f'<p class="notice">{_text(notice)}</p>')
-    good = [picture for picture in report.pictures if not picture.findings][:_PICTURES]
-    shown = {id(report.findings[n]): p for p in report.pictures for n in p.findings if 0 <= n < len(report.findings)}
-    parts += ["<h2>Causes</h2>"] if grouped else []
-    for cause in grouped[:_MOST_CAUSES]:
-        bad = [shown[id(finding)] for finding in cause.findings if id(finding) in shown][:_PICTURES]
-        parts.append(_cause(cause, bad, good, max(rows * len(cause.findings) // len(report.findings), 50)))
-    if rest := [finding for cause in grouped[_MOST_CAUSES:] for finding in cause.findings]:
-        parts.append(
-            f"<section><h3>{count(len(grouped) - _MOST_CAUSES, 'more cause')}</h3>{_listing(rest, rows)}</section>"
-        )
-    if report.remarks:
-        items = "".join(f"<li>{_text(line)}</li>" for line in report.remarks)
-        parts += [
-            "<h2>Outliers</h2>",
-            '<p class="soft">They may be right, and are not findings.</p>',
-            f"<ul>{items}</ul>",
-        ]
-    parts += _next_steps(report)
-    if report.fields:
-        parts += ["<h2>Fields</h2>", '<p class="soft">Bars count samples, on a logarithmic scale.</p>']
-        parts += map(_field, report.fields)
-    if good and not any(picture.findings for picture in report.pictures):
-        parts += ["<h2>Some good samples</h2>", f'<div class="row">{_figures(good, "good")}</div>']
     style = resources.files(__package__).joinpath("report.css").read_text(encoding="utf-8")
-    return f'<style>{style}</style>\n<div class="safeloader"><main>\n' + "\n".join(parts) + "\n</main></div>"
+    body = "\n".join(parts)
+    return f'<style>{style}</style>\n<div class="safeloader"><main>\n{body}\n</main></div>'
 
 
-def _next_steps(report: ReportData) -> list[str]:
-    parts = [f'<p class="note">{_text(note)}</p>' for note in report.notes]
-    if schema := summary.schema_line(report):
-        parts.append(f"<p>The schema that most samples fit:</p><pre>{_text(schema, 20_000)}</pre>")
-    if line := summary.exclude_line(report):
-        parts.append(f"<p>To train without the bad samples:</p><pre>{_text(line)}</pre>")
-    return ["<h2>Next steps</h2>", *parts] if parts else []
+def _escape(text: str, limit: int = 1200) -> str:
+    return html.escape(clean(text, limit))
 
 
-def _cause(cause: Cause, bad: list[Picture], good: list[Picture], rows: int) -> str:
-    first = cause.findings[0]
-    parts = [f"<h3>{_text(cause.title)}</h3>"]
-    parts.append(_listing(cause.findings, rows) if names_a_sample(first) else f"<p>{_text(headline(first))}</p>")
-    parts.append(f"<dl>{''.join(f'<dt>{label}</dt><dd>{_text(line)}</dd>' for label, line in cause.remarks)}</dl>")
+def _heading(report: ReportData, groups: list[FindingGroup]) -> list[str]:
+    if any(group.is_error for group in groups):
+        state = "error"
+    elif groups or report.partial:
+        state = "warning"
+    else:
+        state = "clean"
+    overview = summary.overview(report)
+    parts = [
+        f'<h1 class="{state}">{_escape(overview[0].upper() + overview[1:])}</h1>',
+        f'<p class="soft">{_escape(summary.dataset_name(report))}, scanned in {report.seconds:,.1f} s</p>',
+    ]
+    if report.partial:
+        parts.append(f'<p class="notice">{_escape(summary.partial_notice(report))}</p>')
+    return parts
+
+
+def _causes(report: ReportData, groups: list[FindingGroup], most_rows: int) -> list[str]:
+    """Return a section for each group of findings. The groups share `most_rows` by their sizes."""
+    if not groups:
+        return []
+    good = _good_pictures(report)
+    pictures = _pictures_by_finding(report)
+    parts = ["<h2>Causes</h2>"]
+    for group in groups[:_MOST_GROUPS]:
+        bad = [pictures[id(finding)] for finding in group.findings if id(finding) in pictures]
+        share = most_rows * len(group.findings) // len(report.findings)
+        parts.append(_section_of_group(group, bad[:_PICTURES], good, max(share, _LEAST_ROWS_OF_A_GROUP)))
+
+    other_groups = groups[_MOST_GROUPS:]
+    if other_groups:
+        findings = [finding for group in other_groups for finding in group.findings]
+        title = count(len(other_groups), "more cause")
+        parts.append(f"<section><h3>{title}</h3>{_folded_table(findings, most_rows)}</section>")
+    return parts
+
+
+def _good_pictures(report: ReportData) -> list[Picture]:
+    return [picture for picture in report.pictures if not picture.findings][:_PICTURES]
+
+
+def _pictures_by_finding(report: ReportData) -> dict[int, Picture]:
+    """Return the picture of each finding that has one, by the finding's `id`."""
+    pictures = {}
+    for picture in report.pictures:
+        for number in picture.findings:
+            if 0 <= number < len(report.findings):  # A file that was cut off has lost its last findings.
+                pictures[id(report.findings[number])] = picture
+    return pictures
+
+
+def _section_of_group(group: FindingGroup, bad: list[Picture], good: list[Picture], most_rows: int) -> str:
+    parts = [f"<h3>{_escape(group.title)}</h3>"]
+    if group.names_samples:
+        parts.append(_folded_table(group.findings, most_rows))
+    else:
+        parts.append(f"<p>{_escape(headline(group.findings[0]))}</p>")
+    shared = "".join(f"<dt>{label}</dt><dd>{_escape(line)}</dd>" for label, line in group.shared_lines())
+    parts.append(f"<dl>{shared}</dl>")
     if bad:
         parts.append(f'<div class="row">{_figures(bad, "bad")}{_figures(good, "good")}</div>')
-    return f'<section class="{"error" if cause.is_error else "warning"}">{"".join(parts)}</section>'
+    level = "error" if group.is_error else "warning"
+    return f'<section class="{level}">{"".join(parts)}</section>'
 
 
-def _listing(findings: list[Finding], rows: int) -> str:
-    listing, rest = _table(findings[:_EXAMPLES]), findings[_EXAMPLES:]
-    if rest:
-        left = f'<p class="soft">{len(rest) - rows:,} more are in the JSON report.</p>' if len(rest) > rows else ""
-        listing += f"<details><summary>{len(rest):,} more</summary>{_table(rest[:rows])}{left}</details>"
-    return listing
+def _folded_table(findings: list[Finding], most_rows: int) -> str:
+    """Return a table of the first few findings, with up to `most_rows` more folded away below it."""
+    examples = _table(findings[:_EXAMPLES])
+    rest = findings[_EXAMPLES:]
+    if not rest:
+        return examples
+    folded = _table(rest[:most_rows])
+    if len(rest) > most_rows:
+        folded += f'<p class="soft">{len(rest) - most_rows:,} more are in the JSON report.</p>'
+    return f"{examples}<details><summary>{len(rest):,} more</summary>{folded}</details>"
 
 
 def _table(findings: list[Finding]) -> str:
     has_files = any(finding.file or finding.files for finding in findings)
     rows = []
     for finding in findings:
-        place = "" if finding.position is None else f"position {finding.position}"
-        cells = [f'<td class="index">{_text(place if finding.index is None else brief(finding.index))}</td>']
-        cells += [f'<td class="file">{_text(location(finding) or ", ".join(finding.files))}</td>'] * has_files
-        rows.append(f"<tr>{''.join(cells)}<td>{_text(finding.problem)}</td></tr>\n")
+        cells = f'<td class="index">{_escape(_sample_label(finding))}</td>'
+        if has_files:
+            files = location(finding) or ", ".join(finding.files)
+            cells += f'<td class="file">{_escape(files)}</td>'
+        rows.append(f"<tr>{cells}<td>{_escape(finding.problem)}</td></tr>\n")
     return f"<table>{''.join(rows)}</table>"
 
 
+def _sample_label(finding: Finding) -> str:
+    if finding.index is not None:
+        return brief(finding.index)
+    if finding.position is not None:
+        return f"position {finding.position}"
+    return ""
+
+
 def _figures(pictures: list[Picture], quality: str) -> str:
-    return "".join(
-        f'<figure class="{quality}"><img alt="{_text(picture.label, 60)}" '
-        f'src="data:image/png;base64,{base64.b64encode(picture.png).decode()}">'
-        f"<figcaption>{quality}: {_text(picture.label, 60)}</figcaption></figure>"
-        for picture in pictures
-    )
+    """Return the pictures with their captions. `quality` is "good" or "bad"."""
+    figures = []
+    for picture in pictures:
+        label = _escape(picture.label, 60)
+        image = f'<img alt="{label}" src="data:image/png;base64,{base64.b64encode(picture.png).decode()}">'
+        figures.append(f'<figure class="{quality}">{image}<figcaption>{quality}: {label}</figcaption></figure>')
+    return "".join(figures)
 
 
-def _field(field: FieldSummary) -> str:
-    types = ", ".join(name + (f" ({number:,})" if len(field.types) > 1 else "") for name, number in field.types.items())
+def _outliers(report: ReportData) -> list[str]:
+    if not report.remarks:
+        return []
+    items = "".join(f"<li>{_escape(remark)}</li>" for remark in report.remarks)
+    return ["<h2>Outliers</h2>", '<p class="soft">They may be right, and are not findings.</p>', f"<ul>{items}</ul>"]
+
+
+def _next_steps(report: ReportData) -> list[str]:
+    parts = [f'<p class="note">{_escape(note)}</p>' for note in report.notes]
+    schema = summary.schema_line(report)
+    if schema:
+        parts.append(f"<p>The schema that most samples fit:</p><pre>{_escape(schema, summary.LONGEST_SCHEMA)}</pre>")
+    exclusion = summary.exclude_line(report)
+    if exclusion:
+        parts.append(f"<p>To train without the bad samples:</p><pre>{_escape(exclusion)}</pre>")
+    if not parts:
+        return []
+    return ["<h2>Next steps</h2>", *parts]
+
+
+def _fields(report: ReportData) -> list[str]:
+    if not report.fields:
+        return []
+    heading = ["<h2>Fields</h2>", '<p class="soft">Bars count samples, on a logarithmic scale.</p>']
+    return heading + [_section_of_field(field) for field in report.fields]
+
+
+def _section_of_field(field: FieldSummary) -> str:
+    if len(field.types) > 1:
+        types = ", ".join(f"{name} ({number:,})" for name, number in field.types.items())
+    else:
+        types = "".join(field.types)
     about = f"{types}, in {count(field.samples, 'sample')}"
-    title = f'<code>{_text(field.name)}</code> <span class="soft">{_text(about)}</span>'
-    return f'<section><h3>{title}</h3><div class="row">{"".join(map(_chart, field.charts))}</div></section>'
-
-
-def _number(value: float) -> str:
-    return f"{int(value):,}" if abs(value) < 1e9 and float(value).is_integer() else f"{value:.3g}"
+    title = f'<code>{_escape(field.name)}</code> <span class="soft">{_escape(about)}</span>'
+    charts = "".join(map(_chart, field.charts))
+    return f'<section><h3>{title}</h3><div class="row">{charts}</div></section>'
 
 
 def _chart(chart: Chart) -> str:
-    low, high = _number(chart.low), _number(chart.high)
-    caption = f"<figcaption>{_text(chart.title)}</figcaption>"
+    low = _number(chart.low)
+    high = _number(chart.high)
+    caption = f"<figcaption>{_escape(chart.title)}</figcaption>"
     if len(chart.counts) < 2:
-        return f'<figure>{caption}<div class="constant">{low if low == high else f"{low} to {high}"}</div></figure>'
-    step, tallest = _WIDTH / len(chart.counts), max(chart.counts).bit_length() or 1
-    bars = [
-        f'<rect x="{place * step:.1f}" y="{_HEIGHT - height:.1f}" width="{step - 1:.1f}" height="{height:.1f}">'
-        f"<title>{count(number, 'sample')}</title></rect>"
-        for place, number in enumerate(chart.counts)
-        if number > 0
-        for height in [_HEIGHT * math.log2(2 * number) / (tallest + 1)]
-    ]
-    svg = f'<svg role="img" width="{_WIDTH}" height="{_HEIGHT}">{"".join(bars)}</svg>'
+        span = low if low == high else f"{low} to {high}"
+        return f'<figure>{caption}<div class="constant">{span}</div></figure>'
+    svg = f'<svg role="img" width="{_CHART_WIDTH}" height="{_CHART_HEIGHT}">{_bars(chart.counts)}</svg>'
     return f'<figure>{caption}{svg}<div class="ends"><span>{low}</span><span>{high}</span></div></figure>'
+
+
+def _bars(counts: list[int]) -> str:
+    """Return the bars of a chart. The scale is logarithmic, so that a single sample shows beside a million."""
+    width = _CHART_WIDTH / len(counts)
+    tallest = max(max(counts).bit_length(), 1)
+    bars = []
+    for step, number in enumerate(counts):
+        if number <= 0:
+            continue
+        height = _CHART_HEIGHT * math.log2(2 * number) / (tallest + 1)
+        box = f'x="{step * width:.1f}" y="{_CHART_HEIGHT - height:.1f}" width="{width - 1:.1f}" height="{height:.1f}"'
+        bars.append(f"<rect {box}><title>{count(number, 'sample')}</title></rect>")
+    return "".join(bars)
+
+
+def _number(value: float) -> str:
+    if abs(value) < 1e9 and float(value).is_integer():
+        return f"{int(value):,}"
+    return f"{value:.3g}"
+
+
+def _good_samples(report: ReportData) -> list[str]:
+    """Return a section of good samples, unless they are already shown beside bad ones."""
+    good = _good_pictures(report)
+    if not good or any(picture.findings for picture in report.pictures):
+        return []
+    return ["<h2>Some good samples</h2>", f'<div class="row">{_figures(good, "good")}</div>']

@@ -1,40 +1,26 @@
-"""`scan`."""
+"""The public `scan`, and `run_scan`, which the command line shares with it."""
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import dataclasses
 import math
 import numbers
-import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from .._checks.table import CHECKS
-from .._core.datasets import load_one, spread
-from .._core.foreign import may_fail
+from .._checks import table
 from .._core.journal import publish
 from .._core.randomness import random_state_kept
-from .._core.text import brief, count, printable
-from .._diagnose.child import why_no_fork
-from .._report.causes import cause_of
+from .._core.text import brief, printable
 from .._report.report import Report
-from . import probes, ranks
-from .compose import compose
-from .conclusion import Conclusion
-from .overlap import add_overlaps, without_a_fingerprint
-from .pool import CannotStart, InlinePool, Pool, ProcessPool
-from .progress import Progress
-from .tally import INTERRUPTED, NOWHERE, Tally
-from .target import Target, join_ranks, read_target
-from .verdict import Verdict
-from .work import Reading, Streaming
-
-PILOT = 100
-_MOST_WORKERS = 8
+from .against import compare_splits
+from .compose import compose_report
+from .ranks import Ranks, joined_ranks
+from .scan_pass import ScanPass
+from .tally import INTERRUPTED
+from .target import ScanInput, read_input
 
 
 def scan(
@@ -69,160 +55,70 @@ def scan(
         retries: How many more times a load is tried after a transient error. By default the loader's, or 0.
         against: Another dataset, loader or folder. The samples that are also in it are reported as `split-overlap`.
     """
-    with ranks.joined() as peers:
-        options = {"schema": schema, "source": source, "replay": replay, "validate": validate, "retries": retries}
-        target = read_target(dataset_or_loader, options, ignore, peers)
-        report = run_scan(target, peers, num_workers, limit, timeout, progress, against)
-    if progress is not False and peers.rank == 0:
+    options = {"schema": schema, "source": source, "replay": replay, "validate": validate, "retries": retries}
+    with joined_ranks() as ranks:
+        scan_input = read_input(dataset_or_loader, options, ignore, ranks)
+        report = run_scan(
+            scan_input, ranks, workers=num_workers, limit=limit, timeout=timeout, progress=progress, against=against
+        )
+    if progress is not False and ranks.rank == 0:
         print(printable(str(report), sys.stdout))
     return report
 
 
 def run_scan(
-    target: Target,
-    peers: ranks.Ranks,
+    scan_input: ScanInput,
+    ranks: Ranks,
+    *,
     workers: int | None,
     limit: int | None,
     timeout: float | None,
-    progress: Any,
-    against: Any = None,
+    progress: bool | None,
+    against: Any,
 ) -> Report:
-    for name, value, least in (("num_workers", workers, 0), ("limit", limit, 1)):
-        if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least):
-            raise ValueError(f"{name} must be an int of at least {least}, or None; got {brief(value)}")
-    if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
-        raise ValueError(f"timeout must be a number of seconds, or None for no limit; got {brief(timeout)}")
-    began, other = time.monotonic(), None
+    """Scan the input, and then the split that it is compared `against`, if any. The options are those of `scan`."""
+    _check_count("num_workers", workers, least=0)
+    _check_count("limit", limit, least=1)
+    seconds_per_sample = _read_timeout(timeout)
+    began = time.monotonic()
+    other_split = None
     if against is not None:
-        other = read_target(against, {"replay": False, "retries": target.job.options.retries}, CHECKS, peers)
-        other.job.options = dataclasses.replace(other.job.options, spec=None, validate=None)
-        target.job.fingerprints = other.job.fingerprints = True
+        other_split = _read_other_split(against, scan_input, ranks)
+        scan_input.job.fingerprints = True
+
     with random_state_kept():
-        end = _Scan(target, peers, limit, progress).run(workers, timeout or math.inf)
-        if other is not None and end.tally.stopped != INTERRUPTED:
-            others = _Scan(other, peers, None, progress).run(workers, timeout or math.inf).tally
-            _compare(target, end.tally, other, others)
-    report = compose(target, end.tally, end.verdict, time.monotonic() - began)
+        tally, oddities = ScanPass(scan_input, ranks, limit, progress).run(workers, seconds_per_sample)
+        if other_split is not None and tally.stopped != INTERRUPTED:
+            other_tally, _ = ScanPass(other_split, ranks, None, progress).run(workers, seconds_per_sample)
+            compare_splits(scan_input, tally, other_split, other_tally)
+
+    report = compose_report(scan_input, tally, oddities, time.monotonic() - began)
     publish(report.findings)
     return report
 
 
-def _compare(target: Target, tally: Tally, other: Target, others: Tally) -> None:
-    add_overlaps(target, tally, other, others)
-    if not tally.stopped and (reason := others.stopped or others.cut_short):
-        tally.stopped = reason if reason == INTERRUPTED else f"the other split was cut short: {reason}"
-    if blind := without_a_fingerprint(tally) + without_a_fingerprint(others):
-        tally.notes.append(f"{count(blind, 'sample')} of the two splits could not be compared: blank, or not loaded.")
+def _check_count(name: str, value: Any, least: int) -> None:
+    if value is None:
+        return
+    is_an_int = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not is_an_int or value < least:
+        raise ValueError(f"{name} must be an int of at least {least}, or None; got {brief(value)}")
 
 
-def _cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, min(cores // max(1, int(neighbours) if neighbours.isdecimal() else 1), _MOST_WORKERS))
+def _read_timeout(timeout: float | None) -> float:
+    """Return the seconds that one sample may take. Both None and 0 mean that there is no limit."""
+    if timeout is None:
+        return math.inf
+    if not (isinstance(timeout, numbers.Real) and timeout >= 0):
+        raise ValueError(f"timeout must be a number of seconds, or None for no limit; got {brief(timeout)}")
+    return timeout or math.inf
 
 
-class _Scan:
-    def __init__(self, target: Target, peers: ranks.Ranks, limit: int | None, progress: bool | None) -> None:
-        self._target, self._job, self._peers, self._limit = target, target.job, peers, limit
-        if peers.size > 1:
-            join_ranks(target, peers)
-        self._unit = self._job.batch_size if self._job.keeps_batches and target.batches is None else 1
-        self._share = peers.share(min(len(target.keys), limit or len(target.keys)), self._unit)
-        expected = min(filter(None, (target.total, limit)), default=None) if self._job.stream else len(self._share)
-        self._progress = Progress(expected, progress, "scan" if peers.size == 1 else f"scan, rank {peers.rank}")
-        self._tally = Tally()
-
-    def run(self, workers: int | None, timeout: float) -> Conclusion:
-        if workers is None:
-            workers = self._job.loader_workers or (1 if self._job.stream else _cores())
-        first = self._peers.rank * max(1, *self._peers.gather(workers))
-        if workers:
-            try:
-                return self._run_in(ProcessPool(self._job, workers, first, self._target.context, timeout), first)
-            except CannotStart as error:
-                note = f"The dataset cannot reach a worker ({error}), so it was scanned in-process."
-                self._tally = Tally(notes=[note])
-        return self._run_in(InlinePool(self._job, first), first)
-
-    def _run_in(self, pool: Pool, first: int) -> Conclusion:
-        with contextlib.closing(pool):
-            if isinstance(pool, InlinePool) and self._share and self._peers.rank == 0:
-                self._probe(self._share[0])  # before the pass has changed the data in this process
-            try:
-                if self._job.stream:
-                    self._read_stream(pool, first)
-                else:
-                    self._read_keys(pool)
-            except KeyboardInterrupt:
-                self._tally.stopped = INTERRUPTED
-            end = Conclusion(self._target, self._tally, pool, self._peers, self._progress)
-            end.draw()
-        self._progress.close(len({position for position, _ in end.tally.findings} - {NOWHERE}))
-        return end
-
-    def _read_stream(self, pool: Pool, first: int) -> None:
-        work = Streaming(self._target, self._tally, self._progress, first, self._limit or math.inf)
-        pool.run(work)
-        if len(work.ended) < pool.size:
-            self._tally.stopped = self._tally.stopped or f"the limit is {self._limit:,} samples"
-
-    def _read_keys(self, pool: Pool) -> None:
-        share, tally = self._share, self._tally
-        first, rest = self._pilot_and_rest()
-        pilot = [position for run in first for position in run]
-        work = Reading(self._target, tally, self._progress)
-        work.add(first)
-        pool.run(work)
-        if tally.needs_main and isinstance(pool, ProcessPool) and not self._job.loader_workers:
-            raise CannotStart("it uses CUDA")
-        if not tally.stopped and self._all_fail_alike(pilot):
-            if isinstance(pool, ProcessPool) and self._loads_here(pilot[0]):
-                raise CannotStart(f"there, each sample {tally.findings[0][1].problem}")
-            if len(share) > len(pilot):
-                tally.stopped = f"the first {len(pilot)} samples, spread over the dataset, all fail alike"
-        work.add(rest)
-        pool.run(work)
-        if self._limit is not None and self._limit < len(self._target.keys):
-            tally.stopped = tally.stopped or f"the limit is {self._limit:,} samples"
-        if isinstance(pool, ProcessPool) and tally.good and self._peers.rank == 0 and tally.stopped != INTERRUPTED:
-            self._probe(tally.good[0])
-
-    def _pilot_and_rest(self) -> tuple[list[Sequence[int]], list[Sequence[int]]]:
-        share = self._share
-        if self._target.batches is None:
-            unit = self._unit
-            chosen = spread(math.ceil(len(share) / unit), max(2, math.ceil(PILOT / unit)))
-            starts = [share[place * unit] for place in chosen]
-            pilot = [position for start in starts for position in range(start, min(start + unit, share.stop))]
-            return [pilot], [range(start + unit, stop) for start, stop in zip(starts, [*starts[1:], share.stop])]
-        clipped = (range(max(batch.start, share.start), min(batch.stop, share.stop)) for batch in self._target.batches)
-        batches = [batch for batch in clipped if batch]
-        taken = set(spread(len(batches), max(2, PILOT // self._job.batch_size)))
-        return [batches[n] for n in sorted(taken)], [batch for n, batch in enumerate(batches) if n not in taken]
-
-    def _probe(self, position: int) -> None:
-        dataset, key = self._job.dataset, self._target.keys[position]
-        if "in-place" in self._job.options.ignore or not probes.may_change_in_place(dataset, key):
-            return
-        if reason := why_no_fork() if self._job.options.replay is not False else "replay is off":
-            self._tally.notes.append(f"Changes in place were not looked for: {reason}.")
-        elif finding := probes.in_place(dataset, key):
-            self._tally.findings.append((NOWHERE, finding))
-
-    def _all_fail_alike(self, pilot: list[int]) -> bool:
-        odd = [(position, fault.finding) for position, fault in Verdict(self._target, self._tally).odd.items()]
-        odd += [pair for _, findings in self._tally.unsure for pair in findings]
-        failing = collections.defaultdict(set)
-        for position, finding in (*self._tally.findings, *odd):
-            if finding.level == "error":
-                failing[cause_of(finding)[:3]].add(position)
-        return bool(pilot) and any(positions >= set(pilot) for positions in failing.values())
-
-    def _loads_here(self, position: int) -> bool:
-        """Some things, such as a CUDA context or a database connection, do not survive a fork."""
-        if self._job.loader_workers or {finding.check for _, finding in self._tally.findings} != {"load"}:
-            return False
-        with may_fail():
-            load_one(self._job.dataset, self._target.keys[position], self._job.bulk)
-            return True
-        return False
+def _read_other_split(against: Any, scan_input: ScanInput, ranks: Ranks) -> ScanInput:
+    """Return the input for a pass that takes the fingerprints of the other split, and checks nothing."""
+    options = {"replay": False, "retries": scan_input.job.options.retries}
+    every_check = [check.id for check in table.scan_checks()]
+    other = read_input(against, options, every_check, ranks)
+    other.job.options = dataclasses.replace(other.job.options, spec=None, validate=None)
+    other.job.fingerprints = True
+    return other

@@ -1,4 +1,4 @@
-"""From a finished tally to a report, which holds nothing but plain data."""
+"""Makes the report from the tally of a finished scan. The report holds nothing but plain data."""
 
 from __future__ import annotations
 
@@ -6,160 +6,287 @@ import collections
 import functools
 import math
 import os
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from .._core.census import FieldCensus
-from .._core.datasets import identity, listed_file
 from .._core.fields import FieldPath, field_name
 from .._core.findings import Finding, amend, headline, with_others
+from .._core.identity import identity
 from .._core.journal import with_source
+from .._core.listing import listed_file
 from .._core.text import brief, count, cut, error_text
-from .._report.causes import cause_of, kind_of, kinds_that_all_have
-from .._report.data import Chart, FieldSummary, Picture
+from .._report.data import HIGHEST_VALUE, LOWEST_VALUE, VALUE, Chart, FieldSummary, Picture
+from .._report.groups import group_key, kind_of, kinds_that_all_have
 from .._report.report import Report
 from .._schema.api import Schema
 from .._schema.infer import spec_of
 from .folders import Folder
+from .oddities import Oddities
 from .outliers import FieldValues
 from .tally import NOWHERE, STREAM, Tally
-from .target import Target
-from .verdict import Verdict
+from .target import ScanInput
 
-_BARS = 24
 _MOST_FIELDS = 40
+_MOST_REMARKS = 40
+_MOST_TYPES = 6
+_MOST_AXES = 6
+_BARS = 24
 _GOOD_PICTURES = 4
+_FEW_SAMPLES = 5
 
 
-def compose(target: Target, tally: Tally, verdict: Verdict, seconds: float) -> Report:
-    job, dataset = target.job, target.job.dataset
-    pairs = [*((NOWHERE, finding) for finding in verdict.general), *tally.findings]
-    if (first_retried := tally.first_retried) is not None:
-        problem = f"{count(tally.retried, 'load')} succeeded only after a transient error"
-        details = (f"the first: {headline(first_retried)}",)
-        pairs.append((NOWHERE, amend(first_retried, problem=problem, index=None, files=(), details=details)))
-    about, notes = identity(dataset), [*tally.notes, *verdict.notes]
-    root: FieldPath = ()
-    if isinstance(dataset, Folder):
-        about |= {"folder": dataset.root, "real_folder": os.path.realpath(dataset.root)}
-        notes += filter(None, [dataset.passed_over])
-        pairs += [(NOWHERE, Finding("load", f"a folder cannot be listed: {error_text(e)}")) for e in dataset.unlisted]
-        if dataset.mixed:
-            root = (dataset.kinds.most_common(1)[0][0],)
-            notes.append(f"Each kind of file is compared with its own kind. The schema is that of the {root[0]} files.")
-    findings = _one_for_each_sample(pairs, target, tally.scanned)
-    spec = spec_of(tally.census, root, verdict.free_axes(root) if job.stacks else None)
-    fields = [(path, field) for path, field in tally.census.fields.items() if not _is_container(field)]
+def compose_report(scan_input: ScanInput, tally: Tally, oddities: Oddities, seconds: float) -> Report:
+    """Return the report of a scan that has taken so many `seconds`."""
+    dataset = scan_input.job.dataset
+    placed = _one_finding_for_each_sample(_all_findings(dataset, tally, oddities), scan_input)
+    findings = [_complete(finding, position, scan_input) for position, finding in placed]
+    remarks = tally.outliers.remarks(functools.partial(_name_sample, scan_input))[:_MOST_REMARKS]
     return Report(
-        findings=list(findings.values()),
-        schema=Schema(spec) if tally.census.fields else None,
-        dataset=about,
-        total=target.total,
+        findings=_without_blame_for_common_faults(findings, tally.scanned),
+        schema=_usual_schema(scan_input, tally, oddities),
+        dataset=_describe_dataset(dataset),
+        total=scan_input.total,
         scanned=tally.scanned,
         seconds=round(seconds, 3),
         stopped=tally.stopped or tally.cut_short,
-        notes=notes,
-        fields=[_summary(path, field, tally.outliers.fields.get(path)) for path, field in fields[:_MOST_FIELDS]],
-        pictures=_pictures(tally, findings, target),
-        remarks=tally.outliers.remarks(functools.partial(_name, target))[:_MOST_FIELDS],
-        common_keys=_common_keys(tally, dataset),
+        notes=[*tally.notes, *oddities.notes, *_notes_on_a_folder(dataset)],
+        fields=_summarise_fields(tally),
+        pictures=_pictures(scan_input, tally, [position for position, _ in placed]),
+        remarks=[remark.text for remark in remarks],
+        remarks_without_values={remark.text: remark.without_values for remark in remarks},
+        common_keys=_common_keys(dataset, tally),
     )
 
 
-def _common_keys(tally: Tally, dataset: Any) -> frozenset[str] | None:
-    """Return the keys that more than a few samples have, or None if no sample has any other."""
-    few = min(max(5, tally.scanned / 10), tally.scanned / 2)
-    common = set(dataset.kinds) if isinstance(dataset, Folder) else set()
+# The findings
+
+
+def _all_findings(dataset: Any, tally: Tally, oddities: Oddities) -> list[tuple[int, Finding]]:
+    """Return every finding of the scan with its position, which is `NOWHERE` if it is about the whole dataset."""
+    placed = [(NOWHERE, finding) for finding in oddities.general]
+    placed += tally.findings
+    if tally.first_retried is not None:
+        problem = f"{count(tally.retried, 'load')} succeeded only after a transient error"
+        details = (f"the first: {headline(tally.first_retried)}",)
+        placed.append((NOWHERE, amend(tally.first_retried, problem=problem, index=None, files=(), details=details)))
+    if isinstance(dataset, Folder):
+        for error in dataset.listing_errors:
+            placed.append((NOWHERE, Finding("load", f"a folder cannot be listed: {error_text(error)}")))
+    return placed
+
+
+def _one_finding_for_each_sample(placed: list[tuple[int, Finding]], scan_input: ScanInput) -> list[tuple[int, Finding]]:
+    """Return the distinct findings about the whole dataset, and then one for each sample, by position.
+
+    A sample's first error stands for it, and mentions the sample's other faults.
+    """
+    by_position: dict[int, dict[Hashable, Finding]] = collections.defaultdict(dict)
+    for position, finding in sorted(placed, key=_reporting_order):
+        if finding.check not in scan_input.job.options.ignore:
+            by_position[position].setdefault(group_key(finding), finding)
+
+    merged = [(NOWHERE, finding) for finding in by_position.pop(NOWHERE, {}).values()]
+    for position, findings in by_position.items():
+        first, *others = findings.values()
+        merged.append((position, with_others(first, others)))
+
+    distinct = []
+    named: set[str] = set()
+    for position, finding in merged:
+        if finding.index is None or repr(finding.index) not in named:  # A sampler may draw a key twice.
+            named.add(repr(finding.index))
+            distinct.append((position, finding))
+    return distinct
+
+
+def _reporting_order(placed: tuple[int, Finding]) -> tuple[int, bool]:
+    position, finding = placed
+    is_a_samples_warning = position != NOWHERE and finding.level != "error"
+    return position, is_a_samples_warning
+
+
+def _complete(finding: Finding, position: int, scan_input: ScanInput) -> Finding:
+    """Return a finding as a report has it: enforced, with no loader's action, and with its file or stream position."""
+    job = scan_input.job
+    finding = job.options.enforced(amend(finding, action=None))
+    if not job.stream or position == NOWHERE:
+        return with_source(amend(finding, worker=None), scan_input.source)
+    worker, place_in_stream = divmod(position, STREAM)
+    if worker == 0 and job.loader_workers <= 1:
+        return amend(finding, position=place_in_stream, worker=None)
+    return amend(finding, position=place_in_stream, worker=worker)
+
+
+def _without_blame_for_common_faults(findings: list[Finding], scanned: int) -> list[Finding]:
+    """Blame no sample for a fault that every sample has."""
+    common = kinds_that_all_have(findings, scanned)
+    cleared = []
+    for finding in findings:
+        if kind_of(finding) in common:
+            finding = amend(finding, blame="nothing")
+        cleared.append(finding)
+    return cleared
+
+
+# The dataset
+
+
+def _describe_dataset(dataset: Any) -> dict[str, Any]:
+    about = identity(dataset)
+    if isinstance(dataset, Folder):
+        about["folder"] = dataset.root
+        about["real_folder"] = os.path.realpath(dataset.root)
+    return about
+
+
+def _main_kind(folder: Folder) -> str:
+    kind, _ = folder.kinds.most_common(1)[0]
+    return kind
+
+
+def _notes_on_a_folder(dataset: Any) -> list[str]:
+    if not isinstance(dataset, Folder):
+        return []
+    notes = []
+    unread = dataset.note_on_unread_files()
+    if unread:
+        notes.append(unread)
+    if dataset.mixed:
+        kind = _main_kind(dataset)
+        notes.append(f"Each kind of file is compared with its own kind. The schema is that of the {kind} files.")
+    return notes
+
+
+def _usual_schema(scan_input: ScanInput, tally: Tally, oddities: Oddities) -> Schema | None:
+    """Return the schema that most samples fit, or None if no sample has loaded."""
+    if not tally.census.fields:
+        return None
+    dataset = scan_input.job.dataset
+    root: FieldPath = ()
+    if isinstance(dataset, Folder) and dataset.mixed:
+        root = (_main_kind(dataset),)
+    if not scan_input.job.stacks:  # A custom collate may take every size that occurs.
+        return Schema(spec_of(tally.census, root, None))
+    return Schema(spec_of(tally.census, root, oddities.free_axes(root)))
+
+
+def _common_keys(dataset: Any, tally: Tally) -> frozenset[str] | None:
+    """Return the keys that more than a few samples have, in quotes, or None if no sample has any other key."""
+    few = min(max(_FEW_SAMPLES, tally.scanned / 10), tally.scanned / 2)
     seen: set[Any] = set()
-    for field in tally.census.fields.values():
-        samples_with: collections.Counter[Any] = collections.Counter()
+    common: set[Any] = set()
+    if isinstance(dataset, Folder):
+        common.update(dataset.kinds)
+    # The census has room for only so many fields, and so many sets of keys. Either may show that a key is common.
+    for path, field in tally.census.fields.items():
+        if path and field.count > few:
+            common.add(path[-1])
+        samples_by_key: collections.Counter[Any] = collections.Counter()
         for keys, number in field.keys.items():
-            samples_with.update(dict.fromkeys(keys, number))
-        seen.update(samples_with)
-        common.update(key for key, number in samples_with.items() if number > few)
+            samples_by_key.update(dict.fromkeys(keys, number))
+        seen.update(samples_by_key)
+        common.update(key for key, number in samples_by_key.items() if number > few)
     if seen <= common:
         return None
     return frozenset(map(brief, common))
 
 
-def _one_for_each_sample(pairs: list[tuple[int, Finding]], target: Target, scanned: int) -> dict[Any, Finding]:
-    """And one for each cause that names no sample. The keys begin with the position."""
-    groups: dict[Any, dict[Any, Finding]] = collections.defaultdict(dict)
-    for position, finding in sorted(pairs, key=lambda pair: (pair[0], pair[0] != NOWHERE and pair[1].level != "error")):
-        if finding.check not in target.job.options.ignore:
-            groups[position, position == NOWHERE and cause_of(finding)].setdefault(cause_of(finding), finding)
-    findings: dict[Any, Finding] = {}
-    named: set[str] = set()  # a sampler may draw a key twice
-    for (position, cause), group in groups.items():
-        first, *others = group.values()
-        if first.index is None or repr(first.index) not in named:
-            named.add(repr(first.index))
-            findings[position, cause] = _completed(with_others(first, others), position, target)
-    common = kinds_that_all_have(findings.values(), scanned)
-    for place, finding in findings.items():
-        if kind_of(finding) in common:
-            findings[place] = amend(finding, blame="nothing")
-    return findings
+# Samples
 
 
-def _name(target: Target, position: int) -> str:
-    if target.job.stream:
-        return f"position {position % STREAM}" + f" of worker {position // STREAM}" * (target.job.loader_workers > 1)
-    key = target.keys[position]
-    file = with_source(Finding("", index=key, file=listed_file(target.job.dataset, key)), target.source).file
-    return f"sample {brief(key)}" + (f" ({cut(file, 100)})" if file else "")
+def _name_sample(scan_input: ScanInput, position: int) -> str:
+    """Return the words for a sample in a remark, such as "sample 7 (cats/7.png)"."""
+    job = scan_input.job
+    if job.stream:
+        worker, place_in_stream = divmod(position, STREAM)
+        if job.loader_workers > 1:
+            return f"position {place_in_stream} of worker {worker}"
+        return f"position {place_in_stream}"
+    key = scan_input.keys[position]
+    listed = Finding("", index=key, file=listed_file(job.dataset, key))
+    file = with_source(listed, scan_input.source).file
+    if file:
+        return f"sample {brief(key)} ({cut(file, 100)})"
+    return f"sample {brief(key)}"
 
 
-def _completed(finding: Finding, position: int, target: Target) -> Finding:
-    finding = amend(target.job.options.enforced(amend(finding, action=None)), worker=None)
-    if target.job.stream and position != NOWHERE:
-        several = target.job.loader_workers > 1 or position >= STREAM
-        return amend(finding, position=position % STREAM, worker=position // STREAM if several else None)
-    return with_source(finding, target.source)
+def _pictures(scan_input: ScanInput, tally: Tally, positions_of_findings: list[int]) -> list[Picture]:
+    """Return the pictures of the samples that have a finding, and of the first few that have none."""
+    numbers_by_position = collections.defaultdict(list)
+    for number, position in enumerate(positions_of_findings):
+        numbers_by_position[position].append(number)
+    good = [position for position in sorted(tally.pictures) if position not in numbers_by_position]
+    left_out = set(good[_GOOD_PICTURES:])
 
-
-def _is_container(field: FieldCensus) -> bool:
-    return bool(field.keys) or field.kinds.most_common(1)[0][0] == "sequence"
-
-
-def _pictures(tally: Tally, findings: dict[Any, Finding], target: Target) -> list[Picture]:
-    named = collections.defaultdict(list)
-    for number, (position, _) in enumerate(findings):
-        named[position].append(number)
-    pictures, good = [], 0
+    pictures = []
     for position, png in sorted(tally.pictures.items()):
-        good += position not in named
-        if position in named or good <= _GOOD_PICTURES:
-            label = f"position {position % STREAM}" if target.job.stream else f"sample {target.keys[position]}"
-            pictures.append(Picture(label, named.get(position, []), png))
+        if position in left_out:
+            continue
+        if scan_input.job.stream:
+            label = f"position {position % STREAM}"
+        else:
+            label = f"sample {scan_input.keys[position]}"
+        pictures.append(Picture(label, numbers_by_position[position], png))
     return pictures
 
 
-def _summary(path: FieldPath, field: FieldCensus, values: FieldValues | None) -> FieldSummary:
+# Fields and their charts
+
+
+def _summarise_fields(tally: Tally) -> list[FieldSummary]:
+    leaves = [(path, field) for path, field in tally.census.fields.items() if not _is_container(field)]
+    summaries = []
+    for path, field in leaves[:_MOST_FIELDS]:
+        charts = _charts_of_shapes(field) + _charts_of_values(tally.outliers.fields.get(path))
+        types = field.dtypes or field.kinds
+        summaries.append(FieldSummary(field_name(path), field.count, dict(types.most_common(_MOST_TYPES)), charts))
+    return summaries
+
+
+def _is_container(field: FieldCensus) -> bool:
+    commonest_kind, _ = field.kinds.most_common(1)[0]
+    return bool(field.keys) or commonest_kind == "sequence"
+
+
+def _charts_of_shapes(field: FieldCensus) -> list[Chart]:
+    """Return a chart for each axis of the samples that have the commonest number of axes."""
+    if not field.ranks:
+        return []
     charts = []
-    if field.ranks:
-        rank = field.ranks.most_common(1)[0][0]
-        charts += [_chart("number of axes", field.ranks)] if len(field.ranks) > 1 else []
-        charts += [_chart(f"size of axis {axis}", field.axis(rank, axis)) for axis in range(min(rank, 6))]
-    if values is not None and values.lows:
-        lowest, highest = -values.lowest[0][0], values.highest[0][0]
-        if values.lows == values.highs:
-            charts.append(_chart("value", values.lows, lowest, highest))
-        else:
-            charts.append(_chart("lowest value", values.lows, low=lowest))
-            charts.append(_chart("highest value", values.highs, high=highest))
-    types = field.dtypes or field.kinds
-    return FieldSummary(field_name(path), field.count, dict(types.most_common(6)), charts)
+    if len(field.ranks) > 1:
+        charts.append(_chart("number of axes", field.ranks))
+    rank, _ = field.ranks.most_common(1)[0]
+    for axis in range(min(rank, _MOST_AXES)):
+        charts.append(_chart(f"size of axis {axis}", field.axis(rank, axis)))
+    return charts
+
+
+def _charts_of_values(values: FieldValues | None) -> list[Chart]:
+    if values is None or not values.lows:
+        return []
+    lowest, highest = values.extremes()
+    if values.lows == values.highs:  # Each sample has a single value.
+        return [_chart(VALUE, values.lows, lowest, highest)]
+    return [_chart(LOWEST_VALUE, values.lows, low=lowest), _chart(HIGHEST_VALUE, values.highs, high=highest)]
 
 
 def _chart(title: str, counts: collections.Counter[Any], low: float | None = None, high: float | None = None) -> Chart:
-    """`low` and `high` are the exact ends of `counts`, whose values may have been rounded."""
-    first, last = min(counts), max(counts)
+    """Return the histogram of `counts`. Its values may have been rounded, and `low` and `high` are the exact ends."""
+    first = min(counts)
+    last = max(counts)
     if first == last:
-        exact = next((end for end in (low, high) if end is not None), first)
-        return Chart(title, exact, exact if high is None else high, [counts.total()])
-    whole = all(float(value).is_integer() for value in counts)
-    bars = min(_BARS, math.floor(last - first) + 1) if whole else _BARS
+        known_ends = [end for end in (low, high) if end is not None] or [first]
+        return Chart(title, known_ends[0], known_ends[-1], [counts.total()])
+
+    bars = _BARS
+    if all(float(value).is_integer() for value in counts):
+        bars = min(_BARS, math.floor(last - first) + 1)
     heights, _ = np.histogram(list(counts), bars, (first, last), weights=list(counts.values()))
-    return Chart(title, first if low is None else low, last if high is None else high, heights.astype(int).tolist())
+    if low is None:
+        low = first
+    if high is None:
+        high = last
+    return Chart(title, low, high, heights.astype(int).tolist())

@@ -1,4 +1,4 @@
-"""A plain folder as a dataset."""
+"""A plain folder of data files, as a dataset that `scan` can read."""
 
 from __future__ import annotations
 
@@ -11,65 +11,85 @@ from typing import Any
 from .._core import datafiles
 from .._core.text import clean, count
 
-_NEEDS = {"image": ("PIL", "pillow"), "hdf5": ("h5py", "h5py")}
+# The module that reads each kind of file, and the package that it comes in.
+_OPTIONAL_READERS = {"image": ("PIL", "pillow"), "hdf5": ("h5py", "h5py")}
+_MOST_EXTENSIONS_NAMED = 6
 
 
 class Folder:
-    """One sample for each data file. Where there are several kinds, it is `{kind: content}`, to keep them apart."""
+    """One sample for each data file under `root`.
+
+    Where there are several kinds of file, a sample is `{kind: content}`, so that each is compared with its own kind.
+    """
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
         self.root = os.fspath(root)
         if not os.path.isdir(self.root):
             raise NotADirectoryError(f"there is no folder {clean(self.root)}")
-        self.kinds: collections.Counter[str] = collections.Counter()
-        self.unlisted: list[OSError] = []
-        self._others: collections.Counter[str] = collections.Counter()
-        self._names, self._ends = bytearray(), array.array("q", [0])  # a third of the memory of a list
-        for name in datafiles.names_under(self.root, self.unlisted.append):
+        self.kinds: collections.Counter[str] = collections.Counter()  # The number of files of each kind.
+        self.listing_errors: list[OSError] = []
+        self._unread: collections.Counter[str] = collections.Counter()  # The other files, by extension.
+        # The names lie end to end, which takes a third of the memory of a list.
+        self._names = bytearray()
+        self._name_ends = array.array("q", [0])
+        for name in datafiles.names_under(self.root, self.listing_errors.append):
             self._add(name)
-        if self.unlisted and not self.kinds:
-            raise self.unlisted[0]
-        if not self.kinds:
-            raise ValueError(f"{clean(self.root)} holds no .npy, .npz, .pt, HDF5 or image file. {self.passed_over}")
-        for kind, (module, package) in _NEEDS.items():
-            if kind in self.kinds and not _is_installed(module):
-                files = count(self.kinds[kind], f"{kind} file")
-                raise ImportError(f"reading the {files} in this folder needs {package}: pip install {package}")
+        self._check_that_it_can_be_read()
 
     def _add(self, name: str) -> None:
         kind = datafiles.kind_of(name)
         if datafiles.is_hidden(name):
             if kind is not None:
-                self._others["hidden, which a dataset may still pick up"] += 1
+                self._unread["hidden, which a dataset may still pick up"] += 1
         elif kind is None:
-            self._others[clean(datafiles.extension(name), 20) or "without an extension"] += 1
+            extension = clean(datafiles.extension(name), 20)
+            self._unread[extension or "without an extension"] += 1
         else:
             self.kinds[kind] += 1
             self._names += os.fsencode(name)
-            self._ends.append(len(self._names))
+            self._name_ends.append(len(self._names))
+
+    def _check_that_it_can_be_read(self) -> None:
+        if not self.kinds:
+            if self.listing_errors:
+                raise self.listing_errors[0]
+            problem = f"{clean(self.root)} holds no .npy, .npz, .pt, HDF5 or image file."
+            raise ValueError(f"{problem} {self.note_on_unread_files()}")
+        for kind, (module, package) in _OPTIONAL_READERS.items():
+            if kind in self.kinds and not _is_installed(module):
+                files = count(self.kinds[kind], f"{kind} file")
+                raise ImportError(f"reading the {files} in this folder needs {package}: pip install {package}")
 
     @property
     def mixed(self) -> bool:
+        """True if it holds several kinds of data file."""
         return len(self.kinds) > 1
 
-    @property
-    def passed_over(self) -> str:
-        kinds = ", ".join(f"{number:,} {extension}" for extension, number in self._others.most_common(6))
-        return f"Not read: {count(self._others.total(), 'file')} of other kinds ({kinds})." if kinds else ""
-
-    def __len__(self) -> int:
-        return len(self._ends) - 1
-
-    def _safeloader_source(self, index: int) -> str:
-        return os.path.join(self.root, os.fsdecode(bytes(self._names[self._ends[index] : self._ends[index + 1]])))
+    def note_on_unread_files(self) -> str:
+        """Return a sentence on the files that are no samples. It is empty if there are none."""
+        if not self._unread:
+            return ""
+        commonest = self._unread.most_common(_MOST_EXTENSIONS_NAMED)
+        kinds = ", ".join(f"{number:,} {extension}" for extension, number in commonest)
+        return f"Not read: {count(self._unread.total(), 'file')} of other kinds ({kinds})."
 
     def folder_of(self, index: int) -> str:
         return os.path.dirname(self._safeloader_source(index))
 
+    def _safeloader_source(self, index: int) -> str:
+        """Return a sample's file. `listed_file` looks for a method of this name."""
+        name = self._names[self._name_ends[index] : self._name_ends[index + 1]]
+        return os.path.join(self.root, os.fsdecode(bytes(name)))
+
+    def __len__(self) -> int:
+        return len(self._name_ends) - 1
+
     def __getitem__(self, index: int) -> Any:
         path = self._safeloader_source(index)
         content = datafiles.read(path)
-        return {datafiles.kind_of(path): content} if self.mixed else content
+        if self.mixed:
+            return {datafiles.kind_of(path): content}
+        return content
 
 
 def _is_installed(module: str) -> bool:

@@ -1,4 +1,4 @@
-"""How values and load times are spread, and which samples stand apart. Those are remarks: any may be right."""
+"""How values and load times are spread, and which samples stand apart. Those get remarks, since any may be right."""
 
 from __future__ import annotations
 
@@ -6,148 +6,232 @@ import collections
 import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._core.fields import FieldPath, field_name
 from .._core.text import count
-from .values import Numbers
 
-Ranked = list[tuple[float, int]]  # values, each with its sample's position
-Name = Callable[[int], str]
+Numbers = np.ndarray[Any, Any]
+Ranking = list[tuple[float, int]]  # The greatest values first, each with its sample's position.
+NameSample = Callable[[int], str]  # It returns the words for the sample at a position.
 
-_NAMED = 5
-_LEAST_SAMPLES = 20
-_FAR = 10  # times the range of all the others
+_MOST_NAMED = 5  # samples in one remark
+_LEAST_SAMPLES = 20  # With fewer, nothing is usual yet.
+_FAR = 10  # times the range of all the other values
+_RARE_LABEL = 20  # times fewer samples than the median class has
 _MOST_LABELS = 2000
-_SLOW, _LEAST_SECONDS = 5, 0.05
+_SLOW = 5  # times the average of the other loads
+_LEAST_SLOW_SECONDS = 0.05
 
 
-def _top(values: Numbers, positions: Numbers) -> Ranked:
-    chosen: Any = np.argpartition(-values, min(_NAMED, len(values) - 1))[: _NAMED + 1] if len(values) else []
-    return list(zip(values[chosen].tolist(), positions[chosen].tolist()))
+class Remark(NamedTuple):
+    """A sentence on an outlier, and the same without the values of samples, which a saved report must not hold."""
 
-
-def _rounded(values: Numbers) -> collections.Counter[float]:
-    """Counts after cutting to 8 significant bits, which bounds their number and keeps integers up to 256."""
-    narrow = values.clip(-3e38, 3e38).astype(np.float32)
-    distinct, counts = np.unique((narrow.view(np.uint32) & 0xFFFF0000).view(np.float32), return_counts=True)
-    return collections.Counter(dict(zip(distinct.tolist(), counts.tolist())))
+    text: str
+    without_values: str
 
 
 @dataclass
-class Few:
-    """How many samples have something in common, and the first of them."""
+class SampleCount:
+    """How many samples have something in common, and the positions of the first few."""
 
     number: int = 0
     first: list[int] = field(default_factory=list)
 
     def add(self, number: int, first: Sequence[int]) -> None:
-        self.number, self.first = self.number + number, heapq.nsmallest(_NAMED, [*self.first, *first])
+        self.number += number
+        self.first = heapq.nsmallest(_MOST_NAMED, [*self.first, *first])
 
-    def named(self, name: Name) -> str:
-        more = f" and {self.number - len(self.first):,} more" if self.number > len(self.first) else ""
-        return ", ".join(map(name, self.first)) + more
+    def names(self, name_sample: NameSample) -> str:
+        """Return the samples in words, such as "sample 3, sample 8 and 12 more"."""
+        names = ", ".join(map(name_sample, self.first))
+        if self.number > len(self.first):
+            names += f" and {self.number - len(self.first):,} more"
+        return names
 
 
 @dataclass
 class FieldValues:
     """The lowest and the highest value that each sample has in one field, where both are finite."""
 
-    lows: collections.Counter[float] = field(default_factory=collections.Counter)  # rounded
+    # How many samples have each lowest and each highest value. The values are rounded.
+    lows: collections.Counter[float] = field(default_factory=collections.Counter)
     highs: collections.Counter[float] = field(default_factory=collections.Counter)
-    highest: Ranked = field(default_factory=list)
-    lowest: Ranked = field(default_factory=list)  # negated
-    constant: Few = field(default_factory=Few)
-    empty: Few = field(default_factory=Few)
-    labels: dict[float, Few] | None = field(default_factory=dict)  # None: they are no labels
+    # The extremes, exactly. Each has one more than can be named, to show where the rest end.
+    highest: Ranking = field(default_factory=list)
+    lowest_negated: Ranking = field(default_factory=list)
+    constant: SampleCount = field(default_factory=SampleCount)
+    empty: SampleCount = field(default_factory=SampleCount)
+    # The samples with each label. It is None once the field is known to hold something else.
+    labels: dict[float, SampleCount] | None = field(default_factory=dict)
 
     def see(self, lows: Numbers, highs: Numbers, sizes: Numbers, positions: Numbers) -> None:
-        finite = np.isfinite(lows) & np.isfinite(highs)
-        lows, highs, sizes, positions = (each[finite] for each in (lows, highs, sizes, positions))
-        flat, labels = positions[(lows == highs) & (sizes > 1)], None
+        """Count some samples. The arguments have each one's lowest value, highest value, size and position."""
+        is_finite = np.isfinite(lows) & np.isfinite(highs)
+        lows, highs, sizes, positions = (each[is_finite] for each in (lows, highs, sizes, positions))
+        constant = positions[(lows == highs) & (sizes > 1)]
+        labels = None
         if self.labels is not None and (sizes == 1).all() and (lows % 1 == 0).all():
-            values, firsts, counts = (each.tolist() for each in np.unique(lows, True, False, True))
-            labels = {value: Few(n, [int(positions[first])]) for value, first, n in zip(values, firsts, counts)}
-            for value in (value for value, few in labels.items() if 1 < few.number <= _NAMED):
-                labels[value].first = positions[lows == value].tolist()
-        ranked = _top(highs, positions), _top(-lows, positions)
-        constant = Few(len(flat), flat[:_NAMED].tolist())
-        self.merge(FieldValues(_rounded(lows), _rounded(highs), *ranked, constant, labels=labels))
+            labels = _count_labels(lows, positions)
+        seen = FieldValues(
+            lows=_count_rounded(lows),
+            highs=_count_rounded(highs),
+            highest=_greatest(highs, positions),
+            lowest_negated=_greatest(-lows, positions),
+            constant=SampleCount(len(constant), constant[:_MOST_NAMED].tolist()),
+            labels=labels,
+        )
+        self.merge(seen)
 
     def merge(self, other: FieldValues) -> None:
         self.lows.update(other.lows)
         self.highs.update(other.highs)
-        self.highest = heapq.nlargest(_NAMED + 1, self.highest + other.highest)
-        self.lowest = heapq.nlargest(_NAMED + 1, self.lowest + other.lowest)
+        self.highest = heapq.nlargest(_MOST_NAMED + 1, self.highest + other.highest)
+        self.lowest_negated = heapq.nlargest(_MOST_NAMED + 1, self.lowest_negated + other.lowest_negated)
         self.constant.add(other.constant.number, other.constant.first)
         self.empty.add(other.empty.number, other.empty.first)
         if self.labels is None or other.labels is None or len(self.labels) > _MOST_LABELS:
             self.labels = None
             return
-        for value, few in other.labels.items():
-            self.labels.setdefault(value, Few()).add(few.number, few.first)
+        for label, samples in other.labels.items():
+            self.labels.setdefault(label, SampleCount()).add(samples.number, samples.first)
 
-    def remarks(self, subject: str, name: Name) -> list[str]:
-        total, rare = self.lows.total() + self.empty.number, self._rare_labels()
+    def extremes(self) -> tuple[float, float]:
+        """Return the lowest and the highest value of all samples."""
+        lowest_negated, _ = self.lowest_negated[0]
+        highest, _ = self.highest[0]
+        return -lowest_negated, highest
+
+    def remarks(self, subject: str, name_sample: NameSample) -> list[Remark]:
+        """Return the remarks on this field, whose name is `subject`."""
+        total = self.lows.total() + self.empty.number
         if total < _LEAST_SAMPLES:
             return []
-        found = [
-            f"{subject} has the label {value:g} in only {count(few.number, 'sample')} of {total:,}: {few.named(name)}"
-            for value, few in rare[:_NAMED]
-        ]
-        named = {value for value, _ in rare}
-        for ranked, others, sign in ((self.highest, self.lowest, 1), (self.lowest, self.highest, -1)):
-            if (far := _far(ranked, others)) and not named.issuperset(sign * value for value, _ in ranked[:far]):
-                shown = ", ".join(f"{sign * value:.4g} in {name(position)}" for value, position in ranked[:far])
-                found.append(f"{subject} reaches {shown}; no other sample goes beyond {sign * ranked[far][0]:.4g}")
-        for few, what in ((self.constant, "holds one value throughout"), (self.empty, "is empty")):
-            if 0 < 10 * few.number <= total:
-                found.append(f"{subject} {what} in {count(few.number, 'sample')}: {few.named(name)}")
+        remarks = []
+        rare_labels = self._rare_labels()
+        for label, samples in rare_labels.items():
+            rest = f"in only {count(samples.number, 'sample')} of {total:,}: {samples.names(name_sample)}"
+            remarks.append(Remark(f"{subject} has the label {label:g} {rest}", f"{subject} has a rare label {rest}"))
+
+        for far, bound in self._far_values():
+            if all(value in rare_labels for value, _ in far):
+                continue  # They have their remark already.
+            exactly = ", ".join(f"{value:.4g} in {name_sample(position)}" for value, position in far)
+            vaguely = ", ".join(f"a far value in {name_sample(position)}" for _, position in far)
+            text = f"{subject} reaches {exactly}; no other sample goes beyond {bound:.4g}"
+            remarks.append(Remark(text, f"{subject} reaches {vaguely}"))
+
+        for samples, what in ((self.constant, "holds one value throughout"), (self.empty, "is empty")):
+            if 0 < 10 * samples.number <= total:
+                text = f"{subject} {what} in {count(samples.number, 'sample')}: {samples.names(name_sample)}"
+                remarks.append(Remark(text, text))
+        return remarks
+
+    def _rare_labels(self) -> dict[float, SampleCount]:
+        """Return the labels that a few samples have, and far fewer than the median class."""
+        if self.labels is None or len(self.labels) < 2:
+            return {}
+        class_sizes = sorted(samples.number for samples in self.labels.values())
+        most = min(_MOST_NAMED, class_sizes[len(class_sizes) // 2] / _RARE_LABEL)
+        rare = {label: samples for label, samples in sorted(self.labels.items()) if samples.number <= most}
+        if len(rare) > _MOST_NAMED:
+            return {}  # A long tail of rare values is the field's nature.
+        return rare
+
+    def _far_values(self) -> list[tuple[Ranking, float]]:
+        """Return the values far above the rest, and those far below, each with the value at which the rest end."""
+        found = []
+        sides = ((self.highest, self.lowest_negated, 1), (self.lowest_negated, self.highest, -1))
+        for ranking, opposite, sign in sides:
+            number = _count_far(ranking, opposite)
+            if number:
+                far = [(sign * value, position) for value, position in ranking[:number]]
+                bound, _ = ranking[number]
+                found.append((far, sign * bound))
         return found
 
-    def _rare_labels(self) -> list[tuple[float, Few]]:
-        """Those with under a twentieth of the usual class's samples."""
-        counts = np.array([few.number for few in (self.labels or {}).values()])
-        if self.labels is None or len(counts) < 2:
-            return []
-        usual = np.sort(counts)[len(counts) // 2]
-        rare = [(value, few) for value, few in sorted(self.labels.items()) if few.number <= min(_NAMED, usual / 20)]
-        return rare if len(rare) <= _NAMED else []  # a long tail of rare values is the field's nature
 
-
-def _far(ranked: Ranked, others: Ranked) -> int:
-    """How many of the greatest values lie far beyond the rest."""
-    if len(ranked) <= _NAMED:
+def _count_far(ranking: Ranking, opposite: Ranking) -> int:
+    """Return how many of the greatest values lie far beyond the rest. `opposite` has the smallest, negated."""
+    if len(ranking) <= _MOST_NAMED:
         return 0
-    spans = {number: ranked[number][0] + others[-1][0] for number in range(_NAMED, 0, -1)}
-    return next((n for n, span in spans.items() if span > 0 and ranked[n - 1][0] - ranked[n][0] > _FAR * span), 0)
+    values = [value for value, _ in ranking]
+    bottom_of_the_rest = -opposite[-1][0]
+    for number in range(_MOST_NAMED, 0, -1):
+        span_of_the_rest = values[number] - bottom_of_the_rest
+        gap = values[number - 1] - values[number]
+        if span_of_the_rest > 0 and gap > _FAR * span_of_the_rest:
+            return number
+    return 0
+
+
+def _greatest(values: Numbers, positions: Numbers) -> Ranking:
+    """Return the few greatest values with their positions, in no order yet."""
+    if not len(values):
+        return []
+    chosen = np.argpartition(-values, min(_MOST_NAMED, len(values) - 1))[: _MOST_NAMED + 1]
+    return list(zip(values[chosen].tolist(), positions[chosen].tolist()))
+
+
+def _count_rounded(values: Numbers) -> collections.Counter[float]:
+    """Count the values after cutting them to 8 significant bits. That bounds their number, and keeps 0 to 256 exact."""
+    narrow = values.clip(-3e38, 3e38).astype(np.float32)
+    rounded = (narrow.view(np.uint32) & 0xFFFF0000).view(np.float32)
+    distinct, counts = np.unique(rounded, return_counts=True)
+    return collections.Counter(dict(zip(distinct.tolist(), counts.tolist())))
+
+
+def _count_labels(labels: Numbers, positions: Numbers) -> dict[float, SampleCount]:
+    """Return the samples with each label. Only a label that may yet be rare has more than its first position."""
+    distinct, first_rows, counts = np.unique(labels, return_index=True, return_counts=True)
+    counted = {}
+    for label, first_row, number in zip(distinct.tolist(), first_rows.tolist(), counts.tolist()):
+        if 1 < number <= _MOST_NAMED:
+            counted[label] = SampleCount(number, positions[labels == label].tolist())
+        else:
+            counted[label] = SampleCount(number, [int(positions[first_row])])
+    return counted
 
 
 @dataclass
 class Outliers:
+    """The values of every field, and the times of the loads."""
+
     fields: dict[FieldPath, FieldValues] = field(default_factory=lambda: collections.defaultdict(FieldValues))
-    slowest: Ranked = field(default_factory=list)
-    seconds: float = 0
+    slowest: Ranking = field(default_factory=list)
+    seconds: float = 0  # of all the loads that were timed
     timed: int = 0
 
     def see_times(self, seconds: Sequence[float], positions: Sequence[int]) -> None:
-        slow = list(zip(seconds, positions)) if max(seconds, default=0) > _LEAST_SECONDS else []
-        self.merge(Outliers({}, slow, sum(seconds), len(seconds)))
+        """Count how long the samples at these positions took to load."""
+        self.seconds += sum(seconds)
+        self.timed += len(seconds)
+        if max(seconds, default=0) > _LEAST_SLOW_SECONDS:
+            self.slowest = heapq.nlargest(_MOST_NAMED, [*self.slowest, *zip(seconds, positions)])
 
     def merge(self, other: Outliers) -> None:
         for path, values in other.fields.items():
             self.fields[path].merge(values)
-        self.slowest = heapq.nlargest(_NAMED, self.slowest + other.slowest)
-        self.seconds, self.timed = self.seconds + other.seconds, self.timed + other.timed
+        self.slowest = heapq.nlargest(_MOST_NAMED, self.slowest + other.slowest)
+        self.seconds += other.seconds
+        self.timed += other.timed
 
-    def remarks(self, name: Name) -> list[str]:
-        found = [line for path, values in self.fields.items() for line in values.remarks(field_name(path), name)]
-        if self.timed >= _LEAST_SAMPLES:
-            others = self.timed - len(self.slowest)
-            usual = max(self.seconds - sum(seconds for seconds, _ in self.slowest), 0) / others
-            if slow := [pair for pair in self.slowest if pair[0] > max(_LEAST_SECONDS, _SLOW * usual)]:
-                shown = ", ".join(f"{name(position)} ({seconds:.2f} s)" for seconds, position in slow)
-                found.append(f"The slowest to load: {shown}; the others take {usual * 1000:.3g} ms on average")
-        return found
+    def remarks(self, name_sample: NameSample) -> list[Remark]:
+        remarks = []
+        for path, values in self.fields.items():
+            remarks += values.remarks(field_name(path), name_sample)
+        return remarks + self._remarks_on_slow_loads(name_sample)
+
+    def _remarks_on_slow_loads(self, name_sample: NameSample) -> list[Remark]:
+        if self.timed < _LEAST_SAMPLES:
+            return []
+        seconds_of_the_rest = max(self.seconds - sum(seconds for seconds, _ in self.slowest), 0)
+        average = seconds_of_the_rest / (self.timed - len(self.slowest))
+        threshold = max(_LEAST_SLOW_SECONDS, _SLOW * average)
+        slow = [f"{name_sample(place)} ({seconds:.2f} s)" for seconds, place in self.slowest if seconds > threshold]
+        if not slow:
+            return []
+        text = f"The slowest to load: {', '.join(slow)}; the others take {average * 1000:.3g} ms on average"
+        return [Remark(text, text)]

@@ -1,4 +1,4 @@
-"""Sharing one scan between the ranks of `torch.distributed`."""
+"""Shares one scan between the ranks of `torch.distributed`."""
 
 from __future__ import annotations
 
@@ -13,47 +13,68 @@ import torch.distributed as dist
 
 from .._core.text import error_text
 
+LONGEST_WAIT = datetime.timedelta(days=7)  # One rank's share may take far longer than another's.
+_LONGEST_WAIT_TO_BEGIN = datetime.timedelta(minutes=10)
+
 _T = TypeVar("_T")
-_MEETING = datetime.timedelta(minutes=10)
-PATIENCE = datetime.timedelta(days=7)  # one rank's share may take far longer than another's
 
 
 class Ranks:
+    """The processes that share a scan. With no process `group`, there is only this one."""
+
     def __init__(self, group: Any = None) -> None:
         self._group = group
-        self.rank, self.size = (0, 1) if group is None else (dist.get_rank(), dist.get_world_size())
+        self.rank = 0
+        self.size = 1
+        if group is not None:
+            self.rank = dist.get_rank()
+            self.size = dist.get_world_size()
 
     def gather(self, value: _T) -> list[_T]:
+        """Return the value of each rank. It waits until all of them have called it."""
         if self._group is None:
             return [value]
         values = [value] * self.size
         dist.all_gather_object(values, value, self._group)
         return values
 
-    def share(self, total: int, unit: int) -> range:
-        """This rank's positions, in whole batches of `unit`."""
-        first, last = (math.ceil(total / unit) * rank // self.size * unit for rank in (self.rank, self.rank + 1))
-        return range(min(first, total), min(last, total))
+    def share(self, total: int, batch_size: int) -> range:
+        """Return this rank's part of `total` positions, in whole batches."""
+        batches = math.ceil(total / batch_size)
+        start = batches * self.rank // self.size * batch_size
+        stop = batches * (self.rank + 1) // self.size * batch_size
+        return range(min(start, total), min(stop, total))
 
 
 @contextlib.contextmanager
-def joined() -> Iterator[Ranks]:
-    """Groups of our own, since the default one may be NCCL's, which needs a GPU and gives up after minutes."""
-    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+def joined_ranks() -> Iterator[Ranks]:
+    """Join the other ranks, if there are any, for the length of a scan.
+
+    The group is our own, since the default one may be NCCL's, which needs a GPU and gives up after minutes.
+    """
+    is_distributed = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    if not is_distributed:
         yield Ranks()
         return
-    began = time.monotonic()
-    try:
-        meeting: Any = dist.new_group(backend="gloo", timeout=_MEETING)
-        dist.barrier(meeting)
-    except RuntimeError as error:
-        waited = time.monotonic() - began > 0.9 * _MEETING.total_seconds()
-        advice = "set GLOO_SOCKET_IFNAME to an interface that all the machines share"
-        advice = "every rank must call scan, and some have not" if waited else f"{advice}, and call scan on every rank"
-        raise RuntimeError(f"scan cannot set up its gloo group ({error_text(error)}): {advice}") from error
-    dist.destroy_process_group(meeting)
-    group = dist.new_group(backend="gloo", timeout=PATIENCE)
+    _wait_for_all_ranks()
+    group = dist.new_group(backend="gloo", timeout=LONGEST_WAIT)
     try:
         yield Ranks(group)
     finally:
         dist.destroy_process_group(group)
+
+
+def _wait_for_all_ranks() -> None:
+    """Meet in a group with a short timeout, so that a rank that never calls `scan` does not hold the rest for days."""
+    began = time.monotonic()
+    try:
+        group: Any = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT_TO_BEGIN)
+        dist.barrier(group)
+    except RuntimeError as error:
+        has_timed_out = time.monotonic() - began > 0.9 * _LONGEST_WAIT_TO_BEGIN.total_seconds()
+        if has_timed_out:
+            advice = "every rank must call scan, and some have not"
+        else:
+            advice = "set GLOO_SOCKET_IFNAME to an interface that all the machines share, and call scan on every rank"
+        raise RuntimeError(f"scan cannot set up its gloo group ({error_text(error)}): {advice}") from error
+    dist.destroy_process_group(group)

@@ -39,30 +39,35 @@ def _noting(stock: Callable[..., None], is_compiling: Callable[[], bool]) -> Cal
 
 
 def _patch_modules(torch: Any) -> None:
+    """Note each `nn.Module` as it is built, copied or unpickled."""
     for name in ("__init__", "__setstate__"):
         setattr(torch.nn.Module, name, _noting(getattr(torch.nn.Module, name), torch.compiler.is_compiling))
 
 
 def _guard_new_models() -> None:
+    """Guard the script's models, if it has made any module since the last call."""
     global _has_new_modules
     if not _has_new_modules:
         return
-    from safeloader._cli.run import guard_models
+    from safeloader._cli.in_script import guard_models
 
     _has_new_modules = False
     modules = [reference() for reference in _modules.valuerefs()]  # a copy: another thread may be building modules
     guard_models([module for module in modules if module is not None])
 
 
-def _patch_loaders(source: Any) -> None:
-    loader_class, iterator_class = source.DataLoader, source._BaseDataLoaderIter
-    stock, stock_start = loader_class.__setattr__, iterator_class.__init__
+def _patch_loaders(dataloader_module: Any) -> None:
+    """Add the checks to each loader as it is built, and guard the models whenever a loader begins an epoch."""
+    loader_class = dataloader_module.DataLoader
+    iterator_class = dataloader_module._BaseDataLoaderIter
+    stock_set_attribute = loader_class.__setattr__
+    stock_start = iterator_class.__init__
 
     # Every loader sets `collate_fn`, even one such as StatefulDataLoader that never calls `DataLoader.__init__`.
     def set_attribute(self: Any, name: str, value: Any) -> None:
-        stock(self, name, value)
+        stock_set_attribute(self, name, value)
         if name == "collate_fn":
-            from safeloader._cli.run import cover
+            from safeloader._cli.in_script import cover
 
             cover(self)
 
@@ -70,7 +75,8 @@ def _patch_loaders(source: Any) -> None:
         _guard_new_models()
         stock_start(self, *arguments, **options)
 
-    loader_class.__setattr__, iterator_class.__init__ = set_attribute, start
+    loader_class.__setattr__ = set_attribute
+    iterator_class.__init__ = start
 
 
 _PATCHES: dict[str, Callable[[Any], None]] = {"torch.utils.data.dataloader": _patch_loaders}
@@ -78,7 +84,9 @@ if os.environ.get("_SAFELOADER_RUN_GUARD"):
     _PATCHES["torch"] = _patch_modules
 
 
-class _Finder:
+class _PatchingFinder:
+    """An import hook that patches a module of torch as soon as the script has imported it."""
+
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name not in _PATCHES or importlib.util.find_spec("safeloader") is None:
             return None
@@ -98,7 +106,8 @@ class _Finder:
         return spec
 
 
-def _run_the_one_that_this_hides() -> None:
+def _run_the_hidden_sitecustomize() -> None:
+    """Run the `sitecustomize` that Python would have imported, had this one not come first on the path."""
     here = os.path.dirname(os.path.abspath(__file__))
     others = [folder for folder in sys.path if os.path.abspath(folder) != here]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
@@ -106,5 +115,5 @@ def _run_the_one_that_this_hides() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-sys.meta_path.insert(0, _Finder())
-_run_the_one_that_this_hides()
+sys.meta_path.insert(0, _PatchingFinder())
+_run_the_hidden_sitecustomize()

@@ -1,0 +1,197 @@
+"""`scan(against=)`: finds the samples of the scanned split that are also in another, by their fingerprints.
+
+Each split's fingerprints are a table with a row for each sample. `overlap.py` describes its columns.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .._checks.events import in_both_splits
+from .._core.evidence import with_listed_file
+from .._core.findings import Finding
+from .._core.listing import listed_file
+from .._core.text import brief, count
+from .overlap import CONTENT, FILE, IS_RICH, MARKS, NUMBERS_PER_SAMPLE, PATH, POSITION, WHOLE, checksum_in
+from .tally import INTERRUPTED, STREAM, Tally
+from .target import ScanInput
+
+Numbers = np.ndarray[Any, Any]
+
+_MOST_NAMED = 5
+# The fingerprints that are compared, the strongest first, and what a match in each shows.
+_PROOFS = {
+    FILE: "its file has the same bytes",
+    WHOLE: "it has the same values",
+    CONTENT: "it has the same values, but for a label or a name",
+}
+
+
+def compare_splits(scanned: ScanInput, tally: Tally, other: ScanInput, other_tally: Tally) -> None:
+    """Give `tally` a finding for each sample that is a copy of one in the other split, and notes on what is unsure."""
+    ours = _table_of(tally)
+    theirs = _table_of(other_tally)
+    is_match = np.zeros(len(ours), bool)
+    is_copy = np.zeros(len(ours), bool)
+    for column, proof in _PROOFS.items():
+        rows, twins = _matching_rows(ours, theirs, column)
+        if not len(rows):
+            continue
+        is_rich = ours[rows, MARKS] >= IS_RICH
+        is_new_copy = _is_beyond_chance(rows, is_rich, ours[:, column], theirs[:, column]) & ~is_copy[rows]
+        is_match[rows] = True
+        is_copy[rows[is_new_copy]] = True
+        for row, twin in zip(rows[is_new_copy], twins[is_new_copy]):
+            position = int(ours[row, POSITION])
+            twin_name = _name_twin(other, int(theirs[twin, POSITION]))
+            finding = _finding(scanned, position, twin_name, proof, int(ours[row, MARKS]))
+            tally.findings.append((position, finding))
+
+    by_chance = sorted(ours[is_match & ~is_copy, POSITION].tolist())
+    if by_chance:
+        tally.notes.append(_note_on_chance(scanned, by_chance))
+    _note_what_was_not_compared(tally, other_tally)
+
+
+def _note_what_was_not_compared(tally: Tally, other_tally: Tally) -> None:
+    reason = other_tally.stopped or other_tally.cut_short
+    if reason and not tally.stopped:
+        if reason == INTERRUPTED:
+            tally.stopped = INTERRUPTED
+        else:
+            tally.stopped = f"the other split was cut short: {reason}"
+    number = _count_without_a_fingerprint(tally) + _count_without_a_fingerprint(other_tally)
+    if number:
+        tally.notes.append(f"{count(number, 'sample')} of the two splits could not be compared: blank, or not loaded.")
+
+
+# Matching rows
+
+
+def _table_of(tally: Tally) -> Numbers:
+    return np.frombuffer(tally.fingerprints, np.uint64).reshape(-1, NUMBERS_PER_SAMPLE)
+
+
+def _count_without_a_fingerprint(tally: Tally) -> int:
+    table = _table_of(tally)
+    is_compared = np.any([_stands_for_its_sample(table, column) for column in _PROOFS], axis=0)
+    return tally.scanned - int(is_compared.sum())
+
+
+def _stands_for_its_sample(table: Numbers, column: int) -> Numbers:
+    """Return, for each row, whether its fingerprint in this column tells which sample it is.
+
+    A file or a content does so only if it is that sample's alone, and most samples have one of their own.
+    """
+    if column == WHOLE:
+        return table[:, WHOLE].astype(bool)
+    if column == FILE:
+        column = PATH
+    is_own = (table[:, column] != 0) & ~_is_repeated(table[:, column])
+    if 2 * is_own.sum() < len(table):
+        return np.zeros(len(table), bool)
+    return np.asarray(is_own)
+
+
+def _matching_rows(ours: Numbers, theirs: Numbers, column: int) -> tuple[Numbers, Numbers]:
+    """Return our rows that equal one of theirs in this column, and for each the first such row of theirs."""
+    their_prints = np.where(_stands_for_its_sample(theirs, column), theirs[:, column], np.uint64(0))
+    their_rows = their_prints.argsort(kind="stable")
+    their_prints.sort()
+    if not their_prints.any():
+        return their_rows[:0], their_rows[:0]
+    nearest = np.searchsorted(their_prints, ours[:, column]).clip(max=len(their_prints) - 1)
+    rows = np.flatnonzero((their_prints[nearest] == ours[:, column]) & _stands_for_its_sample(ours, column))
+    return rows, their_rows[nearest[rows]]
+
+
+def _is_repeated(prints: Numbers) -> Numbers:
+    """Return, for each fingerprint, whether another is equal to it. `np.unique` and `np.isin` take far more memory."""
+    order = prints.argsort()
+    ascending = prints[order]
+    repeats = np.flatnonzero(ascending[1:] == ascending[:-1])
+    is_repeated = np.zeros(len(prints), bool)
+    is_repeated[order[repeats]] = True
+    is_repeated[order[repeats + 1]] = True
+    return is_repeated
+
+
+# Telling a row that was copied from one that equals another by chance
+
+
+def _is_beyond_chance(rows: Numbers, is_rich: Numbers, ours: Numbers, theirs: Numbers) -> Numbers:
+    """Return, for each of our `rows` whose fingerprint is among theirs, whether chance fails to explain that.
+
+    A row that repeats inside both splits is just a common one. Any other is a copy if it holds too much to be drawn
+    twice, or if far more rows match than the repeats inside a split lead one to expect.
+    """
+    our_repeats = _repeats_in(ours)
+    common = np.unique(our_repeats[_occurrences(our_repeats, theirs) > 1])
+    is_rare = _occurrences(ours[rows], common) == 0
+    rare_matches = len(np.unique(ours[rows[is_rare]]))
+    # Where nearly every row is a common one, few are left to measure by, and yet some rare ones will match.
+    expected = _expected_matches(ours, theirs) + min(len(common) / 2, math.sqrt(len(common)))
+    are_too_many = rare_matches > 2 * expected + 2 * math.sqrt(expected)
+    return np.asarray(is_rare & (is_rich | are_too_many))
+
+
+def _expected_matches(ours: Numbers, theirs: Numbers) -> float:
+    """Return how many rows would match by chance.
+
+    A row of the smaller split finds its like in the larger as often as a row of the larger itself does.
+    """
+    smaller, larger = sorted((ours, theirs), key=np.count_nonzero)
+    only_in_the_larger = np.count_nonzero(_occurrences(_repeats_in(larger), smaller) == 0)
+    return float(only_in_the_larger * np.count_nonzero(smaller) / np.count_nonzero(larger))
+
+
+def _repeats_in(prints: Numbers) -> Numbers:
+    return np.asarray(prints[_is_repeated(prints) & (prints != 0)])
+
+
+def _occurrences(prints: Numbers, among: Numbers) -> Numbers:
+    """Return how often each of `prints` occurs `among` others."""
+    ascending = np.sort(among)
+    return np.searchsorted(ascending, prints, "right") - np.searchsorted(ascending, prints, "left")
+
+
+# Words
+
+
+def _finding(scanned: ScanInput, position: int, twin_name: str, proof: str, marks: int) -> Finding:
+    finding = in_both_splits(scanned.key_at(position), twin_name, proof, checksum_in(marks))
+    file = _file_at(scanned, position)
+    if file:
+        return with_listed_file(finding, file, "folder")
+    return finding
+
+
+def _name_twin(other: ScanInput, position: int) -> str:
+    """Return the words that say where in the other split a sample is."""
+    if other.job.stream:
+        return f"at position {position % STREAM}"
+    name = f"as its sample {brief(other.keys[position])}"
+    file = _file_at(other, position)
+    if file:
+        name += f" ({file})"
+    return name
+
+
+def _file_at(split: ScanInput, position: int) -> str | None:
+    if split.job.stream:
+        return None
+    return listed_file(split.job.dataset, split.keys[position])
+
+
+def _note_on_chance(scanned: ScanInput, positions: list[int]) -> str:
+    if scanned.job.stream:
+        names = [position % STREAM for position in positions[:_MOST_NAMED]]
+    else:
+        names = [scanned.keys[position] for position in positions[:_MOST_NAMED]]
+    return (
+        f"The other split has a row equal to {count(len(positions), 'sample')}, such as {brief(names)[1:-1]}. Rows "
+        "repeat about as often inside the splits, so these may match by chance, and are no findings."
+    )
