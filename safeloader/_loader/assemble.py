@@ -1,112 +1,144 @@
-"""From a loaded batch to its result. This is the passing path; `CarefulBatch` takes a batch that does not pass it."""
+"""From a loaded batch to its result: columns, checks, collate and pickling, with a rescue where one of them fails."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from .._checks.finite import is_surely_finite, non_finite_fields
-from .._core.foreign import may_fail
-from .._workers.batch import MISSING, LoadedBatch, as_given
+from .._checks.columns import CollateRun
+from .._checks.forms import AlikeColumns, StackedForm
+from .._workers.batch import LoadedBatch, as_given
 from .._workers.transport import Unsendable
 from .context import FetchContext
-from .explain import explain
-from .plan import Plan
-from .rescue import CarefulBatch, Outcome
+from .gather import Gather
+from .reporting import report_faults
+from .rescue import CarefulBatch
 from .result import BatchResult
 
 
 def assemble(context: FetchContext, batch: LoadedBatch) -> BatchResult:
-    """A fault of our own leaves the batch as the stock loader would make it."""
-    failure = batch.faults[0].error if batch.faults else None
+    """Return the result of one batch. A fault of our own leaves the batch as the stock loader would make it."""
+    load_error = batch.faults[0].error if batch.faults else None
     try:
         result = _checked(context, batch)
+        _finish(context, batch, result)
     except Exception as error:
         context.boundary.caught("the checks of a batch", error)
-        if failure is not None:
-            raise failure from failure.__cause__
-        made = context.link.collate(batch.whole(batch.keys or [])) if batch.whole else context.collate(batch.samples)
-        result = BatchResult(context.serialize(made), batch.keys, max(len(batch.samples), 1), len(batch.samples))
-    del failure
+        if load_error is not None:
+            raise load_error from load_error.__cause__
+        result = _unchecked(context, batch)
+    del load_error  # Its traceback leads back to this frame, which would keep the samples until a collection.
     if context.boundary.has_news:
         result.findings = [*result.findings, *context.boundary.take()]
     return result
 
 
 def _checked(context: FetchContext, batch: LoadedBatch) -> BatchResult:
-    if context.inspector.watches_batches:
-        batch.faults += context.inspector.of_batch(batch)
-    if context.default and context.stacker.has_a_handler(batch.samples):
-        context.default = False  # that handler may pad, so samples may differ
-    if context.is_rescuing and not context.default:
+    """Take a batch down the quick path, and hand it to `CarefulBatch` at the first doubt."""
+    if context.handled_classes:
+        context.notice_handlers(batch.samples)
+
+    checker = context.checker
+    columns = checker.check(batch)
+    if context.is_rescuing and not context.is_stacked:
         context.replacements.keep_a_spare(batch)
-    result = None
-    if not batch.faults and batch.whole is None and batch.samples and context.inspector.can_screen:
-        result = _stacked(context, batch) if context.default else _collated(context, batch)
-    if result is None:
-        result = CarefulBatch(context, batch).run()
-    if batch.opened is not None:
-        batch.opened.settle()
-    if context.is_rescuing and result.size and batch.whole is None:
-        _remember_a_good_sample(context, batch)
-    result.nan_fields = context.nans.finish_batch()
+    if columns is None:
+        return CarefulBatch(context, batch).run()
+
+    if isinstance(columns, AlikeColumns):
+        run = context.stacker.stack(columns.form.splitter, columns.columns)
+    else:
+        run = _run_custom_collate(context, batch)
+
+    size = len(batch.samples)
+    if not checker.values_pass(columns, run, size):
+        return _rescue(context, batch, run)
+    if checker.has_collated_checks and _fails_a_collated_check(context, batch, run):
+        return _rescue(context, batch, run)
+
+    try:
+        result = BatchResult(context.serialize(run.batch), batch.keys, size, size)
+    except Unsendable:
+        return _rescue(context, batch, run)
+
+    if isinstance(columns, AlikeColumns):
+        _note_layout(context, batch, result, columns.form)
+    elif context.is_guarded:
+        context.take_notes(result, batch.samples, run.batch)
+    context.diagnoser.saw_good(batch.keys)
     return result
 
 
-def _remember_a_good_sample(context: FetchContext, batch: LoadedBatch) -> None:
-    for entry, sample in enumerate(batch.samples):
-        if entry not in batch.faulty and sample is not MISSING:
-            context.replacements.remember(batch, entry, is_stacked=context.default)
-            return
-
-
-def _stacked(context: FetchContext, batch: LoadedBatch) -> BatchResult | None:
-    if (stacked := context.stacker.stack(batch.samples)) is None:
-        return None
-    try:
-        return passed(context, batch, context.serialize(stacked[0]), stacked[1])
-    except Unsendable:
-        return None
-
-
-def _collated(context: FetchContext, batch: LoadedBatch) -> BatchResult | None:
-    """A custom collate runs once. If that goes wrong, the careful path is handed what came of it."""
-    if not context.screen.passes(batch.samples):
-        return None
-    samples, size = batch.samples, len(batch.samples)
+def _run_custom_collate(context: FetchContext, batch: LoadedBatch) -> CollateRun:
+    """Run the user's collate. It runs only once on a batch, so a rescue is handed what came of it."""
+    samples = batch.samples
     batch.samples = as_given(samples)
     layouts = context.first_layouts(samples)
     try:
         made = context.collate(samples)
     except Exception as error:
-        return CarefulBatch(context, batch, Outcome(error=error)).run()
-    for layout in layouts:
-        context.census.add(tuple(layout.items()))
-    result = None
-    with may_fail():  # It may be unfit to send, or refuse to be read.
-        if _has_no_new_nan(context, made, size):
-            result = BatchResult(context.serialize(made), batch.keys, size, size)
-    if result is None:
-        return CarefulBatch(context, batch, Outcome(made)).run()
-    if context.is_guarded:
-        context.take_notes(result, batch.samples, made)
-    context.diagnoser.saw_good(batch.keys)
-    return result
+        return CollateRun(error=error)
+    if layouts:
+        context.count_layouts(layouts)
+    return CollateRun(made)
 
 
-def _has_no_new_nan(context: FetchContext, made: Any, size: int) -> bool:
-    if not context.checks_values:
-        return True
-    if context.nans.skipped:
-        return not non_finite_fields(made, size, context.nans.skipped)
-    return is_surely_finite(made, size)
+def _fails_a_collated_check(context: FetchContext, batch: LoadedBatch, run: CollateRun) -> bool:
+    """Return True if a check of the scope "collated" finds a fault. The rescue then runs it again, to report that."""
+    by_entry = dict(enumerate(batch.samples))
+    collated = context.collated(batch, run.batch, by_entry, batch.samples, range(len(by_entry)))
+    return bool(context.checker.check_collated(collated, is_finite=True))
 
 
-def passed(context: FetchContext, batch: LoadedBatch, serialized: Any, plan: Plan) -> BatchResult:
-    size = len(batch.samples)
-    result = BatchResult(serialized, batch.keys, size, size, stacked=True)
-    context.census.add(plan.key, size)
-    if faults := context.inspect_layout(result, plan.layout, plan.declared):
+def _rescue(context: FetchContext, batch: LoadedBatch, run: CollateRun) -> BatchResult:
+    """Hand over a batch that was in doubt only once it had been collated."""
+    if not context.is_stacked:
+        return CarefulBatch(context, batch, run).run()
+    # The schema's values were to be read from the stacked batch, so no sample has been held to it yet.
+    run.take()
+    batch.faults += context.checker.check_schema(dict(enumerate(batch.samples)))
+    return CarefulBatch(context, batch).run()
+
+
+def _note_layout(context: FetchContext, batch: LoadedBatch, result: BatchResult, form: StackedForm) -> None:
+    """Count the layout of a stacked batch, and report what is wrong with it. The batch is delivered either way."""
+    result.stacked = True
+    context.census.add(form.census_key, result.size)
+    faults = context.check_layout(result, form.layout, form.declared)
+    if faults:
         batch.faults += faults
-        explain(context, batch, result)
-    context.diagnoser.saw_good(batch.keys)
+        report_faults(context, batch, result)
+
+
+def _finish(context: FetchContext, batch: LoadedBatch, result: BatchResult) -> None:
+    """Note what later batches need to know of this one."""
+    if batch.opened is not None:
+        batch.opened.settle()
+    if context.is_rescuing and result.size and batch.whole is None:
+        context.replacements.remember_a_good_sample(batch, context.is_stacked)
+    result.nan_fields = context.nans.finish_batch()
+
+
+def _unchecked(context: FetchContext, batch: LoadedBatch) -> BatchResult:
+    made = context.collate_loaded(batch, batch.samples, batch.keys)
+    size = len(batch.samples)
+    return BatchResult(context.serialize(made), batch.keys, max(size, 1), size)
+
+
+def assemble_rows(context: FetchContext, gather: Gather, keys: list[Any]) -> BatchResult | None:
+    """Return the result for some rows of a `TensorDataset`, or None if they are to be loaded and checked one by one."""
+    if context.boundary.has_news:
+        return None
+    run = gather.rows(keys)
+    size = len(keys)
+    if run is None or not context.checker.values_pass(AlikeColumns(gather.form, []), run, size):
+        return None
+    try:
+        result = BatchResult(context.serialize(run.batch), keys, size, size)
+    except Unsendable:
+        return None
+    if context.is_rescuing:
+        context.replacements.remember(LoadedBatch([context.dataset[keys[0]]], keys[:1]), 0, is_stacked=True)
+    _note_layout(context, LoadedBatch(keys, keys), result, gather.form)
+    context.diagnoser.saw_good(keys)
+    result.nan_fields = context.nans.finish_batch()
     return result

@@ -4,83 +4,110 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch.utils.data import default_collate
 
+from .._checks.checker import Checker
 from .._checks.drift import DriftWatch
-from .._checks.inspector import Inspector
+from .._checks.finite import Collated
 from .._checks.mismatch import ShapeCensus
 from .._core import history
 from .._core.boundary import Boundary
 from .._core.faults import Fault
-from .._core.fields import FieldPath, Layout, bounded_layout_of
+from .._core.fields import FieldPath, Layout, layout_of
 from .._diagnose.culprit import Diagnoser
 from .._diagnose.patterns import Survey
 from .._workers.batch import LoadedBatch
-from .._workers.buffers import Pool
-from .._workers.recycling import Recycler
 from .._workers.status import WorkerStatus
 from .._workers.transport import Sender
+from . import compat
 from .link import Link
 from .notes import CollateWatch
 from .replacements import Replacements
 from .result import BatchResult
-from .screen import Screen
-from .stacker import Stacker
+from .stack import Memory, Stacker, holds_any_of
 
-_COUNTED = 16  # of the first samples under a custom collate, for the census
+_COUNTED = 16  # Under a custom collate, so many of an epoch's first samples go into the census.
 
 
 @dataclasses.dataclass
 class FetchContext:
+    """The state of one epoch in one process, which every stage of a batch is given."""
+
     link: Link
-    dataset: Any  # None where only the samples are known
+    dataset: Any  # None where only the samples are known.
     status: WorkerStatus
     replacements: Replacements
-    pool: Pool | Recycler | None = None
-    sender: Sender | None = None  # None in the main process
+    memory: Memory | None = None
+    sender: Sender | None = None  # None in the main process.
     worker: int | None = None
     workers: int = 1
 
     def __post_init__(self) -> None:
         self.options = self.link.options
+        self.is_stacked = self.link.batched and self.link.collate is default_collate
+        self.is_rescuing = self.options.rescue != "raised"
+        self.enforces_values = "non-finite" in self.options.enforce
+        self.handled_classes = compat.registered_types()  # Someone has changed what `default_collate` does with these.
         self.boundary = Boundary()
-        self.default = self.link.batched and self.link.collate is default_collate
-        self.inspector = Inspector(self.options, self.dataset, self.boundary, is_stacked=self.default)
+        self.nans = self.link.nans.for_a_fetcher(self.enforces_values, is_a_worker=self.sender is not None)
+        self.checker = Checker(self.options, self.dataset, self.boundary, self.is_stacked, self.nans)
+        self.stacker = Stacker(self.memory)
         self.diagnoser = Diagnoser(self.dataset, self.boundary)
         self.census = ShapeCensus(trusts_majority=self.link.shuffles)
-        self.drift = DriftWatch(self.workers)
-        self.enforces_values = "non-finite" in self.options.enforce
-        self.nans = self.link.nans.for_a_fetcher(self.enforces_values, is_a_worker=self.sender is not None)
-        self.stacker = Stacker(self.options, self.pool, self.nans)
-        self.screen = Screen(self.options.schema)
-        self.checks_values = "non-finite" not in self.options.ignore
-        self.is_rescuing = self.options.rescue != "raised"
         self.survey: Survey = []
+        self._drift = DriftWatch(self.workers)
         self._uncounted = _COUNTED
 
     @property
     def is_guarded(self) -> bool:
+        """Whether a guard will read the notes on a batch."""
         return self.link.is_guarded or history.is_read
 
-    @functools.cached_property
-    def collate_watch(self) -> CollateWatch:
-        return CollateWatch()
-
-    def take_notes(self, result: BatchResult, samples: list[Any], made: Any) -> None:
-        """For the guard, on what a custom collate has made of these samples."""
-        if self.link.batched:
-            with self.boundary.around("the record of batches that the guard reads"):
-                result.notes = self.collate_watch.notes(samples, made)
-
     def may_replay(self, raising: bool) -> bool:
-        """A worker runs ahead of the training loop, which may stop before it gets to this batch's error."""
-        return self.options.replays(raising) and (self.options.replay or self.status.wait_for_turn())
+        """Return True if a bad sample may be loaded again.
+
+        A worker runs ahead of the training loop, which may stop before it gets to this batch's error. So unless the
+        user has asked for replays, the worker waits for the batch's turn.
+        """
+        if not self.options.replays(raising):
+            return False
+        if self.options.replay:
+            return True
+        return self.status.wait_for_turn()
+
+    def notice_handlers(self, samples: list[Any]) -> None:
+        """Treat the default collate as a custom one once a sample holds a class with a handler, which may pad it."""
+        if self.is_stacked and samples and holds_any_of(samples[0], self.handled_classes):
+            self.is_stacked = self.checker.is_stacked = False
 
     def collate(self, samples: list[Any]) -> Any:
-        return self.link.collate(samples if self.link.batched else samples[0])
+        """Return what the loader's own collate makes of these samples."""
+        if self.link.batched:
+            return self.link.collate(samples)
+        return self.link.collate(samples[0])
+
+    def collate_loaded(self, batch: LoadedBatch, samples: list[Any], keys: list[Any] | None) -> Any:
+        """Collate some samples of `batch`. A dataset that gives finished batches is asked for that of their keys."""
+        if batch.whole is None:
+            return self.collate(samples)
+        return self.link.collate(batch.whole(keys or []))
+
+    def collated(
+        self, batch: LoadedBatch, made: Any, own: Mapping[int, Any], given: list[Any], entries: Sequence[int | None]
+    ) -> Collated:
+        """Return the argument of the `collated` checks. The collate was `given` the batch's `own` and substitutes."""
+        custom_collate = self.link.collate if self.link.is_custom else None
+        is_short = self.full_size_if_short(batch) > 0
+        return Collated(own, made, custom_collate, entries, is_short, given, self.nans)
+
+    def serialize(self, batch: Any) -> Any:
+        """Return the batch as it is to travel: pickled in a worker, and as it is in the main process."""
+        if self.sender is None:
+            return batch
+        return self.sender.serialize(batch)
 
     def full_size_if_short(self, batch: LoadedBatch) -> int:
         """Return the size of the other batches if this one is shorter, and else 0."""
@@ -97,12 +124,23 @@ class FetchContext:
             return []
         first = samples[: self._uncounted]
         self._uncounted -= len(first)
-        return list(map(bounded_layout_of, first))
+        return [layout_of(sample, bounded=True) for sample in first]
 
-    def serialize(self, batch: Any) -> Any:
-        return batch if self.sender is None else self.sender.serialize(batch)
+    def count_layouts(self, layouts: Iterable[Layout]) -> None:
+        for layout in layouts:
+            self.census.add(tuple(layout.items()))
 
-    def inspect_layout(self, result: BatchResult, layout: Layout, declared: Collection[FieldPath]) -> list[Fault]:
-        """The checks of a layout that all the samples of a batch share."""
-        result.shapes, drifted = self.drift.see(result.seen, layout, declared)
-        return self.inspector.of_layout(layout) + drifted
+    def check_layout(self, result: BatchResult, layout: Layout, declared: Collection[FieldPath]) -> list[Fault]:
+        """Return the faults of a layout that all the samples of a batch share, and note new shapes in `result`."""
+        result.shapes, drifted = self._drift.see(result.seen, layout, declared)
+        return self.checker.check_layout(layout) + drifted
+
+    def take_notes(self, result: BatchResult, samples: list[Any], made: Any) -> None:
+        """Note for the guard what a custom collate has made of these samples."""
+        if self.link.batched:
+            with self.boundary.around("the record of batches that the guard reads"):
+                result.notes = self._collate_watch.notes(samples, made)
+
+    @functools.cached_property
+    def _collate_watch(self) -> CollateWatch:
+        return CollateWatch()

@@ -20,7 +20,7 @@ from .._core.census import ANY, Census
 from .._core.copies import copy_of, differ
 from .._core.exceptions import machine_advice
 from .._core.faults import Fault
-from .._core.fields import FieldPath, Layout, bounded_walk, field_name
+from .._core.fields import FieldPath, Layout, field_name, walk
 from .._core.foreign import may_fail
 from .._core.frames import line_of
 from .._core.randomness import random_state_kept
@@ -59,9 +59,12 @@ class FailedCollate:
         misfits: Collection[int | None],
     ) -> None:
         """`misfits` are the entries whose shapes or types fail the schema."""
-        self._context, self._batch, self._samples = context, batch, samples
-        self._error, self._misfits = error, misfits
-        self._name = None if context.default else function_name(context.link.collate)
+        self._context = context
+        self._batch = batch
+        self._samples = samples
+        self._error = error
+        self._misfits = misfits
+        self._name = None if context.is_stacked else function_name(context.link.collate)
         self._opinion = SecondOpinion(context, batch)
         self._ask: AskOthers = functools.partial(self._opinion.ask, True)
 
@@ -81,6 +84,7 @@ class FailedCollate:
         return self._by_layouts_alone()
 
     def of_the_batch(self) -> Fault:
+        """Return the fault that names no sample."""
         return self._bisector().of_the_batch()
 
     def _bisector(self) -> CollateBisector:
@@ -92,20 +96,22 @@ class FailedCollate:
         )
 
     def _search_in_a_child(self) -> list[Fault]:
+        """Return the faults without their exceptions, which may not survive the way back to the parent."""
         compat.stop_sharing_memory()
         self._ask = self._opinion.ask_in_a_replay
         return [dataclasses.replace(fault, error=None) for fault in self._search()]
 
     def _search(self) -> list[Fault]:
-        """The collate may have changed the samples before it raised. Then they are loaded again."""
+        """Run the collate on parts of the batch. If it may have changed the samples, they are loaded again first."""
         with random_state_kept((self._context.dataset, self._context.link.collate)):
             can_run_twice = self._can_run_twice()
             fails_otherwise = self._failure_on_copies(self._samples) not in (None, self._first_failure())
             are_changed = can_run_twice is False or fails_otherwise
-            if are_changed or can_run_twice is None:
-                are_fresh = self._load_again()
-                if are_changed and not are_fresh:
+            if are_changed:
+                if not self._load_again():
                     return self._of_changed_samples()
+            elif can_run_twice is None:
+                self._load_again()
             return self._bisector().culprits()
 
     def _can_run_twice(self) -> bool | None:
@@ -118,6 +124,7 @@ class FailedCollate:
         return None
 
     def _failure(self, samples: list[Any]) -> _Failure | None:
+        """Return how the collate fails on these samples, or None if it takes them."""
         try:
             self._context.collate(samples)
         except Exception as error:
@@ -129,18 +136,16 @@ class FailedCollate:
 
     def _first_failure(self) -> _Failure | None:
         """Return how the collate first failed, or None if it worked and its result could not be sent."""
-        return None if isinstance(self._error, Unsendable) else _Failure.of(self._error)
+        if isinstance(self._error, Unsendable):
+            return None
+        return _Failure.of(self._error)
 
     def _load_again(self) -> bool:
         """Replace the samples with new loads of them. Return False if the dataset gives no new ones that fail alike."""
-        keys, prepare = self._batch.keys, self._context.link.prepare
-        if keys is None:
+        fresh = self._new_loads()
+        if not fresh:
             return False
-        fresh: dict[int, Any] = {}
-        with may_fail():  # A sample may not load twice.
-            loaded = [child.load_again(self._context.dataset, keys[entry]) for entry in self._samples]
-            fresh = dict(zip(self._samples, prepare(loaded) if prepare else loaded))
-        if not fresh or any(_share_a_part(fresh[entry], sample) for entry, sample in self._samples.items()):
+        if any(_share_a_part(fresh[entry], sample) for entry, sample in self._samples.items()):
             return False
         if self._failure_on_copies(fresh) != self._first_failure():
             return False
@@ -149,8 +154,24 @@ class FailedCollate:
             self._batch.samples[entry] = sample
         return True
 
+    def _new_loads(self) -> dict[int, Any]:
+        """Return each sample as the dataset gives it now, by entry. It is empty if they cannot all be loaded."""
+        keys = self._batch.keys
+        prepare = self._context.link.prepare
+        if keys is None:
+            return {}
+        with may_fail():  # The user's dataset may not give a sample twice.
+            loaded = [child.load_again(self._context.dataset, keys[entry]) for entry in self._samples]
+            if prepare is not None:
+                loaded = prepare(loaded)
+            return dict(zip(self._samples, loaded))
+        return {}
+
     def _of_changed_samples(self) -> list[Fault]:
-        """A run that goes on leaves them all out, since the collate would change them a second time."""
+        """Return the faults of a batch that the collate has changed, and that cannot be loaded again.
+
+        A run that goes on leaves all its samples out, since the collate would change them a second time.
+        """
         fault = self.of_the_batch()
         fault.amend(details=(_CHANGED,), help=("change copies of the samples in the collate_fn, not the samples",))
         if not self._context.is_rescuing:
@@ -166,21 +187,23 @@ class FailedCollate:
         if spoken_of:
             first = spoken_of[0]
             attribute(first, self._name, self._error)
-            first.deliverable, first.error = False, self._error
+            first.deliverable = False
+            first.error = self._error
             return [first]
         fault = self.of_the_batch()
         if fault.finding.check != "collate" or machine_advice(self._error):
             return [fault]
         fault.amend(help=(_SCAN,))
-        path = odd[0].path if odd else _field_with_two_forms(layouts)
+        path = odd[0].path if odd else _field_with_two_types(layouts)
         if path is not None:
             fault.path = path
             rivals = {entry: layout[path] for entry, layout in layouts.items() if path in layout}
-            fault.rivals = rivals if len(set(rivals.values())) > 1 else None
+            if len(set(rivals.values())) > 1:
+                fault.rivals = rivals
         return [fault]
 
     def _odd_samples(self, layouts: dict[int, Layout]) -> list[Fault]:
-        """What is usual shows in the epoch's first samples, or else in most of a shuffled batch."""
+        """Return a fault for each sample that is unlike the epoch's first ones, or else most of a shuffled batch."""
         if self._context.census.fields:
             return odd_beside(self._context.census, layouts, share=0.99)
         if self._context.link.shuffles:
@@ -206,13 +229,15 @@ def _is_spoken_of(fault: Fault, error: Exception) -> bool:
 
 
 def _sizes_that_differ(shape: tuple[int, ...], usual: tuple[int | str, ...]) -> set[str]:
+    """Return the sizes that an error about this shape would mention, as words."""
     if len(shape) != len(usual):
         return {str(size) for size in shape}
     pairs = [(size, usual_size) for size, usual_size in zip(shape, usual) if usual_size not in (size, ANY)]
     return {str(size) for pair in pairs for size in pair}
 
 
-def _field_with_two_forms(layouts: dict[int, Layout]) -> FieldPath | None:
+def _field_with_two_types(layouts: dict[int, Layout]) -> FieldPath | None:
+    """Return the first field in which the samples fall into just two groups."""
     for path in next(iter(layouts.values())):
         if len({layout.get(path) for layout in layouts.values()}) == 2:
             return path
@@ -225,7 +250,8 @@ def _share_a_part(sample: Any, other: Any) -> bool:
 
 
 def _changeable_parts(sample: Any) -> Iterator[int]:
-    for _, value, inside in bounded_walk(sample):
+    """Yield the address of each array and the id of each container that can be changed in place."""
+    for _, value, inside in walk(sample, bounded=True):
         start = address(value)
         if start is not None:
             yield start

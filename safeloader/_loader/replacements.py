@@ -6,25 +6,26 @@ import copy
 import io
 import itertools
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from .._core.copies import copy_of
 from .._core.datasets import plain_key, spread
 from .._core.foreign import may_fail
 from .._core.randomness import random_state_kept
-from .._workers.batch import LoadedBatch
+from .._workers.batch import MISSING, LoadedBatch
 from .._workers.readers import BulkReader, MapReader
 from .._workers.stream import StreamReader
 
-_FARTHEST = 4096  # batches
+_FEWEST_BATCHES = 8  # These three bound what is drawn from the copy of a sampler.
+_MOST_BATCHES = 4096
 _MOST_KEYS = 1 << 18
-_SURVEYED = 16  # samples
+_SURVEYED = 16  # Samples.
 
 Reader = MapReader | BulkReader | StreamReader
 
 
-class _Onlooker:
+class _ReadOnlyDataset:
     """Stands for the dataset in the copy of a sampler, which can read its attributes but not reshuffle it."""
 
     def __init__(self, dataset: Any) -> None:
@@ -34,19 +35,28 @@ class _Onlooker:
         return len(self._dataset)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or callable(value := getattr(self._dataset, name)):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        value = getattr(self._dataset, name)
+        if callable(value):
             raise AttributeError(name)
         return vars(self).setdefault(name, copy.deepcopy(value))
 
 
 class _WithoutDataset(pickle.Pickler):
+    """Pickles a sampler with a mark in the place of its dataset."""
+
     dataset: Any
 
     def persistent_id(self, value: Any) -> Any:
-        return "dataset" if value is self.dataset else None
+        if value is self.dataset:
+            return "dataset"
+        return None
 
 
 class _WithDataset(pickle.Unpickler):
+    """Unpickles a sampler, and puts `dataset` in the place of the mark."""
+
     dataset: Any
 
     def persistent_load(self, name: Any) -> Any:
@@ -57,29 +67,45 @@ class SamplerCopy:
     """Draws from a copy of the loader's sampler and of its generator, so that the order of every epoch is untouched."""
 
     def __init__(self, sampler: Iterable[Any], dataset: Any) -> None:
-        self._sampler, self._dataset, self._pickled = sampler, dataset, b""
+        self._sampler = sampler
+        self._dataset = dataset
+        self._pickled = b""
 
     def __getstate__(self) -> dict[str, Any]:
-        """A spawned worker gets the dataset from torch, and no sampler if that cannot be pickled."""
-        pickler = _WithoutDataset(file := io.BytesIO())
-        pickler.dataset, pickled = self._dataset, b""
-        with may_fail():
+        """Return the state for a spawned worker, which gets the dataset from torch."""
+        file = io.BytesIO()
+        pickler = _WithoutDataset(file)
+        pickler.dataset = self._dataset
+        pickled = b""
+        with may_fail():  # If the user's sampler cannot be pickled, the worker has none.
             pickler.dump(self._sampler)
             pickled = file.getvalue()
         return {"_sampler": (), "_dataset": None, "_pickled": pickled}
 
     def draw(self, dataset: Any, batched: bool, most: int) -> list[list[Any]]:
-        """The first batches of keys, or none if the sampler cannot be copied, as a generator cannot."""
-        with may_fail(), random_state_kept():
-            unpickler = _WithDataset(io.BytesIO(self._pickled))
-            unpickler.dataset = onlooker = _Onlooker(dataset)
-            sampler = unpickler.load() if self._pickled else copy.deepcopy(self._sampler, {id(dataset): onlooker})
-            return [plain_key(list(keys) if batched else [keys]) for keys in itertools.islice(sampler, most)]
+        """Return the keys of the sampler's first batches."""
+        with may_fail(), random_state_kept():  # The user's sampler may refuse to be copied, as a generator does.
+            drawn = itertools.islice(self._copy(dataset), most)
+            if batched:
+                return [plain_key(list(keys)) for keys in drawn]
+            return [plain_key([key]) for key in drawn]
         return []
+
+    def _copy(self, dataset: Any) -> Any:
+        read_only = _ReadOnlyDataset(dataset)
+        if not self._pickled:
+            return copy.deepcopy(self._sampler, {id(dataset): read_only})
+        unpickler = _WithDataset(io.BytesIO(self._pickled))
+        unpickler.dataset = read_only
+        return unpickler.load()
 
 
 class Replacements:
-    """The source of substitutes for a batch that has no good sample of its own."""
+    """The source of substitutes for a batch that has no good sample of its own.
+
+    The first choice is a good sample of an earlier batch, which costs no second load. The default collate leaves its
+    samples as they are. Any other collate, or the loop, may change them, so a spare copy is made beforehand.
+    """
 
     def __init__(
         self,
@@ -89,38 +115,57 @@ class Replacements:
         batched: bool,
         prepare: Callable[[Any], Any] | None = None,
     ) -> None:
+        self._reader = reader
+        self._dataset = dataset
+        self._sampler = sampler
+        self._batched = batched
         self._prepare = prepare
-        self._reader, self._dataset, self._sampler, self._batched = reader, dataset, sampler, batched
         self._drawn: list[list[Any]] | None = None
-        self._good_key: list[Any] = []
-        self._spare: LoadedBatch | None = None
-        self.last_good: LoadedBatch | None = None
-
-    def remember(self, batch: LoadedBatch, entry: int, is_stacked: bool) -> None:
-        """Remember a good sample. Unless the default collate has copied it, the collate or the loop may change it."""
-        if is_stacked:
-            self.last_good = batch.only(entry)
-        elif batch.keys is not None:
-            self._good_key = [batch.keys[entry]]
+        self._last_good: LoadedBatch | None = None
+        self._wants_a_spare = True
+        self._spare: tuple[int, LoadedBatch] | None = None  # An entry of the present batch, and its sample's copy.
 
     def keep_a_spare(self, batch: LoadedBatch) -> None:
-        """Copy one sample of an epoch, before its collate runs, where samples cannot be loaded again."""
-        if self._spare is None and batch.keys is None and batch.samples and not batch.faults:
-            self._spare = batch.only(0)
-            self._spare.samples = [copy_of(batch.samples[0])]
+        """Copy a sample before a custom collate has it, at the start of an epoch and after each use of such a copy."""
+        self._spare = None
+        if not self._wants_a_spare or batch.whole is not None:
+            return
+        entry = _first_entry(batch, besides={fault.entry for fault in batch.faults})
+        if entry is not None:
+            self._spare = entry, _copy_of_entry(batch, entry)
+
+    def remember_a_good_sample(self, batch: LoadedBatch, is_stacked: bool) -> None:
+        """Remember a sample of a batch that has been made, if one has turned out to be good."""
+        if is_stacked:
+            entry = _first_entry(batch, besides=batch.faulty)
+            if entry is not None:
+                self._last_good = batch.only(entry)
+        elif self._spare is not None:
+            entry, spare = self._spare
+            if entry not in batch.faulty:
+                self._last_good = spare
+                self._wants_a_spare = False
+
+    def remember(self, batch: LoadedBatch, entry: int, is_stacked: bool) -> None:
+        """Remember a sample that is known to be good, and that no collate has had yet."""
+        if is_stacked:
+            self._last_good = batch.only(entry)
+        else:
+            self._last_good = _copy_of_entry(batch, entry)
+
+    def take_last_good(self) -> LoadedBatch | None:
+        """Return a batch of one earlier good sample, if there is any. It serves again until there is a newer one."""
+        self._wants_a_spare = True
+        return self._last_good
 
     def further(self, batch: LoadedBatch, size: int) -> Iterator[LoadedBatch]:
-        """Yield batches of samples from elsewhere, which have yet to be checked."""
+        """Yield batches of up to `size` samples from elsewhere, which have yet to be checked."""
         if isinstance(self._reader, StreamReader):
             for ahead in self._reader.look_ahead():
                 yield self._prepared(ahead)
         elif self._reader is not None:
-            if self._good_key:
-                yield self._load(self._good_key)
             for keys in self._replacement_keys(batch):
                 yield self._load(keys[:size])
-        if self._spare is not None:
-            yield self._spare.only(0)
 
     def from_all_over(self, batch: LoadedBatch) -> Iterator[LoadedBatch]:
         """Yield single samples from places that are spread over the sampler's order."""
@@ -139,14 +184,32 @@ class Replacements:
         return batch
 
     def _other_batches(self, batch: LoadedBatch) -> list[list[Any]]:
-        besides = plain_key(batch.keys or [])
+        """Return the keys of the sampler's first batches, other than this one's."""
+        if self._sampler is None:
+            return []
+        own_keys = plain_key(batch.keys or [])
         if self._drawn is None:
-            most = max(8, min(_FARTHEST, _MOST_KEYS // max(len(besides), 1)))
-            self._drawn = self._sampler.draw(self._dataset, self._batched, most) if self._sampler else []
-        return [keys for keys in self._drawn if keys and keys != besides]
+            affordable = _MOST_KEYS // max(len(own_keys), 1)
+            most = max(_FEWEST_BATCHES, min(_MOST_BATCHES, affordable))
+            self._drawn = self._sampler.draw(self._dataset, self._batched, most)
+        return [keys for keys in self._drawn if keys and keys != own_keys]
 
     def _replacement_keys(self, batch: LoadedBatch) -> list[list[Any]]:
-        """The sampler's first few batches, and then single keys ever farther on, to get past a run of bad ones."""
+        """Return the sampler's first two batches, and then single keys ever farther on, to get past bad ones."""
         others = self._other_batches(batch)
-        far = [others[min(1 << power, len(others) - 1)][-1:] for power in range(1, len(others).bit_length() + 1)]
-        return others[:2] + far
+        places = [min(1 << power, len(others) - 1) for power in range(1, len(others).bit_length() + 1)]
+        return others[:2] + [others[place][-1:] for place in places]
+
+
+def _first_entry(batch: LoadedBatch, besides: Collection[int | None]) -> int | None:
+    for entry, sample in enumerate(batch.samples):
+        if entry not in besides and sample is not MISSING:
+            return entry
+    return None
+
+
+def _copy_of_entry(batch: LoadedBatch, entry: int) -> LoadedBatch:
+    """Return a batch that holds just a copy of this sample."""
+    single = batch.only(entry)
+    single.samples = [copy_of(batch.samples[entry], exactly=False)]
+    return single

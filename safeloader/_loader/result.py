@@ -9,38 +9,42 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from .._checks.drift import Shapes
+from .._checks.events import transfer_failed
 from .._checks.nan_history import FieldKey
 from .._checks.workers import WorkerSnapshot
 from .._core.errors import Cause
-from .._core.findings import Finding
+from .._core.findings import Finding, amend
 from .._core.history import FetchNotes
 from .._core.text import error_text
 from . import compat
-from .groups import Group
+from .groups import FieldGroup
 
 
 @dataclasses.dataclass(slots=True)
 class BatchResult:
-    batch: Any  # pickled, on its way out of a worker
+    """One batch, and all that its fetcher has to tell the main process about it."""
+
+    batch: Any  # It is pickled while it is on its way out of a worker.
     keys: list[Any] | None
-    size: int  # samples in the batch; 0 when there is no batch to deliver
-    seen: int  # samples that the sampler asked for
-    stacked: bool = False  # by the default collate
+    size: int  # The samples in the batch. It is 0 when there is no batch to deliver.
+    seen: int  # The samples that the sampler asked for.
+    stacked: bool = False  # The default collate has made it.
     findings: Sequence[Finding] = ()
     cause: Cause | None = None
-    stuck: bool = False  # no sample is good, and no replacement loads
-    shapes: Shapes | None = None
+    stuck: bool = False  # No sample is good, and no replacement loads.
+    shapes: Shapes | None = None  # The shapes of its samples, if they are news.
     snapshot: WorkerSnapshot | None = None
     worker: int | None = None
-    device: str | None = None
+    device: str | None = None  # The device that it is to be pinned for.
     notes: FetchNotes | None = None
-    retried: Sequence[Finding] = ()  # loads that have succeeded, though not at once
-    nan_fields: Collection[FieldKey] = ()  # in which this batch holds NaN or infinity, or is taken to
-    nan_findings: dict[int, list[FieldKey]] | None = None  # by its place in `findings`: the fields that each is about
-    groups: dict[int, list[Group]] | None = None  # by its place in `findings`, where the odd samples are not known
+    retried: Sequence[Finding] = ()  # Loads that have succeeded, though not at once.
+    nan_fields: Collection[FieldKey] = ()  # The fields in which this batch holds NaN or infinity, or is taken to.
+    # These two are by a finding's place in `findings`.
+    nan_findings: dict[int, list[FieldKey]] | None = None  # The fields of each finding that is about NaN alone.
+    groups: dict[int, list[FieldGroup]] | None = None  # The groups of each finding whose odd samples are not known.
 
     def pin_memory(self) -> BatchResult:
-        """Called by torch's pinning, which would otherwise pass an unknown object through unpinned."""
+        """Pin the batch. torch's pinning calls this, and would otherwise pass an unknown object through unpinned."""
         if self.size:
             self.batch = compat.pin(self.batch, self.device)
         return self
@@ -50,16 +54,26 @@ contents_of = operator.attrgetter(*BatchResult.__slots__)
 
 
 def from_worker(contents: tuple[Any, ...], device: str | None) -> BatchResult:
+    """Return the result whose `contents_of` a worker has sent, with its batch unpickled."""
     result = BatchResult(*contents)
     result.device = device
+    if not result.size:
+        result.batch = None
+        return result
     try:
-        result.batch = pickle.loads(result.batch) if result.size else None
+        result.batch = pickle.loads(result.batch)
     except (OSError, EOFError):
-        raise  # the worker has died, or descriptors have run out, and torch's iterator looks for both
+        raise  # The worker has died, or descriptors have run out, and torch's iterator looks for both.
     except Exception as error:
-        problem = f"a batch from worker {result.worker} cannot be unpickled in the main process: {error_text(error)}"
-        finding = Finding("transfer", problem, cause=type(error).__name__, worker=result.worker, action="raised")
-        result.batch, result.size, result.findings = None, 0, [finding]
-        result.nan_findings = result.groups = None
-        result.cause = Cause.of(error, keep_class=False)
+        _replace_by_error(result, error)
     return result
+
+
+def _replace_by_error(result: BatchResult, error: Exception) -> None:
+    problem = f"a batch from worker {result.worker} cannot be unpickled in the main process: {error_text(error)}"
+    result.findings = [amend(transfer_failed(problem, error), worker=result.worker, action="raised")]
+    result.cause = Cause.of(error, keep_class=False)
+    result.batch = None
+    result.size = 0
+    result.nan_findings = None
+    result.groups = None

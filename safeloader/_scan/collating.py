@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch.utils.data import default_collate
 
 from .._checks.collating import CollateBisector, attribute
 from .._checks.finite import Collated
-from .._checks.mismatch import ShapeCensus
+from .._checks.mismatch import Disagreement, ShapeCensus
 from .._checks.nan_history import NanHistory
 from .._core.copies import copy_of
 from .._core.faults import Fault
+from .._core.fields import Layout
 from .._core.text import function_name
 from .._workers.batch import MISSING, LoadedBatch
 from .._workers.readers import BulkReader, MapReader
@@ -23,72 +24,114 @@ from .target import Job
 
 
 class Collator:
+    """Runs the loader's collate for one worker of a scan. It is given copies, since it may change its samples."""
+
     def __init__(self, job: Job) -> None:
+        self.nans = NanHistory(searches_always=True, is_final=False)
         self._job = job
         self._name = None if job.collate is default_collate else function_name(job.collate)
         self._has_worked = False
-        self.nans = NanHistory(searches_always=True, is_final=False)
-
-    def _collate(self, samples: list[Any]) -> Any:
-        return self._job.collate(samples if self._job.batched else samples[0])
 
     def collate(
-        self, batch: LoadedBatch, forms: list[Form | None], positions: Sequence[int], real: bool
+        self, batch: LoadedBatch, forms: list[Form | None], positions: Sequence[int], is_real: bool
     ) -> tuple[Collated | None, list[Fault]]:
-        """What the collate makes of one batch, or else the faults that it meets."""
-        bad = {fault.entry for fault in batch.faults if fault.finding.level == "error"}
-        samples = {entry: batch.samples[entry] for entry, form in enumerate(forms) if form and entry not in bad}
+        """Return what the collate makes of one batch, and the faults that it meets.
+
+        If those are faults of single samples, it is given the rest once more, as it would be in the loader.
+        """
+        collated, faults = self._attempt(batch, batch.faults, forms, positions, is_real)
+        if faults and all(fault.entry is not None for fault in faults):
+            collated, _ = self._attempt(batch, batch.faults + faults, forms, positions, is_real=False)
+        return collated, faults
+
+    def _attempt(
+        self, batch: LoadedBatch, known: list[Fault], forms: list[Form | None], positions: Sequence[int], is_real: bool
+    ) -> tuple[Collated | None, list[Fault]]:
+        """Collate the samples that have no `known` error. Return what is made of them, or else the faults."""
+        bad = {fault.entry for fault in known if fault.finding.level == "error"}
         if bad and batch.whole is not None:
             return None, []
+        samples = {entry: batch.samples[entry] for entry, form in enumerate(forms) if form and entry not in bad}
+        is_complete = len(samples) == len(forms)
         # A collate that filters None out fails on a batch of nothing else, which the loader may never make.
-        only_none = batch.whole is None and all(sample is None for sample in samples.values())
-        if only_none and not (len(samples) == len(forms) and self._job.surely_meet(positions)):
+        holds_only_none = batch.whole is None and _are_all_none(samples)
+        if holds_only_none and not (is_complete and self._job.surely_meet(positions)):
             return None, []
         try:
-            if batch.whole is not None:
-                made = self._job.collate(batch.whole(batch.keys or []))
-            else:
-                made = self._collate([copy_of(sample) for sample in samples.values()])
-            if self._job.loader_workers and any(f and f.opaque for f in forms) and (error := pickling_error(made)):
-                raise Unsendable from error
+            made = self._make(batch, samples, forms)
         except Exception as error:
-            return None, self._blame(samples if batch.whole is None else {}, error, real and len(samples) == len(forms))
+            searched = samples if batch.whole is None else {}
+            return None, self._blame(searched, error, is_real and is_complete)
         self._has_worked = True
         is_short = len(samples) < self._job.batch_size
-        custom = self._job.collate if self._name else None
-        return Collated(samples, made, custom, list(samples), is_short, list(samples.values()), self.nans), []
+        custom_collate = None if self._name is None else self._job.collate
+        return Collated(samples, made, custom_collate, list(samples), is_short, list(samples.values()), self.nans), []
 
-    def _blame(self, samples: dict[int, Any], error: Exception, real: bool) -> list[Fault]:
-        def disagreements(layouts: Any) -> Any:
-            return ShapeCensus().disagreements(layouts, (), lambda *disagreement: None)
+    def _make(self, batch: LoadedBatch, samples: dict[int, Any], forms: list[Form | None]) -> Any:
+        """Return the collated batch. Raise `Unsendable` if it could not leave one of the loader's workers."""
+        if batch.whole is None:
+            made = self._call_collate([copy_of(sample) for sample in samples.values()])
+        else:
+            made = self._job.collate(batch.whole(batch.keys or []))
+        if self._job.loader_workers and any(form.opaque for form in forms if form):
+            error = pickling_error(made)
+            if error is not None:
+                raise Unsendable from error
+        return made
 
+    def _call_collate(self, samples: list[Any]) -> Any:
+        if self._job.batched:
+            return self._job.collate(samples)
+        return self._job.collate(samples[0])
+
+    def _blame(self, samples: dict[int, Any], error: Exception, is_real: bool) -> list[Fault]:
+        """Return the faults that are the reason why the collate has raised on these samples."""
         full_size = self._job.batch_size if len(samples) < self._job.batch_size else 0
-        bisector = CollateBisector(samples, error, self._collate, self._name, disagreements, False, full_size)
+        bisector = CollateBisector(samples, error, self._call_collate, self._name, _disagreements, False, full_size)
         if not samples:
             return [bisector.of_the_batch()]
         found = bisector.culprits()
-        is_the_data = self._has_worked or all(sample is None for sample in samples.values())
-        if found[0].entry is None and is_the_data and self._name and not bisector.is_too_short:
-            found = bisector.each_alone() or found
-        # Unless it is real, a short batch is the scan's own doing, and the collate may need a full one.
-        return found if real else [fault for fault in found if fault.entry is not None]
+        data_is_at_fault = self._has_worked or _are_all_none(samples)
+        if found[0].entry is None and data_is_at_fault and self._name and not bisector.is_too_short:
+            failing_alone = bisector.each_alone()
+            if failing_alone:
+                found = failing_alone
+        if is_real:
+            return found
+        # A short batch is the scan's own doing here, and the collate may need a full one.
+        return [fault for fault in found if fault.entry is not None]
 
     def refuses(self, fault: Fault, key: Any, good_keys: Sequence[Any], reader: MapReader | BulkReader) -> bool:
-        """Does a batch of good samples fail once it includes this one? If so, `fault` becomes the reason."""
+        """Return True if a batch of good samples fails once it includes this one. `fault` then becomes the reason."""
         for size in (3, self._job.batch_size):
-            goods = list(good_keys[:size])
-            if self._failure(goods, reader) is None:
-                keys = [key, *goods[1 if len(goods) > 1 else 0 :]]
-                with contextlib.suppress(TypeError):
-                    keys.sort()  # a collate may count on the dataset's order
-                if error := self._failure(keys, reader):
-                    attribute(fault, self._name, error)
-                return bool(error)
+            keys = list(good_keys[:size])
+            if self._failure(keys, reader) is not None:
+                continue
+            if len(keys) > 1:
+                del keys[0]
+            keys.insert(0, key)
+            with contextlib.suppress(TypeError):
+                keys.sort()  # A collate may count on the dataset's order.
+            error = self._failure(keys, reader)
+            if error is None:
+                return False
+            attribute(fault, self._name, error)
+            return True
         return False
 
     def _failure(self, keys: list[Any], reader: MapReader | BulkReader) -> Exception | None:
+        """Return what the collate raises on new loads of these keys, if anything."""
         try:
-            self._collate([sample for sample in reader.read(keys, go_on=True).samples if sample is not MISSING])
+            self._call_collate([sample for sample in reader.read(keys, go_on=True).samples if sample is not MISSING])
         except Exception as error:
             return error
         return None
+
+
+def _are_all_none(samples: dict[int, Any]) -> bool:
+    return all(sample is None for sample in samples.values())
+
+
+def _disagreements(layouts: Mapping[int, Layout]) -> Iterable[Disagreement]:
+    """Return the fields on which a batch disagrees, by that batch alone. The whole census has the last word."""
+    return ShapeCensus().disagreements(layouts, (), lambda path, types, is_needed: None)

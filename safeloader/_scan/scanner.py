@@ -1,8 +1,7 @@
-"""A scan's work on its samples, in a worker or in the caller's process: read, inspect, count and diagnose."""
+"""A scan's work on its samples, in a worker or in the caller's process: read, check, count and diagnose."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -10,13 +9,14 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
+from .._checks.checker import Checker
 from .._checks.finite import Collated
-from .._checks.inspector import Inspector
 from .._checks.workers import WorkerProbe
 from .._core.boundary import Boundary
 from .._core.exceptions import CUDA_IN_A_FORK, machine_advice
 from .._core.faults import Fault
-from .._core.findings import Finding
+from .._core.fields import TooDeep
+from .._core.findings import Blame, Finding
 from .._core.text import error_text
 from .._diagnose.advice import conclude
 from .._diagnose.culprit import Diagnoser, Suspect
@@ -28,179 +28,248 @@ from .._workers.stream import StreamReader
 from .collating import Collator
 from .examples import Examples
 from .folders import Folder
-from .forms import Form
+from .forms import Form, FormCounter
 from .overlap import Fingerprinter
-from .screen import Screen
 from .tally import INTERRUPTED, MACHINE_FAULT, NOWHERE, STREAM, Tally
 from .target import Job
 
-_HELD_SAMPLES = 128
-_HELD_BYTES = 8 << 20
+_FEWEST_HELD = 2  # These three bound the samples that are in memory together, unless the loader's batches matter.
+_MOST_HELD = 128
+_MOST_HELD_BYTES = 8 << 20
+_GOOD_OF_A_BATCH = 8
+_GOOD_OF_A_TASK = 64
 _UNTOLD = "__getitems__ returns batches whose samples cannot be told apart: only loading was checked."
 
 
 class Scanner:
-    """Each method does one task and returns its tally. `status` tells the main process which sample is loading."""
+    """Each public method does one task and returns its tally. `status` tells the main process what is loading."""
 
     def __init__(self, job: Job, status: WorkerStatus, number: int, probe: WorkerProbe | None = None) -> None:
-        self._job, self._status, self._number, self._probe = job, status, number, probe
-        self._caught = (Exception,) if status.watched else (Exception, SystemExit)  # only a worker is watched
+        self._job = job
+        self._status = status
+        self._number = number
+        self._probe = probe
+        # A sample that exits ends a worker, which is watched. In the caller's process it must not end the program.
+        self._caught = (Exception,) if status.watched else (Exception, SystemExit)
         self._boundary = Boundary()
         is_stacked = job.batched and job.collate in (None, default_collate)
-        self._inspector = Inspector(job.options, job.dataset, self._boundary, is_stacked)
+        self._checker = Checker(job.options, job.dataset, self._boundary, is_stacked)
         self._diagnoser = Diagnoser(job.dataset, self._boundary, thorough=True, disposable=status.watched)
-        self._screen, self._examples = Screen(job), Examples(job.stream)
+        self._counter = FormCounter(job)
+        self._examples = Examples(job.stream)
         self._collator = Collator(job) if job.collate is not None else None
-        self._held = job.batch_size if job.keeps_batches else 2  # it grows once the samples' weight is known
-        self._aliased, self._is_warm = False, False
         self._fingerprinter = Fingerprinter(job.dataset) if job.fingerprints else None
+        self._held = job.batch_size if job.keeps_batches else _FEWEST_HELD  # It grows once samples have been weighed.
+        self._has_seen_the_same_object = False
+        self._has_loaded = False
 
     @functools.cached_property
     def _reader(self) -> MapReader | BulkReader:
-        job, attempts = self._job, Attempts(self._status, self._job.options.retries)
-        if job.bulk:
-            return BulkReader(job.dataset, self._status, job.has_loader and job.collate is None, attempts=attempts)
-        return MapReader(job.dataset, self._status, self._caught, attempts=attempts, timed=True)
+        job = self._job
+        attempts = Attempts(self._status, job.options.retries)
+        if not job.bulk:
+            return MapReader(job.dataset, self._status, self._caught, attempts=attempts, timed=True)
+        has_the_default_collate = job.has_loader and job.collate is None
+        return BulkReader(job.dataset, self._status, has_the_default_collate, attempts=attempts)
 
     @functools.cached_property
     def _stream(self) -> StreamReader:
         return StreamReader(self._job.dataset, self._status, self._caught)
 
     def read(self, positions: Sequence[int], keys: Sequence[Any], singly: bool, replays: bool) -> Tally:
-        """Loading `singly` finishes with each sample before the next, so that any crash is that sample's."""
-        tally, keys, done = Tally(), list(keys), 0
+        """Scan these keys. Going `singly` finishes each sample before the next, so that any crash is that sample's."""
+        tally = Tally()
+        keys = list(keys)
+        start = 0
         try:
-            while done < len(keys) and not tally.stopped:
-                part = keys[done : done + (1 if singly else self._held)]
-                self._status.words[OFFSET], places = done, positions[done : done + len(part)]
-                self._check(self._load(part), places, tally, replays, self._job.is_a_real_batch(places))
-                done += len(part)
+            while start < len(keys) and not tally.stopped:
+                end = start + (1 if singly else self._held)
+                self._status.words[OFFSET] = start
+                batch = self._load(keys[start:end])
+                is_real = self._job.is_a_real_batch(positions[start:end])
+                self._scan_batch(batch, positions[start:end], tally, replays, is_real)
+                start = end
         except KeyboardInterrupt:
             tally.stopped = INTERRUPTED
         return self._finished(tally)
 
     def _load(self, keys: list[Any]) -> LoadedBatch:
         batch = self._reader.read(keys, go_on=True)
-        if batch.keys is None:  # `__getitems__` filters, so only single keys show which sample is which
-            singles = [self._reader.read([key], go_on=True) for key in keys] if len(keys) > 1 else [batch]
-            batch = LoadedBatch([single.samples[0] if single.keys else MISSING for single in singles], keys)
-        batch.samples = list(batch.samples)
-        return batch
+        if batch.keys is not None:
+            batch.samples = list(batch.samples)
+            return batch
+        # `__getitems__` filters, so only single keys show which sample is which.
+        singles = [batch]
+        if len(keys) > 1:
+            singles = [self._reader.read([key], go_on=True) for key in keys]
+        return LoadedBatch([single.samples[0] if single.keys else MISSING for single in singles], keys)
 
     def read_stream(self, most: int) -> Tally:
-        tally, job = Tally(), self._job
+        """Scan the next samples of this worker's stream, up to `most` of them."""
+        tally = Tally()
         try:
-            while tally.scanned < most and not (tally.ended or tally.stopped):
-                batch = self._stream.read(min(self._held, most - tally.scanned))
-                tally.ended = self._stream.ended or bool(batch.faults)
-                if batch.faults:
-                    tally.cut_short = "a stream cannot go on after an exception, so the rest of it was not read"
-                start = self._number * STREAM + (batch.start or 0)
-                real = len(batch.samples) == job.batch_size or (self._stream.ended and not job.drop_last)
-                self._check(batch, range(start, start + len(batch.samples)), tally, False, real)
+            while tally.scanned < most and not tally.ended and not tally.stopped:
+                self._scan_from_the_stream(min(self._held, most - tally.scanned), tally)
         except KeyboardInterrupt:
             tally.stopped = INTERRUPTED
         return self._finished(tally)
 
+    def _scan_from_the_stream(self, size: int, tally: Tally) -> None:
+        batch = self._stream.read(size)
+        tally.ended = self._stream.ended
+        if batch.faults:
+            tally.ended = True
+            tally.cut_short = "a stream cannot go on after an exception, so the rest of it was not read"
+        start = self._number * STREAM + (batch.start or 0)
+        is_a_short_last_batch = self._stream.ended and not self._job.drop_last
+        is_real = len(batch.samples) == self._job.batch_size or is_a_short_last_batch
+        self._scan_batch(batch, range(start, start + len(batch.samples)), tally, False, is_real)
+
     def _finished(self, tally: Tally) -> Tally:
-        self._screen.hand_over(tally)
+        self._counter.hand_over(tally)
         tally.findings += [(NOWHERE, finding) for finding in self._boundary.take()]
         return tally
 
-    def _check(self, batch: LoadedBatch, positions: Sequence[int], tally: Tally, replays: bool, real: bool) -> None:
-        """`real` means that the loader itself would make a batch of this size."""
+    def _scan_batch(
+        self, batch: LoadedBatch, positions: Sequence[int], tally: Tally, replays: bool, is_real: bool
+    ) -> None:
+        """Add a loaded batch to the tally. It `is_real` if the loader itself would make a batch of this size."""
         self._status.set_stage(COLLATING)
+        self._count_loads(batch, positions, tally)
+
+        forms: list[Form | None] = []
+        collate_faults: list[Fault] = []
+        with self._boundary.around("the checks of a batch"):
+            forms = list(map(self._counter.form_of, batch.samples))
+            if forms:
+                collate_faults = self._check(batch, forms, positions, tally, is_real)
+
+        self._status.set_stage(DIAGNOSING)
+        own_faults = batch.faults
+        batch.faults = own_faults + collate_faults
+        self._note_good_samples(batch, forms, positions, tally)
+        self._examples.keep_unusual(batch, forms, positions, tally)
+        tally.findings += self._findings(batch, own_faults, positions, tally, replays)
+        if collate_faults:  # Within one batch the odd samples may be the majority, so the whole census decides.
+            tally.unsure.append((positions, self._findings(batch, collate_faults, positions, tally, replays)))
+
+    def _count_loads(self, batch: LoadedBatch, positions: Sequence[int], tally: Tally) -> None:
+        """Note how a batch has loaded, and what is needed to compare it with another split or worker."""
         tally.scanned += len(batch.samples)
         tally.retried += len(batch.retried)
-        tally.first_retried = tally.first_retried or next(iter(batch.retried), None)
-        first, self._is_warm = int(not self._is_warm), True  # a worker's first load also imports and opens things
-        tally.outliers.see_times(batch.seconds[first:], positions[first:])
+        if batch.retried and tally.first_retried is None:
+            tally.first_retried = batch.retried[0]
+        first_timed = 0 if self._has_loaded else 1  # A worker's first load also imports and opens things.
+        self._has_loaded = True
+        tally.outliers.see_times(batch.seconds[first_timed:], positions[first_timed:])
         if self._fingerprinter is not None:
             with self._boundary.around("the search for samples that are in both splits"):
                 tally.fingerprints += self._fingerprinter.of_batch(batch, positions)
         if self._probe is not None and not self._probe.done and batch.samples:
             with self._boundary.around("the checks between workers"):
                 tally.snapshots.append((self._number, self._probe.snapshot(batch.samples)))
-        forms: list[Form | None] = []
-        refused: list[Fault] = []
-        with self._boundary.around("the checks of a batch"):
-            forms = list(map(self._screen.form, batch.samples))
-            refused = self._inspect(batch, forms, positions, tally, real) if forms else []
-        self._status.set_stage(DIAGNOSING)
-        plain, batch.faults = batch.faults, batch.faults + refused
-        faulty = {fault.entry for fault in batch.faults}
-        good = list(itertools.islice((e for e, form in enumerate(forms) if form and e not in faulty), 8))
-        tally.good += [positions[entry] for entry in good[: 64 - len(tally.good)]]
-        self._diagnoser.saw_good(batch.keys and [batch.keys[entry] for entry in good])
-        self._examples.keep_unusual(batch, forms, positions, tally)
-        tally.findings += self._findings(batch, plain, positions, tally, replays)
-        if refused:  # within one batch, the odd samples may be the majority
-            tally.unsure.append((positions, self._findings(batch, refused, positions, tally, replays)))
 
-    def _inspect(
-        self, batch: LoadedBatch, forms: list[Form | None], positions: Sequence[int], tally: Tally, real: bool
+    def _check(
+        self, batch: LoadedBatch, forms: list[Form | None], positions: Sequence[int], tally: Tally, is_real: bool
     ) -> list[Fault]:
-        """Adds the samples' own faults to the batch, and returns those that the collate meets."""
-        inspector, weight = self._inspector, max((form.weight for form in set(forms) if form), default=0)
+        """Add the samples' own faults to the batch, and return those that the collate meets."""
+        weight = max((form.weight for form in set(forms) if form), default=0)
         if not self._job.keeps_batches:
-            self._held = max(2, min(_HELD_SAMPLES, _HELD_BYTES // max(weight, 1)))
+            self._held = max(_FEWEST_HELD, min(_MOST_HELD, _MOST_HELD_BYTES // max(weight, 1)))
         if not batch.faults and batch.samples[0] is MISSING and batch.whole is not None:
             tally.notes = [_UNTOLD]
-        for fault in inspector.of_batch(batch):
-            if fault.finding.check != "same-object" or not self._aliased:
-                self._aliased |= fault.finding.check == "same-object"
-                batch.faults.append(fault)
+        self._check_batch(batch)
+
         # Reading the whole array again for each index would never end.
-        values = not (self._aliased and weight > _HELD_BYTES // 64)
-        too_deep, doubtful = self._screen.sift(batch.samples, forms, positions, tally, values)
-        entries = sorted(doubtful) if inspector.can_screen else [entry for entry, form in enumerate(forms) if form]
-        samples = {entry: batch.samples[entry] for entry in entries}
-        batch.faults += too_deep + inspector.of_samples(samples)
-        collated, refused = None, list[Fault]()
-        if self._collator is not None and values:
-            collated, refused = self._collator.collate(batch, forms, positions, real)
-            if refused and all(fault.entry is not None for fault in refused):  # the loader would collate the rest
-                rest = dataclasses.replace(batch, faults=[*batch.faults, *refused])
-                collated = self._collator.collate(rest, forms, positions, real=False)[0]
-        if collated is None and samples and values:
+        returns_a_large_array = self._has_seen_the_same_object and weight > _MOST_HELD_BYTES // 64
+        doubtful = self._counter.count(batch.samples, forms, positions, tally, reads_values=not returns_a_large_array)
+        suspects = {entry: batch.samples[entry] for entry in sorted(doubtful)}
+        samples = suspects
+        if self._checker.has_sample_checks or self._checker.has_collated_checks:
+            samples = {entry: batch.samples[entry] for entry, form in enumerate(forms) if form}
+        if None in forms:
+            batch.faults += _too_deep(batch.samples, forms)
+        batch.faults += self._checker.check_samples(samples, suspects)
+        if returns_a_large_array:
+            return []
+
+        collated = None
+        collate_faults: list[Fault] = []
+        if self._collator is not None:
+            collated, collate_faults = self._collator.collate(batch, forms, positions, is_real)
+        if collated is None and samples:
             collated = Collated(samples)
         if collated is not None:
-            batch.faults += inspector.of_collated(collated, batch.faults)
-        if self._collator is not None and collated is not None:
+            self._check_collated(collated, batch, tally)
+        return collate_faults
+
+    def _check_batch(self, batch: LoadedBatch) -> None:
+        """Add the faults of the batch as a whole. One `same-object` is enough for a scan."""
+        for fault in self._checker.check_batch(batch):
+            if fault.finding.check == "same-object":
+                if self._has_seen_the_same_object:
+                    continue
+                self._has_seen_the_same_object = True
+            batch.faults.append(fault)
+
+    def _check_collated(self, collated: Collated, batch: LoadedBatch, tally: Tally) -> None:
+        batch.faults += self._checker.check_collated(collated, batch.faults)
+        if self._collator is not None:
             tally.collate_nans.add(self._collator.nans.finish_batch(), batch.faults)
-        return refused
+
+    def _note_good_samples(
+        self, batch: LoadedBatch, forms: list[Form | None], positions: Sequence[int], tally: Tally
+    ) -> None:
+        """Remember a few samples that have no fault, for a diagnosis to compare bad ones with."""
+        faulty = {fault.entry for fault in batch.faults}
+        all_good = (entry for entry, form in enumerate(forms) if form and entry not in faulty)
+        good = list(itertools.islice(all_good, _GOOD_OF_A_BATCH))
+        tally.good += [positions[entry] for entry in good[: _GOOD_OF_A_TASK - len(tally.good)]]
+        if batch.keys:
+            self._diagnoser.saw_good([batch.keys[entry] for entry in good])
 
     def _findings(
         self, batch: LoadedBatch, faults: list[Fault], positions: Sequence[int], tally: Tally, replays: bool
     ) -> list[tuple[int, Finding]]:
+        """Diagnose some faults of a batch, and return each one's finding with its sample's position."""
         faults = [fault for fault in faults if fault.finding.check not in self._job.options.ignore]
         for fault in faults:
-            error, entry = fault.error, fault.entry
-            # One sample may be too large for memory, while the others are not.
-            ends_the_scan = fault.fatal and not isinstance(error, MemoryError)
-            if ends_the_scan and error is not None and (advice := machine_advice(error)):
-                tally.needs_main |= advice == CUDA_IN_A_FORK
-                tally.stopped, fault.entry = f"{MACHINE_FAULT}: {error_text(error)}", None
-            elif entry is not None and batch.samples[entry] is not MISSING:
-                self._examples.picture((fault.finding.check, fault.path), batch.samples[entry], positions[entry], tally)
-        self._status.words[SERIAL] += bool(faults)  # a replay has the whole time limit
+            if _stop_for_the_machine(fault, tally):
+                fault.entry = None
+            elif fault.entry is not None and batch.samples[fault.entry] is not MISSING:
+                kind = fault.finding.check, fault.path
+                self._examples.picture(kind, batch.samples[fault.entry], positions[fault.entry], tally)
+        if faults:
+            self._status.words[SERIAL] += 1  # A replay has the whole time limit.
         self._diagnoser.diagnose(batch, faults, self._job.batch_size, replays and self._job.replays)
-        return [self._concluded(NOWHERE if fault.entry is None else positions[fault.entry], fault) for fault in faults]
+        findings = []
+        for fault in faults:
+            position = NOWHERE if fault.entry is None else positions[fault.entry]
+            findings.append((position, self._concluded(fault)))
+        return findings
 
-    def _concluded(self, position: int, fault: Fault) -> tuple[int, Finding]:
+    def _concluded(self, fault: Fault) -> Finding:
+        """Return the finding of a diagnosed fault, with its advice."""
         if isinstance(self._job.dataset, Folder):
-            fault.amend(at=None)
+            fault.amend(at=None)  # The line would be one of ours.
             if fault.finding.blame is None and fault.finding.index is not None:
-                fails_again = fault.aspect == "raised" and self._reader.read([fault.finding.index], go_on=True).faults
-                fault.amend(blame="file" if fails_again else "nothing" if fault.aspect == "raised" else "sample")
+                fault.amend(blame=self._blame_in_a_folder(fault))
         elif fault.aspect == "shape" and fault.finding.check == "mismatch" and not self._job.has_loader:
             fault.advise("if your loader has a collate_fn that pads or resizes, scan the loader instead")
         conclude(fault, scan_advice=None)
         fault.error = None
-        return position, fault.finding
+        return fault.finding
+
+    def _blame_in_a_folder(self, fault: Fault) -> Blame:
+        """Return what is to blame where none of the user's code runs. A file that fails to load twice is."""
+        if fault.aspect != "raised":
+            return "sample"
+        if self._reader.read([fault.finding.index], go_on=True).faults:
+            return "file"
+        return "nothing"
 
     def try_collating(self, faults: Sequence[tuple[int, Any, Fault]], known_good: list[Any]) -> Tally:
-        """Findings for those of the odd samples that the custom collate cannot take."""
+        """Return findings for those of the odd samples that the custom collate cannot take."""
         assert self._collator is not None
         tally = Tally()
         for position, key, fault in faults:
@@ -213,4 +282,30 @@ class Scanner:
         self._status.begin(None, DIAGNOSING)
         suspects = [Suspect(fault, key) for _, key, fault in faults]
         self._diagnoser.investigate(suspects, known_good if self._job.replays else None)
-        return self._finished(Tally(findings=[self._concluded(position, fault) for position, _, fault in faults]))
+        findings = [(position, self._concluded(fault)) for position, _, fault in faults]
+        return self._finished(Tally(findings=findings))
+
+
+def _too_deep(samples: list[Any], forms: list[Form | None]) -> list[Fault]:
+    """Return a fault for each sample that has loaded and yet has no form."""
+    faults = []
+    for entry, form in enumerate(forms):
+        if form is None and samples[entry] is not MISSING:
+            faults.append(Fault(Finding("collate", f"{TooDeep()}, so it cannot be checked"), entry=entry))
+    return faults
+
+
+def _stop_for_the_machine(fault: Fault, tally: Tally) -> bool:
+    """Stop the scan, and return True, if the fault is the machine's and would come back with every sample."""
+    error = fault.error
+    if not fault.fatal or error is None:
+        return False
+    if isinstance(error, MemoryError):  # One sample may be too large for memory, while the others are not.
+        return False
+    advice = machine_advice(error)
+    if not advice:
+        return False
+    tally.stopped = f"{MACHINE_FAULT}: {error_text(error)}"
+    if advice == CUDA_IN_A_FORK:
+        tally.needs_main = True
+    return True

@@ -16,42 +16,57 @@ from .._schema.values import as_numpy, extremes, without_masked
 
 Numbers = np.ndarray[Any, Any]
 
-_LARGE = 16384  # elements; larger arrays are read where they are, and smaller ones are joined first
-
-
-def _one(value: Any) -> tuple[float, float]:
-    """NaN where the values have no order or cannot be read here, which makes the sample a suspect."""
-    with may_fail():
-        value = without_masked(value)
-        if isinstance(value, torch.Tensor):
-            if value.layout is not torch.strided:
-                return math.nan, math.nan
-            if value.dtype in (torch.float32, torch.uint8, torch.float16, torch.bfloat16):
-                return extremes(value.detach().as_subclass(torch.Tensor))
-        array = as_numpy(value)
-        return (math.nan, math.nan) if array is None or array.dtype.kind == "c" else (array.min(), array.max())
-    return math.nan, math.nan
+_LARGE = 16384  # Elements. Larger arrays are read where they are, and smaller ones are joined first.
+_UNKNOWN = math.nan, math.nan  # This range makes a sample a suspect.
+_READ_BY_TORCH = (torch.float32, torch.uint8, torch.float16, torch.bfloat16)
 
 
 def lows_and_highs(values: Sequence[Any], sizes: Sequence[int], kind: str, alike: bool) -> tuple[Numbers, Numbers]:
-    """For values of one kind and dtype, which are `alike` if they also have one shape."""
-    has_masks = not {np.ma.MaskedArray, MaskedTensor}.isdisjoint(map(type, values))  # joining would drop them
-    if max(sizes) < _LARGE and not has_masks:
-        with may_fail():  # bfloat16, sparse, on a GPU, and so on
-            if kind == "tensor":
-                flat = (torch.stack(list(values)) if alike else torch.cat([v.reshape(-1) for v in values])).numpy()
-            else:
-                flat = np.array(values) if kind == "number" else np.concatenate(values, axis=None)
-            if flat.dtype.kind in "biuf":
-                flat, starts = flat.reshape(-1), np.cumsum(sizes) - sizes
-                return np.minimum.reduceat(flat, starts).astype(float), np.maximum.reduceat(flat, starts).astype(float)
-    ends = np.array([_one(value) for value in values], float)
-    return ends[:, 0], ends[:, 1]
+    """Return the ends of each value's range. The values have one kind and dtype, and if `alike` also one shape."""
+    joined = None
+    if max(sizes) < _LARGE:
+        joined = _joined(values, kind, alike)
+    if joined is None or joined.dtype.kind not in "biuf":
+        ranges = np.array([_range_of(value) for value in values], float)
+        return ranges[:, 0], ranges[:, 1]
+    joined = joined.reshape(-1)
+    starts = np.cumsum(sizes) - sizes
+    return np.minimum.reduceat(joined, starts).astype(float), np.maximum.reduceat(joined, starts).astype(float)
 
 
-def suspects(lows: Numbers, highs: Numbers, rule: Array | None) -> Numbers:
-    """The places of the samples that may hold a value that is not finite, or that `rule` refuses."""
+def _joined(values: Sequence[Any], kind: str, alike: bool) -> Numbers | None:
+    """Return one new array that holds all the values, or None if they cannot be joined."""
+    if not {np.ma.MaskedArray, MaskedTensor}.isdisjoint(map(type, values)):
+        return None  # Joining would drop the masks.
+    with may_fail():  # The user's tensors may be bfloat16, sparse, on a GPU, and so on.
+        if kind == "number":
+            return np.array(values)
+        if kind != "tensor":
+            return np.concatenate(values, axis=None)
+        if alike:
+            return torch.stack(list(values)).numpy()
+        return torch.cat([tensor.reshape(-1) for tensor in values]).numpy()
+    return None
+
+
+def _range_of(value: Any) -> tuple[float, float]:
+    """Return the lowest and the highest value of one field, unless they have no order or cannot be read here."""
+    with may_fail():  # The user's array may refuse to be read.
+        value = without_masked(value)
+        if isinstance(value, torch.Tensor):
+            if value.layout is not torch.strided:
+                return _UNKNOWN
+            if value.dtype in _READ_BY_TORCH:
+                return extremes(value.detach().as_subclass(torch.Tensor))
+        array = as_numpy(value)
+        if array is not None and array.dtype.kind != "c":
+            return array.min(), array.max()
+    return _UNKNOWN
+
+
+def suspects(lows: Numbers, highs: Numbers, spec: Array | None) -> Numbers:
+    """Return the places of the samples that may hold a value that is not finite, or that `spec` refuses."""
     fine = np.isfinite(lows) & np.isfinite(highs)
-    if rule is not None and rule.ranges:
-        fine &= np.any([(lows >= first) & (highs <= last) for first, last in rule.ranges], axis=0)
+    if spec is not None and spec.ranges:
+        fine &= np.any([(lows >= first) & (highs <= last) for first, last in spec.ranges], axis=0)
     return np.flatnonzero(~fine)

@@ -11,7 +11,9 @@ from torch.utils.data import DataLoader, _DatasetKind, _utils, dataloader
 from examples import Numbers, assert_same, python, warned, warnings_of
 from safeloader import SafeDataLoader, guard, safe_collate, scan
 from safeloader._checks import table
+from safeloader._core.checks import Check
 from safeloader._core.faults import new_fault
+from safeloader._loader.rescue import CarefulBatch
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +22,7 @@ def as_users_run_it(plain_environment, monkeypatch):
 
 
 def add_check(monkeypatch, scope, function):
-    monkeypatch.setattr(table, "TABLE", (*table.TABLE, table.Check("new", "warning", scope, function)))
+    monkeypatch.setattr(table, "TABLE", (*table.TABLE, Check("new", "warning", scope, function)))
 
 
 def stock_batches_and_one_notice(loader):
@@ -56,7 +58,7 @@ def test_debug_raises_it(monkeypatch):
         list(SafeDataLoader(Numbers(), 4))
 
 
-@pytest.mark.parametrize("name", ["_loader.assemble._stacked", "_core.history._named_tensors"])
+@pytest.mark.parametrize("name", ["_loader.stack.Stacker.stack", "_core.history._named_tensors"])
 def test_a_fault_anywhere_on_a_batchs_path_leaves_stocks_batch(name, monkeypatch, workers):
     monkeypatch.setattr(f"safeloader.{name}", lambda *arguments: 1 / 0)
     stock_batches_and_one_notice(SafeDataLoader(Numbers(), 4, num_workers=workers))
@@ -145,3 +147,29 @@ def test_every_finding_goes_to_the_logger(caplog):
     records = [record for record in caplog.records if record.name == "safeloader"]
     assert [record.finding.check for record in records] == ["batch-as-time", *["non-finite"] * 8, "mismatch"]
     assert records[-1].getMessage() == str(records[-1].finding)
+
+
+@pytest.mark.parametrize("collate", [None, torch.stack])
+@pytest.mark.parametrize("scope", ["sample", "collated", "validate"])
+def test_a_new_check_sees_every_batch_and_leaves_it_on_the_quick_path(scope, collate, monkeypatch):
+    calls = []
+
+    def finds_nothing(*arguments):
+        calls.append(arguments)
+        return []
+
+    rule = None
+    if scope == "validate":
+        rule = calls.append
+    else:
+        add_check(monkeypatch, scope, finds_nothing)
+    monkeypatch.delattr(CarefulBatch, "run")
+    loader = SafeDataLoader(Numbers(), 4, collate_fn=collate, validate=rule, schema="[3]")
+    assert_same(list(loader), list(DataLoader(Numbers(), 4)))
+    assert len(calls) == (6 if scope == "collated" else 24)
+
+
+@pytest.mark.parametrize("collate", [None, torch.stack])
+def test_a_new_check_of_the_collated_batch_is_reported_once(collate, monkeypatch):
+    add_check(monkeypatch, "collated", lambda collated: [new_fault("holds a 7")] if 7 in collated.batch else [])
+    assert [finding.check for finding in warnings_of(Numbers(), batch_size=4, collate_fn=collate)] == ["new"]
