@@ -25,10 +25,9 @@ from .._core.randomness import RandomState, random_state_kept
 from .._core.unwrap import loads_in_bulk
 from .._workers.attempts import Attempts
 from .._workers.batch import MISSING, LoadedBatch
-from .._workers.lookahead import SavedIterator, is_stateful
 from .._workers.readers import BulkReader, MapReader
 from .._workers.status import COLLATING, ENTRY, IDLE, INTERRUPTED, LOADING, STAGE, WorkerStatus
-from .._workers.stream import StreamReader
+from .._workers.stream import SavedIterator, StreamReader, is_stateful
 from .._workers.transport import Sender
 from .assemble import assemble, assemble_rows
 from .context import FetchContext

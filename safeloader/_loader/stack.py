@@ -21,10 +21,10 @@ from torch.utils.data import default_collate
 from .._checks.columns import CollateRun, Column, Field, Splitter
 from .._core.fields import TooDeep, walk
 from .._schema.values import array_on
-from .._workers.buffers import LARGE, Pool
+from .._workers.buffers import LARGE, BufferPool
 from .._workers.recycling import Recycler
 
-Memory = Pool | Recycler  # Where large fields go: in a worker, and in a loader that has none.
+Memory = BufferPool | Recycler  # Where large fields go: in a worker, and in a loader that has none.
 Values = np.ndarray[Any, Any]
 StackFunction = Callable[[Any, CollateRun], Any]
 

@@ -175,6 +175,3 @@ class BufferPool:
         except (OSError, RuntimeError):  # Descriptors or memory have run short.
             return None
         return storage
-
-
-Pool = BufferPool
