@@ -276,14 +276,6 @@ def leaves(
             yield path, item
 
 
-def bounded_walk(value: Any, samples: int = 1) -> Iterator[tuple[FieldPath, Any, Children]]:
-    return walk(value, bounded=True, samples=samples)
-
-
-def bounded_leaves(value: Any, samples: int = 1) -> Iterator[tuple[FieldPath, Any]]:
-    return leaves(value, bounded=True, samples=samples)
-
-
 def read_out(value: Any, depth: int = 0) -> Any:
     """Return a sample with its lazy containers read into plain ones. It is for a collate that reads them whole."""
     if depth > MAX_DEPTH or not any(family(leaf) == "lazy" for _, leaf in leaves(value)):
@@ -369,7 +361,3 @@ def layout_of(sample: Any, *, bounded: bool = False) -> Layout:
             continue
         layout[path] = type_of(value, inside)
     return layout
-
-
-def bounded_layout_of(sample: Any) -> Layout:
-    return layout_of(sample, bounded=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -11,8 +10,6 @@ from .text import brief, clean
 
 _MOST_OTHERS = 3
 _MOST_INDICES = 32
-_MOST_FILES = 3
-_EVIDENCE_OF_DAMAGE = ("exception", "decoding", "odd", "drawn")
 
 Blame = Literal["file", "sample", "unconfirmed", "nothing"]
 Level = Literal["error", "warning"]
@@ -93,27 +90,6 @@ def with_others(finding: Finding, others: Sequence[Finding]) -> Finding:
     if len(others) > _MOST_OTHERS:
         details.append(f"and {len(others) - _MOST_OTHERS:,} more of its fields are bad")
     return amend(finding, details=(*finding.details, *details))
-
-
-def with_listed_file(finding: Finding, path: str, evidence: str) -> Finding:
-    """Return the finding with the file that a folder's listing, or `source=`, gives for its sample.
-
-    That file only names the sample, so another file that has been shown to be bad stays the one that is named.
-    """
-    if finding.file is not None and os.path.realpath(finding.file) == os.path.realpath(path):
-        if finding.evidence == "exception":
-            return finding
-        others = [file for file in finding.files if file != finding.file]
-        return amend(finding, file=path, files=(path, *others)[:_MOST_FILES], evidence=evidence)
-
-    others = [file for file in finding.files if file != path]
-    if finding.file is not None and finding.evidence in _EVIDENCE_OF_DAMAGE:
-        files = tuple(dict.fromkeys((path, finding.file, *others)))
-        return amend(finding, files=files[:_MOST_FILES])
-
-    # What was known of the other file does not hold for this one.
-    blame = "sample" if finding.blame == "file" else finding.blame
-    return amend(finding, file=path, files=(path, *others)[:_MOST_FILES], member=None, evidence=evidence, blame=blame)
 
 
 def names_a_sample(finding: Finding) -> bool:
