@@ -17,9 +17,7 @@ The scope "event" has no runner. The code that meets the event calls the functio
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
-from .._core.checks import NOT_CHECKED, Check, Scope, read_check_ids
+from .._core.checks import NOT_CHECKED, Check
 from .._core.faults import load_fault
 from .._workers.attempts import retried_finding
 from .aliasing import SameObject
@@ -32,8 +30,6 @@ from .handles import shared_handles
 from .mismatch import difference
 from .samples import schema_faults, transposed_lists, validate_faults
 from .streams import duplicate_streams
-
-__all__ = ["Check", "Scope"]
 
 TABLE = (
     Check("load", "error", "event", load_fault, "Loading a sample raised."),
@@ -70,15 +66,3 @@ def scan_checks() -> tuple[Check, ...]:
 def reported_once() -> frozenset[str]:
     """Return the ids of the checks that a loader reports only once."""
     return frozenset(check.id for check in TABLE if check.once)
-
-
-_OF_THE_GUARD = """batch-as-channels batch-as-time batch-as-features loss-broadcast mispaired-rows softmax-over-batch
-one-sample-output out-of-range step non-finite-step split-overlap class-mismatch input-scale same-order sorted-labels
-duplicate-ranks uneven-ranks"""
-CHECKS = (*(check.id for check in TABLE), *_OF_THE_GUARD.split())
-ONCE = reported_once()
-
-
-def read_ignore(ignore: str | Iterable[str] | None, option: str = "ignore") -> frozenset[str]:
-    """Return the given ids, which may be those of either table."""
-    return read_check_ids(option, ignore, [NOT_CHECKED._replace(id=check_id) for check_id in CHECKS])
