@@ -67,6 +67,7 @@ class Checker:
         self._last_layout: Layout | None = None
 
     def _add(self, check: Check, dataset: Any) -> None:
+        """Put a check into its group. One of the scope "batch" is first given the dataset."""
         group = check.id if check.id in _RULED_OUT_BY_COLUMNS else check.scope
         with self._boundary.around(f"the {check.id} check"):
             function = check.function
@@ -182,6 +183,7 @@ class Checker:
         return {entry: sample for entry, sample in enumerate(batch.samples) if entry not in ruled_out}
 
     def _run_on_each(self, group: str, samples: Mapping[int, Any]) -> list[Fault]:
+        """Run a group of checks on each sample, and mark each fault with its sample's entry."""
         if not self._groups[group]:
             return []
         faults = []

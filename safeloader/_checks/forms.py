@@ -157,11 +157,13 @@ class StackedForm(SampleForm):
         return True
 
     def _children_of(self, path: FieldPath, value: Any) -> Children:
+        """Return a container's fields. A list of numbers is one leaf, unless the schema describes each number."""
         if is_numbers(value) and not isinstance(self.described.get(path), Positional):
             return None
         return items_of(value)
 
     def _add_container(self, field: Field) -> None:
+        """Add a container's test, or raise `Unlike` for a kind that is not stacked by columns."""
         if issubclass(field.cls, MutableMapping):
             keys = field.keys
             # The first sample gives the batch the order of its keys.
@@ -170,6 +172,7 @@ class StackedForm(SampleForm):
             raise Unlike
 
     def _add_leaf(self, field: Field, value: Any) -> None:
+        """Add a leaf's test, or raise `Unlike` for a kind that is not stacked by columns. A number needs no test."""
         if field.kind == "tensor":
             self._alike_tests.append((field.place, _test_of_tensors(value.shape, value.dtype)))
         elif field.kind == "ndarray":
@@ -192,6 +195,7 @@ class StackedForm(SampleForm):
         self._alike_tests.append((field.place, _test_of_lists(list(map(type, numbers)), telling_position)))
 
     def _add_limits(self, field: Field, searches_for_nan: bool) -> None:
+        """Note what a leaf's stacked values must fit: the schema's limits, and being finite."""
         spec = limits_on(field.path, self.declared)
         if spec is not None:
             self._limits.append((field, spec, None))
@@ -223,6 +227,8 @@ def _test_of_arrays(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[C
 
 
 def _test_of_lists(classes: list[type], telling_position: int | None) -> Callable[[Column], bool]:
+    """Return the test of lists of numbers. The first has these `classes`, and all have that at one position."""
+
     def are_alike(column: Column) -> bool:
         if countOf(map(len, column), len(classes)) != len(column):
             return False
@@ -243,6 +249,7 @@ def _rules_out_nan(spec: Array) -> bool:
 
 
 def _is_in_the_first_range(column: Column, spec: Array) -> bool:
+    """Return True if all these Python ints lie in the spec's first range, which is usually its only one."""
     low, high = spec.ranges[0]
     return bool(low <= min(column) <= max(column) <= high)
 

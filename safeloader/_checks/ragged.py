@@ -126,11 +126,13 @@ class _DescribedParts:
         self._later_fields: set[FieldPath] = set()  # Of the tuples whose first field a lone shape describes.
 
     def is_described(self, path: FieldPath) -> bool:
+        """Return True if the schema could refuse another class of value at this path."""
         if self._is_lone_shape:
             return path not in self._later_fields
         return self._match.described.get(path) is not None
 
     def children_of(self, path: FieldPath, value: Any) -> Children:
+        """Return the fields of a container that the schema looks into, and None for anything else."""
         if not self._is_looked_into(path):
             return None
         if family(value) == "lazy":
@@ -202,6 +204,7 @@ class _ArrayField:
         return ()
 
     def read_arrays(self, column: Column) -> Sizes:
+        """Read tensors or NumPy arrays. Small ones are joined, so that their values take one call."""
         sizes = self._sizes_of(column)
         if countOf(map(_dtype, column), self._dtype) != len(column):
             raise Unlike
@@ -245,6 +248,7 @@ class _ArrayField:
         return [lengths]
 
     def read_one_by_one(self, column: Column) -> Sizes:
+        """Read values that have no faster reader, such as nested lists and subclasses of tensors."""
         field_types = list(map(array_type, column))
         for field_type in field_types:
             if field_type is None or field_type.shape is None or field_type.dtype not in (self._dtype_name, None):
@@ -255,6 +259,7 @@ class _ArrayField:
         return self._sizes_of(field_types)
 
     def _sizes_of(self, arrays: Column) -> Sizes:
+        """Return the sizes of values that have a `.shape`, or raise `Unlike` if one has another rank."""
         try:
             sizes = list(zip(*map(_shape, arrays), strict=True))
         except ValueError as error:  # Their ranks differ.

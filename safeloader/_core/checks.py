@@ -36,7 +36,6 @@ class Check(NamedTuple):
     function: Callable[..., Any]
     summary: str = ""  # One sentence for the table in docs/checks.md.
     once: bool = False  # The fault is one of the whole dataset or loader, so a second report would add nothing.
-    screened: bool = False  # The tests of a whole column rule the fault out, so a batch that passes them is spared it.
 
 
 # The one row that is in both tables.

@@ -119,6 +119,7 @@ def _finish(context: FetchContext, batch: LoadedBatch, result: BatchResult) -> N
 
 
 def _unchecked(context: FetchContext, batch: LoadedBatch) -> BatchResult:
+    """Return the batch as the stock loader would make it."""
     made = context.collate_loaded(batch, batch.samples, batch.keys)
     size = len(batch.samples)
     return BatchResult(context.serialize(made), batch.keys, max(size, 1), size)

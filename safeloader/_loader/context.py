@@ -127,6 +127,7 @@ class FetchContext:
         return [layout_of(sample, bounded=True) for sample in first]
 
     def count_layouts(self, layouts: Iterable[Layout]) -> None:
+        """Add the layouts of samples that a collate has taken to the census."""
         for layout in layouts:
             self.census.add(tuple(layout.items()))
 

@@ -79,6 +79,7 @@ class Fetcher:
                 self._probe = WorkerProbe(dataset, link.handles, link.options.ignore)
 
     def _make_context(self) -> FetchContext:
+        """Return this fetcher's state. In a worker it has a watched status, shared buffers and a sender."""
         link = self._link
         info = get_worker_info()
         if info is None or not link.prefetch:  # A loader with no workers may itself be in another loader's worker.
@@ -107,7 +108,7 @@ class Fetcher:
             if result is None:
                 batch = self._read(keys, given)
                 result = self._assemble(batch)
-                self._after(batch, keys, result)
+                self._add_to_result(batch, keys, result)
                 del batch  # The sender takes a storage that is still alive for the dataset's own.
             return self._send(result)
         except SystemExit as error:
@@ -134,15 +135,18 @@ class Fetcher:
         return list(given)
 
     def _gathered(self, gather: Gather, keys: list[Any]) -> BatchResult | None:
+        """Return the result for rows of a `TensorDataset`, or None if they have to be read one by one."""
         if self._link.convicted:  # Only the reader leaves out the samples that have brought a worker down.
             return None
         with self._lock:
             return assemble_rows(self._context, gather, keys)
 
     def _read(self, keys: list[Any], given: Any) -> LoadedBatch:
+        """Load the samples for these keys. `given` is the keys as the sampler has yielded them."""
         raise NotImplementedError
 
     def _assemble(self, batch: LoadedBatch) -> BatchResult:
+        """Return the result of a loaded batch, with what the checks between workers and the guard need of it."""
         context = self._context
         if self._link.prepare is not None:
             batch.samples = self._link.prepare(batch.samples)
@@ -167,10 +171,11 @@ class Fetcher:
             return snapshot
         return None
 
-    def _after(self, batch: LoadedBatch, keys: list[Any], result: BatchResult) -> None:
+    def _add_to_result(self, batch: LoadedBatch, keys: list[Any], result: BatchResult) -> None:
         """Add to the result what only the subclass knows."""
 
     def _send(self, result: BatchResult) -> Any:
+        """Return what torch is to hand to the main process. A worker's result travels as plain values."""
         context = self._context
         result.worker = context.worker
         if result.keys and type(result.keys[0]) is not int:
@@ -244,7 +249,8 @@ class MapFetcher(Fetcher):
                     copies = self._link.prepare(copies)
                 self._context.collate(copies)
 
-    def _after(self, batch: LoadedBatch, keys: list[Any], result: BatchResult) -> None:
+    def _add_to_result(self, batch: LoadedBatch, keys: list[Any], result: BatchResult) -> None:
+        """Add the retries and a batch sampler's keys, and note how far loading has come since the random state."""
         if self._gather is not None:  # It has declined this batch, and the dataset may have new tensors.
             with self._lock:
                 self._gather = make_gather(self._context)
@@ -302,8 +308,8 @@ class StreamFetcher(Fetcher):
             batch = self._reader.read(size)
             self.ended = self._reader.ended and self._link.batched
             self._reader.ended = False
-        fewest = size if self._drop_last else 1
-        if len(batch.samples) < max(fewest, 1) and not batch.faults:
+        is_dropped = self._drop_last and len(batch.samples) < size
+        if not batch.faults and (is_dropped or not batch.samples):
             raise StopIteration
         if self._resumed_batches is None:
             batch.start = None

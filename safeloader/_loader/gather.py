@@ -41,6 +41,7 @@ class Gather:
         return None
 
     def _index_of(self, keys: Sequence[Any]) -> torch.Tensor | None:
+        """Return the rows for these keys, or None unless all are plain integers."""
         if type(keys[0]) is bool:
             return None
         rows = np.array(keys_behind(self._subsets, keys))
@@ -49,6 +50,7 @@ class Gather:
         return torch.from_numpy(rows)
 
     def _select(self, index: torch.Tensor, count: int) -> list[torch.Tensor]:
+        """Return `count` rows of each tensor. Large fields go into reused memory."""
         self._memory.begin()
         batch = []
         for tensor, row_size in zip(self._tensors, self._row_sizes):

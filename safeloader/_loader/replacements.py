@@ -179,6 +179,7 @@ class Replacements:
             return self._prepared(self._reader.read(keys, go_on=True))
 
     def _prepared(self, batch: LoadedBatch) -> LoadedBatch:
+        """Return the batch after what a trainer does to samples before our collate gets them."""
         if self._prepare is not None:
             batch.samples = self._prepare(batch.samples)
         return batch
@@ -202,6 +203,7 @@ class Replacements:
 
 
 def _first_entry(batch: LoadedBatch, besides: Collection[int | None]) -> int | None:
+    """Return the first entry that has a sample and is not among `besides`."""
     for entry, sample in enumerate(batch.samples):
         if entry not in besides and sample is not MISSING:
             return entry

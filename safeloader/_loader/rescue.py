@@ -273,6 +273,7 @@ class CarefulBatch:
         return _Selection(kept, samples, None if batch.keys is None else keys, entries)
 
     def _name_substitutes(self, sources: dict[int, _Source]) -> None:
+        """Write into the fault of each sample that is left out which sample stands in for it, if any."""
         for fault in self._faults_that_are(*LEFT_OUT):
             name = None
             if fault.entry is not None and fault.entry in sources:
@@ -323,6 +324,7 @@ class CarefulBatch:
         return [entry for entry in entries if self._can_be_collated(good[entry])]
 
     def _can_be_collated(self, sample: Any) -> bool:
+        """Return True if a batch of copies of this sample can be collated and sent."""
         with may_fail():  # The collate is the user's, and its failure is the answer.
             made = self._context.collate([copy_of(sample, exactly=False) for _ in self._batch.samples[:2]])
             return self._context.sender is None or pickling_error(made) is None
@@ -330,6 +332,7 @@ class CarefulBatch:
 
 
 def _with_the_commonest_layout(samples: dict[int, Any]) -> list[int]:
+    """Return the entries of the largest group of samples that would stack."""
     layouts = {entry: tuple(layout.items()) for entry, layout in layouts_of(samples, is_stacked=True).items()}
     commonest, _ = collections.Counter(layouts.values()).most_common(1)[0]
     return [entry for entry in samples if layouts[entry] == commonest]

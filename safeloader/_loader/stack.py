@@ -71,6 +71,7 @@ class Stacker:
         return run
 
     def _function_for(self, leaf: Field, columns: list[Column]) -> StackFunction:
+        """Return the fastest function that stacks a leaf's column exactly as torch would."""
         example = columns[leaf.place][0]
         if leaf.kind == "tensor":
             return _Tensors(example, self._memory).stack
@@ -112,6 +113,7 @@ def _stack_as_torch_does(column: Any, run: CollateRun) -> Any:
 
 
 def _stack_integers(column: Any, run: CollateRun) -> Any:
+    """Stack labels by their bytes, which is faster than `torch.tensor` on a list."""
     batch = torch.empty(len(column), dtype=torch.int64)
     if not batch.is_cpu:  # The program has chosen another default device.
         return default_collate(column)

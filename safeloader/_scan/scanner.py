@@ -94,6 +94,7 @@ class Scanner:
         return self._finished(tally)
 
     def _load(self, keys: list[Any]) -> LoadedBatch:
+        """Return a batch that has a sample, or `MISSING`, for each key."""
         batch = self._reader.read(keys, go_on=True)
         if batch.keys is not None:
             batch.samples = list(batch.samples)
@@ -115,6 +116,7 @@ class Scanner:
         return self._finished(tally)
 
     def _scan_from_the_stream(self, size: int, tally: Tally) -> None:
+        """Scan the stream's next batch, and note whether the stream has ended."""
         batch = self._stream.read(size)
         tally.ended = self._stream.ended
         if batch.faults:
@@ -126,6 +128,7 @@ class Scanner:
         self._scan_batch(batch, range(start, start + len(batch.samples)), tally, False, is_real)
 
     def _finished(self, tally: Tally) -> Tally:
+        """Return a task's tally, with what has been counted for it and any check that could not run."""
         self._counter.hand_over(tally)
         tally.findings += [(NOWHERE, finding) for finding in self._boundary.take()]
         return tally
@@ -183,13 +186,7 @@ class Scanner:
         # Reading the whole array again for each index would never end.
         returns_a_large_array = self._has_seen_the_same_object and weight > _MOST_HELD_BYTES // 64
         doubtful = self._counter.count(batch.samples, forms, positions, tally, reads_values=not returns_a_large_array)
-        suspects = {entry: batch.samples[entry] for entry in sorted(doubtful)}
-        samples = suspects
-        if self._checker.has_sample_checks or self._checker.has_collated_checks:
-            samples = {entry: batch.samples[entry] for entry, form in enumerate(forms) if form}
-        if None in forms:
-            batch.faults += _too_deep(batch.samples, forms)
-        batch.faults += self._checker.check_samples(samples, suspects)
+        samples = self._check_samples(batch, forms, doubtful)
         if returns_a_large_array:
             return []
 
@@ -212,7 +209,19 @@ class Scanner:
                 self._has_seen_the_same_object = True
             batch.faults.append(fault)
 
+    def _check_samples(self, batch: LoadedBatch, forms: list[Form | None], doubtful: set[int]) -> dict[int, Any]:
+        """Add the faults of single samples. Return the samples that the checks have had to look at, by entry."""
+        if None in forms:
+            batch.faults += _too_deep(batch.samples, forms)
+        suspects = {entry: batch.samples[entry] for entry in sorted(doubtful)}
+        samples = suspects
+        if self._checker.has_sample_checks or self._checker.has_collated_checks:
+            samples = {entry: batch.samples[entry] for entry, form in enumerate(forms) if form}
+        batch.faults += self._checker.check_samples(samples, suspects)
+        return samples
+
     def _check_collated(self, collated: Collated, batch: LoadedBatch, tally: Tally) -> None:
+        """Add the faults of the collated batch, and count the fields in which the loader's collate has made NaN."""
         batch.faults += self._checker.check_collated(collated, batch.faults)
         if self._collator is not None:
             tally.collate_nans.add(self._collator.nans.finish_batch(), batch.faults)
