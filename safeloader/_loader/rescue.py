@@ -15,7 +15,7 @@ from .._checks.columns import CollateRun
 from .._checks.forms import StackedForm
 from .._checks.mismatch import fault_of_the_field, odd_samples
 from .._core.copies import copy_of
-from .._core.errors import Cause, warn
+from .._core.errors import OriginalError, warn
 from .._core.faults import Fault
 from .._core.findings import Finding
 from .._core.foreign import may_fail
@@ -85,7 +85,7 @@ class CarefulBatch:
         ruled_out = {fault.entry for fault in self._faults_that_are(*LEFT_OUT, "raised")}
         return {entry: sample for entry, sample in enumerate(self._batch.samples) if entry not in ruled_out}
 
-    def _cause(self, is_stuck: bool) -> Cause | None:
+    def _cause(self, is_stuck: bool) -> OriginalError | None:
         """Return the user's exception behind the error that this batch raises. torch's own would add nothing."""
         raising = self._faults if is_stuck else self._faults_that_are("raised")
         if not raising:
@@ -95,7 +95,7 @@ class CarefulBatch:
             return None
         if fault.finding.cause is None and fault.finding.check not in self._options.ignore:
             return None
-        return Cause.of(fault.error, keep_class=fault.finding.check != "transfer")
+        return OriginalError.of(fault.error, keep_class=fault.finding.check != "transfer")
 
     def _announce_if_huge(self) -> None:
         """Warn at once of a wrong batch that is to be delivered, and may exhaust memory before its warning is."""

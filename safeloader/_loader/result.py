@@ -12,7 +12,7 @@ from .._checks.drift import Shapes
 from .._checks.events import transfer_failed
 from .._checks.nan_history import FieldKey
 from .._checks.workers import WorkerSnapshot
-from .._core.errors import Cause
+from .._core.errors import OriginalError
 from .._core.findings import Finding, amend
 from .._core.history import FetchNotes
 from .._core.text import error_text
@@ -30,7 +30,7 @@ class BatchResult:
     seen: int  # The samples that the sampler asked for.
     stacked: bool = False  # The default collate has made it.
     findings: Sequence[Finding] = ()
-    cause: Cause | None = None
+    cause: OriginalError | None = None
     stuck: bool = False  # No sample is good, and no replacement loads.
     shapes: Shapes | None = None  # The shapes of its samples, if they are news.
     snapshot: WorkerSnapshot | None = None
@@ -72,7 +72,7 @@ def from_worker(contents: tuple[Any, ...], device: str | None) -> BatchResult:
 def _replace_by_error(result: BatchResult, error: Exception) -> None:
     problem = f"a batch from worker {result.worker} cannot be unpickled in the main process: {error_text(error)}"
     result.findings = [amend(transfer_failed(problem, error), worker=result.worker, action="raised")]
-    result.cause = Cause.of(error, keep_class=False)
+    result.cause = OriginalError.of(error, keep_class=False)
     result.batch = None
     result.size = 0
     result.nan_findings = None

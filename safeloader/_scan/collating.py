@@ -19,7 +19,7 @@ from .._core.text import function_name
 from .._workers.batch import MISSING, LoadedBatch
 from .._workers.readers import BulkReader, MapReader
 from .._workers.transport import Unsendable, pickling_error
-from .forms import Form
+from .forms import ScannedForm
 from .target import Job
 
 
@@ -33,7 +33,7 @@ class Collator:
         self._has_worked = False
 
     def collate(
-        self, batch: LoadedBatch, forms: list[Form | None], positions: Sequence[int], is_real: bool
+        self, batch: LoadedBatch, forms: list[ScannedForm | None], positions: Sequence[int], is_real: bool
     ) -> tuple[Collated | None, list[Fault]]:
         """Return what the collate makes of one batch, and the faults that it meets.
 
@@ -45,7 +45,12 @@ class Collator:
         return collated, faults
 
     def _attempt(
-        self, batch: LoadedBatch, known: list[Fault], forms: list[Form | None], positions: Sequence[int], is_real: bool
+        self,
+        batch: LoadedBatch,
+        known: list[Fault],
+        forms: list[ScannedForm | None],
+        positions: Sequence[int],
+        is_real: bool,
     ) -> tuple[Collated | None, list[Fault]]:
         """Collate the samples that have no `known` error. Return what is made of them, or else the faults."""
         bad = {fault.entry for fault in known if fault.finding.level == "error"}
@@ -67,7 +72,7 @@ class Collator:
         custom_collate = None if self._name is None else self._job.collate
         return Collated(samples, made, custom_collate, list(samples), is_short, list(samples.values()), self.nans), []
 
-    def _make(self, batch: LoadedBatch, samples: dict[int, Any], forms: list[Form | None]) -> Any:
+    def _make(self, batch: LoadedBatch, samples: dict[int, Any], forms: list[ScannedForm | None]) -> Any:
         """Return the collated batch. Raise `Unsendable` if it could not leave one of the loader's workers."""
         if batch.whole is None:
             made = self._call_collate([copy_of(sample) for sample in samples.values()])

@@ -14,7 +14,7 @@ from .._core.foreign import may_fail
 from .._diagnose.sources import keyed_source
 from .._schema.values import as_numpy
 from .._workers.batch import LoadedBatch
-from .forms import Form
+from .forms import ScannedForm
 from .tally import Tally
 
 _NEEDS_PILLOW = "The HTML report shows thumbnails if Pillow is installed: pip install pillow"
@@ -40,7 +40,7 @@ class Examples:
         self._shards = 0
 
     def keep_unusual(
-        self, batch: LoadedBatch, forms: list[Form | None], positions: Sequence[int], tally: Tally
+        self, batch: LoadedBatch, forms: list[ScannedForm | None], positions: Sequence[int], tally: Tally
     ) -> None:
         """Keep something of the first few samples of each layout. `forms` has the layout of each of the batch's."""
         enough = _SHARDS_OF_A_LAYOUT if self._is_a_stream else _PICTURES_OF_A_KIND
@@ -51,7 +51,7 @@ class Examples:
                 if its_form is form:
                     self._keep(sample, form, position, tally)
 
-    def _keep(self, sample: Any, form: Form, position: int, tally: Tally) -> None:
+    def _keep(self, sample: Any, form: ScannedForm, position: int, tally: Tally) -> None:
         form.seen += 1
         if form.seen <= _PICTURES_OF_A_KIND:
             if self._pictures_by_kind.total() < _PICTURES_BY_EXACT_SHAPE:

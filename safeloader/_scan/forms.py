@@ -38,7 +38,7 @@ _OPAQUE_WEIGHT = 256 * 1024  # Such a sample may hold a file open, so few are ke
 _ArrayKey = tuple[FieldPath, str, str | None, Array | None]
 
 
-class Form(SampleForm):
+class ScannedForm(SampleForm):
     """A layout in a scan, with what the scan needs to know of every sample that has it."""
 
     def __init__(self, sample: Any, spec: Spec, whole: bool) -> None:
@@ -95,12 +95,12 @@ class FormCounter:
     def __init__(self, job: Job) -> None:
         self._job = job
         whole = job.stacks or job.collate is default_collate
-        self._forms = Forms(functools.partial(Form, spec=job.options.schema, whole=whole), whole, _MOST_FORMS)
+        self._forms = Forms(functools.partial(ScannedForm, spec=job.options.schema, whole=whole), whole, _MOST_FORMS)
         self._tried_outlines: set[Hashable] = set()
-        self._positions: dict[Form, list[int]] = collections.defaultdict(list)
+        self._positions: dict[ScannedForm, list[int]] = collections.defaultdict(list)
         self._ranges: dict[FieldPath, list[tuple[Numbers, ...]]] = collections.defaultdict(list)
 
-    def form_of(self, sample: Any) -> Form | None:
+    def form_of(self, sample: Any) -> ScannedForm | None:
         """Return a sample's form, or None if the sample is missing or is nested too deeply."""
         if sample is MISSING:
             return None
@@ -110,10 +110,15 @@ class FormCounter:
             return None
 
     def count(
-        self, samples: list[Any], forms: list[Form | None], positions: Sequence[int], tally: Tally, reads_values: bool
+        self,
+        samples: list[Any],
+        forms: list[ScannedForm | None],
+        positions: Sequence[int],
+        tally: Tally,
+        reads_values: bool,
     ) -> set[int]:
         """Count the samples of a batch. Return the entries of those that may fail the schema, or hold NaN."""
-        entries_by_form: dict[Form, list[int]] = collections.defaultdict(list)
+        entries_by_form: dict[ScannedForm, list[int]] = collections.defaultdict(list)
         for entry, form in enumerate(forms):
             if form is not None:
                 entries_by_form[form].append(entry)
@@ -131,7 +136,7 @@ class FormCounter:
             tally.uneven.update(path for path in first if any(other.get(path) != first[path] for other in others))
         return doubtful
 
-    def _try_the_default_collate(self, form: Form, sample: Any, tally: Tally) -> None:
+    def _try_the_default_collate(self, form: ScannedForm, sample: Any, tally: Tally) -> None:
         """Note a field that the default collate refuses. One sample is tried for each outline."""
         if form.outline in self._tried_outlines or len(self._tried_outlines) >= _MOST_FORMS:
             return
@@ -140,7 +145,9 @@ class FormCounter:
         if fault is not None and fault.got is not None:
             tally.refused[fault.path, fault.got._replace(shape=None)] = fault
 
-    def _read_values(self, samples: list[Any], entries_by_form: dict[Form, list[int]], positions: Numbers) -> set[int]:
+    def _read_values(
+        self, samples: list[Any], entries_by_form: dict[ScannedForm, list[int]], positions: Numbers
+    ) -> set[int]:
         """Note the range of each sample's arrays. Return the entries of those whose range is in doubt."""
         doubtful: set[int] = set()
         for (path, kind, _, spec), column in _joined_columns(samples, entries_by_form).items():
@@ -167,7 +174,9 @@ class FormCounter:
         self._ranges.clear()
 
 
-def _joined_columns(samples: list[Any], entries_by_form: dict[Form, list[int]]) -> dict[_ArrayKey, _JoinedColumn]:
+def _joined_columns(
+    samples: list[Any], entries_by_form: dict[ScannedForm, list[int]]
+) -> dict[_ArrayKey, _JoinedColumn]:
     """Split the samples of each form, and join the columns of the arrays that can be read together."""
     joined: dict[_ArrayKey, _JoinedColumn] = collections.defaultdict(_JoinedColumn)
     for form, entries in entries_by_form.items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection
 
-from .._checks.inspector import Inspector
+from .._checks.checker import Checker
 from .._checks.mismatch import difference, variable_field
 from .._checks.samples import refused
 from .._core.boundary import Boundary
@@ -259,8 +259,8 @@ class Oddities:
 
     def _check_layout(self, layout: Layout) -> None:
         boundary = Boundary()
-        inspector = Inspector(self._job.options, self._job.dataset, boundary)
-        self.general += [fault.finding for fault in inspector.of_layout(layout)]
+        checker = Checker(self._job.options, self._job.dataset, boundary)
+        self.general += [fault.finding for fault in checker.check_layout(layout)]
         self.general += boundary.take()
 
     def _look_for_a_channel_axis(self, path: FieldPath, usual: FieldType) -> None:

@@ -122,7 +122,7 @@ class OddSampleReview:
                 fault.finding = choose_file(fault.finding, Evidence("sample", self._tally.sources[position]))
 
         step = max(1, len(self._good_keys) // _GOOD_SAMPLES_TO_COMPARE)
-        tasks = self._give_to_workers("explain", faults, self._good_keys[::step])
+        tasks = self._give_to_workers("diagnose", faults, self._good_keys[::step])
         findings = tasks.findings
         for position, fault in tasks.unseen.items():
             conclude(fault, scan_advice=None)

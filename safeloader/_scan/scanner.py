@@ -28,7 +28,7 @@ from .._workers.stream import StreamReader
 from .collating import Collator
 from .examples import Examples
 from .folders import Folder
-from .forms import Form, FormCounter
+from .forms import FormCounter, ScannedForm
 from .overlap import Fingerprinter
 from .tally import INTERRUPTED, MACHINE_FAULT, NOWHERE, STREAM, Tally
 from .target import Job
@@ -140,7 +140,7 @@ class Scanner:
         self._status.set_stage(COLLATING)
         self._count_loads(batch, positions, tally)
 
-        forms: list[Form | None] = []
+        forms: list[ScannedForm | None] = []
         collate_faults: list[Fault] = []
         with self._boundary.around("the checks of a batch"):
             forms = list(map(self._counter.form_of, batch.samples))
@@ -173,7 +173,7 @@ class Scanner:
                 tally.snapshots.append((self._number, self._probe.snapshot(batch.samples)))
 
     def _check(
-        self, batch: LoadedBatch, forms: list[Form | None], positions: Sequence[int], tally: Tally, is_real: bool
+        self, batch: LoadedBatch, forms: list[ScannedForm | None], positions: Sequence[int], tally: Tally, is_real: bool
     ) -> list[Fault]:
         """Add the samples' own faults to the batch, and return those that the collate meets."""
         weight = max((form.weight for form in set(forms) if form), default=0)
@@ -209,7 +209,7 @@ class Scanner:
                 self._has_seen_the_same_object = True
             batch.faults.append(fault)
 
-    def _check_samples(self, batch: LoadedBatch, forms: list[Form | None], doubtful: set[int]) -> dict[int, Any]:
+    def _check_samples(self, batch: LoadedBatch, forms: list[ScannedForm | None], doubtful: set[int]) -> dict[int, Any]:
         """Add the faults of single samples. Return the samples that the checks have had to look at, by entry."""
         if None in forms:
             batch.faults += _too_deep(batch.samples, forms)
@@ -227,7 +227,7 @@ class Scanner:
             tally.collate_nans.add(self._collator.nans.finish_batch(), batch.faults)
 
     def _note_good_samples(
-        self, batch: LoadedBatch, forms: list[Form | None], positions: Sequence[int], tally: Tally
+        self, batch: LoadedBatch, forms: list[ScannedForm | None], positions: Sequence[int], tally: Tally
     ) -> None:
         """Remember a few samples that have no fault, for a diagnosis to compare bad ones with."""
         faulty = {fault.entry for fault in batch.faults}
@@ -286,7 +286,7 @@ class Scanner:
                 tally.findings.append((position, fault.finding))
         return tally
 
-    def explain(self, faults: Sequence[tuple[int, Any, Fault]], known_good: list[Any]) -> Tally:
+    def diagnose(self, faults: Sequence[tuple[int, Any, Fault]], known_good: list[Any]) -> Tally:
         """Find the file and the origin of samples that turned out to be odd."""
         self._status.begin(None, DIAGNOSING)
         suspects = [Suspect(fault, key) for _, key, fault in faults]
@@ -295,7 +295,7 @@ class Scanner:
         return self._finished(Tally(findings=findings))
 
 
-def _too_deep(samples: list[Any], forms: list[Form | None]) -> list[Fault]:
+def _too_deep(samples: list[Any], forms: list[ScannedForm | None]) -> list[Fault]:
     """Return a fault for each sample that has loaded and yet has no form."""
     faults = []
     for entry, form in enumerate(forms):

@@ -20,7 +20,7 @@ from .target import ScanInput
 
 # A call of one method of a worker's `Scanner`. It can be pickled.
 Task = Callable[[Scanner], Tally]
-ScannerMethod = Literal["try_collating", "explain"]
+ScannerMethod = Literal["try_collating", "diagnose"]
 # Returns the finding for a worker that has died or hung. It is given keys that are known to load, and may take seconds.
 DescribeLoss = Callable[[list[Any]], Finding]
 
