@@ -19,8 +19,8 @@ import torch
 
 from .._core.fields import ARRAYS, FieldPath, children, is_wide, value_at, walk
 from .._schema.values import as_numpy
+from .columns import Column
 
-Column = Sequence[Any]  # One field of all the samples.
 Values = np.ndarray[Any, Any]
 Order = list[int | None]  # For each row, its sample's place among those that the collate was given, or None.
 
