@@ -99,7 +99,7 @@ def test_a_torch_that_renames_its_iterator():
 
 
 def test_a_torch_that_renames_what_supervision_needs(monkeypatch):
-    monkeypatch.setattr("safeloader._loader.compat._TO_EXTEND_WITH_WORKERS", ("_renamed",))
+    monkeypatch.setattr("safeloader._loader.compat._TO_WATCH", ("_renamed",))
     assert "dead and stalled" in stock_batches_and_one_notice(SafeDataLoader(Numbers(), 4, num_workers=2)).problem
 
 
