@@ -19,7 +19,7 @@ from .._core.foreign import may_fail
 from .._core.options import Options
 from .._workers.batch import MISSING, LoadedBatch
 from . import table
-from .columns import CollateRun, Column
+from .columns import CollateRun, Column, Unlike
 from .finite import Collated, is_surely_finite, non_finite_fields
 from .forms import AlikeColumns, Forms, StackedForm
 from .nan_history import NanHistory
@@ -102,11 +102,18 @@ class Checker:
         if run.error is not None:
             return False
         meant = self._nans.skipped
-        with may_fail():  # The batch holds the user's objects, and one that refuses to be read gets a closer look.
-            if isinstance(columns, AlikeColumns):
+        if isinstance(columns, AlikeColumns):
+            try:
                 return columns.form.values_fit(columns.columns, run, meant)
-            if not self._searches_for_nan:
-                return True
+            except (
+                RuntimeError,
+                TypeError,
+                ValueError,
+            ):  # torch cannot sum every tensor, such as a meta or masked one.
+                return False
+        if not self._searches_for_nan:
+            return True
+        with may_fail():  # The batch is the user's object, and one that refuses to be read gets a closer look.
             if meant:
                 return not non_finite_fields(run.batch, size, meant)
             return is_surely_finite(run.batch, size)
@@ -118,8 +125,10 @@ class Checker:
     def alike_columns(self, samples: list[Any]) -> AlikeColumns | None:
         """Return the columns of samples that have one form, which fits the schema. Otherwise return None."""
         if self._last_stacked_form is not None:
-            with may_fail():
+            try:
                 return self._last_stacked_form.columns_of(samples)
+            except (Unlike, RuntimeError):  # A nested tensor raises when it is asked for its shape.
+                self._last_stacked_form = None
         with may_fail():
             self._last_stacked_form = self._forms.of(samples[0])
             return self._last_stacked_form.columns_of(samples)
