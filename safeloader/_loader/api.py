@@ -17,8 +17,8 @@ from .._core.journal import Journal
 from .._core.options import Options, suggestion
 from .._diagnose.excuses import unpicklable
 from .collate import CheckedCollate
-from .link import or_torchs
 from .options import NAMES, read_options, start_log
+from .settings import or_torchs
 from .state import LoaderState
 from .trainers import innermost_loader, sampler_id, share_on_rebuild, shuffles
 

@@ -107,7 +107,7 @@ class CheckedCollate:
             batched = isinstance(samples, (list, tuple))
             self._direct = DirectCollate(self.collate, self.options, self.state_for(None), batched)
         if fetchers_options == self.options:  # That fetcher has run the same checks.
-            return self._direct.link(samples)
+            return self._direct.settings(samples)
         batch = self._direct.run(samples)
         if self.owner is None and fetchers_options is None:
             self._warn_of_the_bypass()

@@ -23,10 +23,10 @@ from .._workers.batch import LoadedBatch
 from .._workers.status import WorkerStatus
 from .._workers.transport import Sender
 from . import compat
-from .link import Link
 from .notes import CollateWatch
 from .replacements import Replacements
 from .result import BatchResult
+from .settings import FetchSettings
 from .stack import Memory, Stacker, holds_any_of
 
 _COUNTED = 16  # Under a custom collate, so many of an epoch's first samples go into the census.
@@ -36,7 +36,7 @@ _COUNTED = 16  # Under a custom collate, so many of an epoch's first samples go 
 class FetchContext:
     """The state of one epoch in one process, which every stage of a batch is given."""
 
-    link: Link
+    settings: FetchSettings
     dataset: Any  # None where only the samples are known.
     status: WorkerStatus
     replacements: Replacements
@@ -46,17 +46,17 @@ class FetchContext:
     workers: int = 1
 
     def __post_init__(self) -> None:
-        self.options = self.link.options
-        self.is_stacked = self.link.batched and self.link.collate is default_collate
+        self.options = self.settings.options
+        self.is_stacked = self.settings.batched and self.settings.collate is default_collate
         self.is_rescuing = self.options.rescue != "raised"
         self.enforces_values = "non-finite" in self.options.enforce
         self.handled_classes = compat.registered_types()  # Someone has changed what `default_collate` does with these.
         self.boundary = Boundary()
-        self.nans = self.link.nans.for_a_fetcher(self.enforces_values, is_a_worker=self.sender is not None)
+        self.nans = self.settings.nans.for_a_fetcher(self.enforces_values, is_a_worker=self.sender is not None)
         self.checker = Checker(self.options, self.dataset, self.boundary, self.is_stacked, self.nans)
         self.stacker = Stacker(self.memory)
         self.diagnoser = Diagnoser(self.dataset, self.boundary)
-        self.census = ShapeCensus(trusts_majority=self.link.shuffles)
+        self.census = ShapeCensus(trusts_majority=self.settings.shuffles)
         self.survey: Survey = []
         self._drift = DriftWatch(self.workers)
         self._uncounted = _COUNTED
@@ -64,7 +64,7 @@ class FetchContext:
     @property
     def is_guarded(self) -> bool:
         """Whether a guard will read the notes on a batch."""
-        return self.link.is_guarded or history.is_read
+        return self.settings.is_guarded or history.is_read
 
     def may_replay(self, raising: bool) -> bool:
         """Return True if a bad sample may be loaded again.
@@ -85,21 +85,21 @@ class FetchContext:
 
     def collate(self, samples: list[Any]) -> Any:
         """Return what the loader's own collate makes of these samples."""
-        if self.link.batched:
-            return self.link.collate(samples)
-        return self.link.collate(samples[0])
+        if self.settings.batched:
+            return self.settings.collate(samples)
+        return self.settings.collate(samples[0])
 
     def collate_loaded(self, batch: LoadedBatch, samples: list[Any], keys: list[Any] | None) -> Any:
         """Collate some samples of `batch`. A dataset that gives finished batches is asked for that of their keys."""
         if batch.whole is None:
             return self.collate(samples)
-        return self.link.collate(batch.whole(keys or []))
+        return self.settings.collate(batch.whole(keys or []))
 
     def collated(
         self, batch: LoadedBatch, made: Any, own: Mapping[int, Any], given: list[Any], entries: Sequence[int | None]
     ) -> Collated:
         """Return the argument of the `collated` checks. The collate was `given` the batch's `own` and substitutes."""
-        custom_collate = self.link.collate if self.link.is_custom else None
+        custom_collate = self.settings.collate if self.settings.is_custom else None
         is_short = self.full_size_if_short(batch) > 0
         return Collated(own, made, custom_collate, entries, is_short, given, self.nans)
 
@@ -111,8 +111,8 @@ class FetchContext:
 
     def full_size_if_short(self, batch: LoadedBatch) -> int:
         """Return the size of the other batches if this one is shorter, and else 0."""
-        if len(batch.samples) < self.link.batch_size:
-            return self.link.batch_size
+        if len(batch.samples) < self.settings.batch_size:
+            return self.settings.batch_size
         return 0
 
     def first_layouts(self, samples: list[Any]) -> list[Layout]:
@@ -138,7 +138,7 @@ class FetchContext:
 
     def take_notes(self, result: BatchResult, samples: list[Any], made: Any) -> None:
         """Note for the guard what a custom collate has made of these samples."""
-        if self.link.batched:
+        if self.settings.batched:
             with self.boundary.around("the record of batches that the guard reads"):
                 result.notes = self._collate_watch.notes(samples, made)
 

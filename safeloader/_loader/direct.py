@@ -13,9 +13,9 @@ from .._workers.batch import LoadedBatch
 from .._workers.status import WorkerStatus
 from .assemble import assemble
 from .context import FetchContext
-from .link import Link, or_torchs
 from .recorder import EpochRecorder
 from .replacements import Replacements
+from .settings import FetchSettings, or_torchs
 from .state import LoaderState
 from .trainers import EpochStart
 
@@ -25,8 +25,10 @@ class DirectCollate:
 
     def __init__(self, collate: Any, options: Options, state: LoaderState, batched: bool) -> None:
         self.pid = os.getpid()
-        self.link = Link(or_torchs(collate, batched), options, batched)
-        self._context = FetchContext(self.link, None, WorkerStatus.unwatched(), Replacements(None, None, None, batched))
+        self.settings = FetchSettings(or_torchs(collate, batched), options, batched)
+        self._context = FetchContext(
+            self.settings, None, WorkerStatus.unwatched(), Replacements(None, None, None, batched)
+        )
         self._context.worker = getattr(get_worker_info(), "id", None)
         self._state = state
         self._recorder: EpochRecorder | None = None
@@ -36,9 +38,9 @@ class DirectCollate:
         """Return the collated batch, after its findings have been raised or warned of."""
         with self._lock:
             if self._recorder is None:
-                self._recorder = EpochRecorder(self._state, self.link.options, None, EpochStart())
-            batch = LoadedBatch(list(samples) if self.link.batched else [samples])
+                self._recorder = EpochRecorder(self._state, self.settings.options, None, EpochStart())
+            batch = LoadedBatch(list(samples) if self.settings.batched else [samples])
             result = assemble(self._context, batch)
             self._recorder.add_to_journal(result)
-            self._recorder.add_to_history(result, self.link.batched, shuffled=False)
+            self._recorder.add_to_history(result, self.settings.batched, shuffled=False)
             return result.batch

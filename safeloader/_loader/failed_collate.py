@@ -64,7 +64,7 @@ class FailedCollate:
         self._samples = samples
         self._error = error
         self._misfits = misfits
-        self._name = None if context.is_stacked else function_name(context.link.collate)
+        self._name = None if context.is_stacked else function_name(context.settings.collate)
         self._opinion = SecondOpinion(context, batch)
         self._ask: AskOthers = functools.partial(self._opinion.ask, True)
 
@@ -73,7 +73,7 @@ class FailedCollate:
         context = self._context
         if not self._samples or self._batch.whole is not None:
             return [self.of_the_batch()]
-        if not context.link.is_custom:
+        if not context.settings.is_custom:
             return self._bisector().culprits()
         if context.is_rescuing or isinstance(self._error, Unsendable):  # `DataLoader` would have stopped, or hung.
             return self._search()
@@ -103,7 +103,7 @@ class FailedCollate:
 
     def _search(self) -> list[Fault]:
         """Run the collate on parts of the batch. If it may have changed the samples, they are loaded again first."""
-        with random_state_kept((self._context.dataset, self._context.link.collate)):
+        with random_state_kept((self._context.dataset, self._context.settings.collate)):
             can_run_twice = self._can_run_twice()
             fails_otherwise = self._failure_on_copies(self._samples) not in (None, self._first_failure())
             are_changed = can_run_twice is False or fails_otherwise
@@ -157,7 +157,7 @@ class FailedCollate:
     def _new_loads(self) -> dict[int, Any]:
         """Return each sample as the dataset gives it now, by entry. It is empty if they cannot all be loaded."""
         keys = self._batch.keys
-        prepare = self._context.link.prepare
+        prepare = self._context.settings.prepare
         if keys is None:
             return {}
         with may_fail():  # The user's dataset may not give a sample twice.
@@ -206,7 +206,7 @@ class FailedCollate:
         """Return a fault for each sample that is unlike the epoch's first ones, or else most of a shuffled batch."""
         if self._context.census.fields:
             return odd_beside(self._context.census, layouts, share=0.99)
-        if self._context.link.shuffles:
+        if self._context.settings.shuffles:
             return odd_beside(Census.of(layouts.values()), layouts, share=0.74)
         return []
 

@@ -32,10 +32,10 @@ from .._workers.transport import Sender
 from .assemble import assemble, assemble_rows
 from .context import FetchContext
 from .gather import Gather, make_gather
-from .link import Link
 from .notes import with_sources
 from .replacements import Reader, Replacements
 from .result import BatchResult, contents_of
+from .settings import FetchSettings
 
 _BETWEEN_STATES = 0.02  # Seconds of loading. That is enough to hide the cost of a snapshot of the random state.
 _QUICK = 0.001  # Seconds. Batches that load in less have no real work to hide it, so their time counts for a tenth.
@@ -50,16 +50,16 @@ class _Running(threading.local):
 running = _Running()
 
 
-def make_fetcher(link: Link, dataset: Any, drop_last: bool) -> Fetcher | None:
+def make_fetcher(settings: FetchSettings, dataset: Any, drop_last: bool) -> Fetcher | None:
     """Return our fetcher. None leaves the epoch to torch's, and the iterator then says that it is not checked."""
-    is_a_thread_worker = link.prefetch > 0 and link.pid == os.getpid()
+    is_a_thread_worker = settings.prefetch > 0 and settings.pid == os.getpid()
     if is_a_thread_worker:
         return None
     boundary = Boundary()
     with boundary.around("the set-up of the checks"):
         if isinstance(dataset, IterableDataset):
-            return StreamFetcher(link, dataset, drop_last)
-        return MapFetcher(link, dataset)
+            return StreamFetcher(settings, dataset, drop_last)
+        return MapFetcher(settings, dataset)
     warn(boundary.take()[0])
     return None
 
@@ -67,32 +67,34 @@ def make_fetcher(link: Link, dataset: Any, drop_last: bool) -> Fetcher | None:
 class Fetcher:
     """Turns the sampler's keys into checked batches, for one epoch in one process. A subclass reads the samples."""
 
-    def __init__(self, link: Link, dataset: Any) -> None:
+    def __init__(self, settings: FetchSettings, dataset: Any) -> None:
         self.dataset = dataset
-        self._link = link
+        self._settings = settings
         self._lock = threading.RLock()  # Threads that share an iterator load side by side, and collate one at a time.
         self._context = self._make_context()
         self._gather: Gather | None = None
         self._probe: WorkerProbe | None = None
         if self._context.workers > 1:
             with self._context.boundary.around("the checks between workers"):
-                self._probe = WorkerProbe(dataset, link.handles, link.options.ignore)
+                self._probe = WorkerProbe(dataset, settings.handles, settings.options.ignore)
 
     def _make_context(self) -> FetchContext:
         """Return this fetcher's state. In a worker it has a watched status, shared buffers and a sender."""
-        link = self._link
+        settings = self._settings
         info = get_worker_info()
-        if info is None or not link.prefetch:  # A loader with no workers may itself be in another loader's worker.
+        if info is None or not settings.prefetch:  # A loader with no workers may itself be in another loader's worker.
             status = WorkerStatus.unwatched()
-            return FetchContext(link, self.dataset, status, self._make_replacements(status), link.recycler)
-        status, buffers = link.worker_end(info.id, info.num_workers)
-        sender = Sender(link.token, info.id, buffers)
+            return FetchContext(settings, self.dataset, status, self._make_replacements(status), settings.recycler)
+        status, buffers = settings.begin_epoch_in_worker(info.id, info.num_workers)
+        sender = Sender(settings.token, info.id, buffers)
         replacements = self._make_replacements(status)
-        return FetchContext(link, self.dataset, status, replacements, buffers, sender, info.id, info.num_workers)
+        return FetchContext(settings, self.dataset, status, replacements, buffers, sender, info.id, info.num_workers)
 
     def _make_replacements(self, status: WorkerStatus) -> Replacements:
-        link = self._link
-        return Replacements(self._make_reader(status), self.dataset, link.sampler, link.batched, link.prepare)
+        settings = self._settings
+        return Replacements(
+            self._make_reader(status), self.dataset, settings.sampler, settings.batched, settings.prepare
+        )
 
     def fetch(self, given: Any) -> Any:
         """Return the result for what the sampler has `given`, as torch's worker loop or iterator is to pass it on."""
@@ -128,7 +130,7 @@ class Fetcher:
 
     def _keys(self, given: Any) -> list[Any]:
         """Return a key for each sample of the batch. For a stream, only their number means anything."""
-        if not self._link.batched:
+        if not self._settings.batched:
             return [given]
         if type(given) is list:
             return given
@@ -136,7 +138,7 @@ class Fetcher:
 
     def _gathered(self, gather: Gather, keys: list[Any]) -> BatchResult | None:
         """Return the result for rows of a `TensorDataset`, or None if they have to be read one by one."""
-        if self._link.convicted:  # Only the reader leaves out the samples that have brought a worker down.
+        if self._settings.crashed_samples:  # Only the reader leaves out the samples that have brought a worker down.
             return None
         with self._lock:
             return assemble_rows(self._context, gather, keys)
@@ -148,8 +150,8 @@ class Fetcher:
     def _assemble(self, batch: LoadedBatch) -> BatchResult:
         """Return the result of a loaded batch, with what the checks between workers and the guard need of it."""
         context = self._context
-        if self._link.prepare is not None:
-            batch.samples = self._link.prepare(batch.samples)
+        if self._settings.prepare is not None:
+            batch.samples = self._settings.prepare(batch.samples)
         snapshot = None
         if self._probe is not None:
             snapshot = self._snapshot(self._probe, batch)
@@ -188,25 +190,25 @@ class Fetcher:
 class MapFetcher(Fetcher):
     """The fetcher of a dataset that is indexed by keys."""
 
-    def __init__(self, link: Link, dataset: Any) -> None:
-        super().__init__(link, dataset)
+    def __init__(self, settings: FetchSettings, dataset: Any) -> None:
+        super().__init__(settings, dataset)
         is_rescuing = self._context.is_rescuing
-        self._goes_on = is_rescuing and "load" not in link.options.ignore
+        self._goes_on = is_rescuing and "load" not in settings.options.ignore
         self._gather = make_gather(self._context)
         # A replay starts from a snapshot of the random state, and loads the keys since then again.
-        self._takes_states = link.options.replays(raising=not is_rescuing)
+        self._takes_states = settings.options.replays(raising=not is_rescuing)
         self._state: RandomState | None = None
         self._keys_since_state: list[Any] = []
         self._seconds_since_state = math.inf
         self._began = 0.0
 
     def _make_reader(self, status: WorkerStatus) -> Reader:
-        link = self._link
-        attempts = Attempts(status, link.options.retries, link.convicted)
+        settings = self._settings
+        attempts = Attempts(status, settings.options.retries, settings.crashed_samples)
         self._reader: MapReader | BulkReader
-        if link.batched and loads_in_bulk(self.dataset):
-            is_stacked = link.collate is default_collate
-            self._reader = BulkReader(self.dataset, status, is_stacked, link.options.replay, attempts)
+        if settings.batched and loads_in_bulk(self.dataset):
+            is_stacked = settings.collate is default_collate
+            self._reader = BulkReader(self.dataset, status, is_stacked, settings.options.replay, attempts)
         else:
             self._reader = MapReader(self.dataset, status, attempts=attempts)
         return self._reader
@@ -217,7 +219,7 @@ class MapFetcher(Fetcher):
             self._keys_since_state = []
             self._seconds_since_state = 0.0
         self._began = time.perf_counter()
-        if self._link.singly and hashable_key(keys) in self._link.singly:
+        if self._settings.batches_to_load_singly and hashable_key(keys) in self._settings.batches_to_load_singly:
             batch = self._read_singly(keys, given)
         else:
             batch = self._reader.read(keys, self._goes_on, given)
@@ -245,8 +247,8 @@ class MapFetcher(Fetcher):
                 continue
             with may_fail(), random_state_kept():  # Only a crash of the user's collate matters here.
                 copies = [copy_of(sample, exactly=False) for _ in batch.samples[:2]]
-                if self._link.prepare is not None:
-                    copies = self._link.prepare(copies)
+                if self._settings.prepare is not None:
+                    copies = self._settings.prepare(copies)
                 self._context.collate(copies)
 
     def _add_to_result(self, batch: LoadedBatch, keys: list[Any], result: BatchResult) -> None:
@@ -260,7 +262,7 @@ class MapFetcher(Fetcher):
             self._keys_since_state += keys
             seconds = time.perf_counter() - self._began
             self._seconds_since_state += seconds if seconds > _QUICK else seconds / 10
-        if not self._link.batched and result.keys and type(plain_key(result.keys[0])) is list:
+        if not self._settings.batched and result.keys and type(plain_key(result.keys[0])) is list:
             result.keys = result.keys[0]  # A batch sampler was given as the sampler.
 
 
@@ -270,15 +272,15 @@ class StreamFetcher(Fetcher):
     `dataset`, `dataset_iter` and `ended` are named as in torch's fetcher, because `StatefulDataLoader` saves them.
     """
 
-    def __init__(self, link: Link, dataset: Any, drop_last: bool) -> None:
-        super().__init__(link, dataset)
+    def __init__(self, settings: FetchSettings, dataset: Any, drop_last: bool) -> None:
+        super().__init__(settings, dataset)
         self.ended = False
         self.dataset_iter: Any = self._reader.iterator
         self._drop_last = drop_last
         has_a_state = is_stateful(dataset) or is_stateful(self.dataset_iter)
         # A stream that has no state resumes by being read again from its start.
         self._resumed_batches = self._batches_before_resuming() if has_a_state else 0
-        link.stream_batches = ()
+        settings.stream_batches = ()
         if has_a_state and self._context.is_rescuing:
             self.dataset_iter = SavedIterator(self._reader.iterator, self._reader.ahead)
             if self._reader.iterator is dataset:
@@ -286,7 +288,7 @@ class StreamFetcher(Fetcher):
 
     def _batches_before_resuming(self) -> int | None:
         """Return how many batches this worker had given before a resume, or None if that is not known."""
-        by_worker = self._link.stream_batches
+        by_worker = self._settings.stream_batches
         if by_worker is None:
             return None
         if not by_worker:
@@ -306,7 +308,7 @@ class StreamFetcher(Fetcher):
                 self._reader.position = self._resumed_batches * size
                 self._resumed_batches = 0
             batch = self._reader.read(size)
-            self.ended = self._reader.ended and self._link.batched
+            self.ended = self._reader.ended and self._settings.batched
             self._reader.ended = False
         is_dropped = self._drop_last and len(batch.samples) < size
         if not batch.faults and (is_dropped or not batch.samples):

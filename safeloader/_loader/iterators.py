@@ -17,9 +17,9 @@ from .._core.boundary import not_checked
 from .._core.history import NOTHING
 from .._workers.batch import MISSING
 from . import compat
-from .link import Link
 from .recorder import EpochRecorder
 from .result import BatchResult
+from .settings import FetchSettings
 from .state import LoaderState
 from .trainers import EPOCH_KEY, EpochStart, ahead_test, sampler_id, start_of
 
@@ -57,7 +57,7 @@ class CheckedIterator:
                     if not result.size:  # All its samples have been dropped.
                         continue
                     self._state.history.note_keys(self._sampler_id, result.keys, self._is_ahead)
-                    recorder.add_to_history(result, self._link.batched, self._link.shuffles)
+                    recorder.add_to_history(result, self._settings.batched, self._settings.shuffles)
                     return result.batch
             except Exception:
                 del self, recorder  # Otherwise a notebook, which keeps its last error, would keep the workers alive.
@@ -76,11 +76,11 @@ class CheckedIterator:
         return False
 
     def _adopt(
-        self, loader: DataLoader[Any], state: LoaderState, link: Link, start: EpochStart, is_plain: bool
+        self, loader: DataLoader[Any], state: LoaderState, settings: FetchSettings, start: EpochStart, is_plain: bool
     ) -> None:
         """Set the mixin up. This is its constructor, and is called in the middle of the stock `__init__`."""
         self._state = state
-        self._link = link
+        self._settings = settings
         self._is_plain = is_plain
         self._delivery_lock = threading.RLock()  # Several threads may take batches from one iterator.
         self._sampler_id = sampler_id(loader)
@@ -95,8 +95,8 @@ class CheckedIterator:
 
     def _begin(self, start: EpochStart) -> None:
         """Begin an epoch. With persistent workers one iterator runs many."""
-        in_order = not self._link.shuffles and not isinstance(self._dataset, IterableDataset)
-        self._recorder = EpochRecorder(self._state, self._link.options, self._dataset, start, in_order)
+        in_order = not self._settings.shuffles and not isinstance(self._dataset, IterableDataset)
+        self._recorder = EpochRecorder(self._state, self._settings.options, self._dataset, start, in_order)
         self._epoch = self._recorder.epoch.number
 
     def _end(self, finished: bool) -> None:
@@ -106,8 +106,8 @@ class CheckedIterator:
             self._recorder = None
         if recorder is None:
             return
-        if self._link.recycler is not None:
-            self._link.recycler.clear()
+        if self._settings.recycler is not None:
+            self._settings.recycler.clear()
         if finished:
             recorder.finish()
         else:

@@ -129,7 +129,7 @@ def _diagnose(
     batch.faults += rival_faults
     context.diagnoser.diagnose(batch, [*unsettled, *rival_faults], len(batch.samples), replays=replays)
     offers_a_replay = bool(batch.keys) and not replays and context.options.replay is None
-    scan_advice = SCAN_LOADER if context.link.is_custom else SCAN_DATASET
+    scan_advice = SCAN_LOADER if context.settings.is_custom else SCAN_DATASET
     for fault in unsettled:
         conclude(fault, scan_advice, offers_a_replay)
     for fault in rival_faults:

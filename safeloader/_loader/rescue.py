@@ -120,7 +120,7 @@ class CarefulBatch:
         if self._batch.samples and not selection.samples:
             # Where no other sample could even be tried, the batch is dropped if the iterator can skip it.
             found_no_substitute = self._options.rescue == "replaced" and self._has_tried_other_batches
-            result.stuck = found_no_substitute or not context.link.skips_empty
+            result.stuck = found_no_substitute or not context.settings.skips_empty
             return True
 
         context.status.set_stage(COLLATING)
@@ -250,7 +250,7 @@ class CarefulBatch:
             return _Selection(kept, batch.samples, batch.keys, range(len(kept)))
 
         sources = {entry: _Source(batch, entry) for entry in kept}
-        would_be_empty = not kept and not self._context.link.skips_empty
+        would_be_empty = not kept and not self._context.settings.skips_empty
         if self._options.rescue == "replaced" or would_be_empty:
             gaps = [entry for entry in range(len(batch.samples)) if entry not in kept]
             sources.update(zip(gaps, itertools.cycle(self._donors(kept))))

@@ -18,9 +18,9 @@ from .._checks.handles import open_handles
 from .._core.findings import Finding, amend
 from .._workers import status
 from . import compat
-from .link import Link
 from .restart_policy import LostWorker, RestartPolicy
 from .result import BatchResult
+from .settings import FetchSettings
 from .state import LoaderState
 from .supervise import SupervisedIterator
 from .trainers import EpochStart, start_of
@@ -105,7 +105,7 @@ class RestartingIterator(SupervisedIterator):
     # Running an epoch
 
     def _adopt(
-        self, loader: DataLoader[Any], state: LoaderState, link: Link, start: EpochStart, is_plain: bool
+        self, loader: DataLoader[Any], state: LoaderState, settings: FetchSettings, start: EpochStart, is_plain: bool
     ) -> None:
         self._loader_copy = compat.attributes_of(loader)  # The loader itself may hold this iterator.
         self._sent_keys: dict[int, Any] = {}  # by the number of their batch
@@ -113,13 +113,13 @@ class RestartingIterator(SupervisedIterator):
         self._looked_at = 0.0
         self._modes = _TorchModes.now()
         multiprocessing.util.get_temp_dir()  # Otherwise each worker makes its own, and a killed one leaves it behind.
-        super()._adopt(loader, state, link, start, is_plain)
-        if not link.options.replays(raising=False):
+        super()._adopt(loader, state, settings, start, is_plain)
+        if not settings.options.replays(raising=False):
             self._watch.replays = False
 
     def _begin(self, start: EpochStart) -> None:
         super()._begin(start)
-        self._policy = RestartPolicy(self._state, self._link.options)
+        self._policy = RestartPolicy(self._state, self._settings.options)
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False, *arguments: Any, **options: Any) -> None:
         """Begin an epoch, or go on with one after a restart. A persistent worker may have been lost since the last."""
@@ -265,7 +265,7 @@ class RestartingIterator(SupervisedIterator):
         owed = [self._sent_keys[task] for task in sorted(self._task_info)]
         warnings = self._policy.decide(lost)
         samples_in_flight = len(owed)
-        if self._link.batched:
+        if self._settings.batched:
             samples_in_flight = sum(map(len, owed))
         last_finding = self._policy.reason_to_give_up(recorder.epoch.seen + samples_in_flight)
         if last_finding is not None:
@@ -274,7 +274,7 @@ class RestartingIterator(SupervisedIterator):
             self._restart(owed)
         except BaseException:  # Ctrl-C, or no memory for a fork, has left the iterator half set up.
             self._kill_workers()
-            self._watch.table.workers_started()
+            self._watch.table.close_descriptor()
             self._death = amend(lost[0].finding, action="raised")
             raise
         if warnings:  # These come last, since a filter may turn one into an error that the loop catches.
@@ -286,13 +286,15 @@ class RestartingIterator(SupervisedIterator):
         super()._shutdown_workers()  # Our own would record the crashed samples, whose batches are still to come.
         compat.drain_index_queues(self)
 
-        link = self._link.for_new_workers(frozenset(self._policy.batches_to_load_singly))
-        self._link = link
-        link.reopened = [handle.descriptor for handle in open_handles(self._dataset) if handle not in link.handles]
-        self._connect(link)
+        settings = self._settings.for_new_workers(frozenset(self._policy.batches_to_load_singly))
+        self._settings = settings
+        settings.reopened = [
+            handle.descriptor for handle in open_handles(self._dataset) if handle not in settings.handles
+        ]
+        self._connect(settings)
 
         loader = copy.copy(self._loader_copy)
-        loader.collate_fn = link
+        loader.collate_fn = settings
         # torch draws the workers' seed from this. It must neither use up the user's generator nor repeat the old seed.
         seed = (self._base_seed + _SEED_STEP) % 2**63
         loader.generator = torch.Generator(torch.get_default_device()).manual_seed(seed)

@@ -1,4 +1,4 @@
-"""Starting an epoch: an iterator that torch is setting up gets our mixin, and a link for its fetchers."""
+"""Starting an epoch: an iterator that torch is setting up gets our mixin, and the settings for its fetchers."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ from .._workers.status import StatusTable
 from . import compat
 from .fetch import make_fetcher
 from .iterators import CheckedIterator, SavesItsEpoch
-from .link import Link, or_torchs
 from .replacements import SamplerCopy
 from .restarting import RestartingIterator
+from .settings import FetchSettings, or_torchs
 from .state import LoaderState
 from .supervise import SupervisedIterator
 from .trainers import shuffles, start_of
 
 
-class _PortableLink(Link):
-    """A link that can go to a spawned worker. It is here, and not beside `Link`, because it needs the fetcher."""
+class _PortableSettings(FetchSettings):
+    """Settings that can go to a spawned worker. This class needs the fetcher, which imports its base class."""
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(vars(self))
@@ -42,7 +42,7 @@ class _PortableLink(Link):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        compat.route_fetchers(Link, make_fetcher)  # A spawned worker has imported torch afresh.
+        compat.route_fetchers(FetchSettings, make_fetcher)  # A spawned worker has imported torch afresh.
 
 
 def start_epoch(
@@ -59,43 +59,43 @@ def start_epoch(
     """
     # A subclass may keep its batch sampler, and yet hand the dataset each list of indices whole.
     batched = getattr(iterator, "_auto_collation", loader.batch_sampler is not None)
-    link = _PortableLink(or_torchs(collate, batched), options, batched, prepare=prepare)
+    settings = _PortableSettings(or_torchs(collate, batched), options, batched, prepare=prepare)
     reason = compat.why_not_extensible(iterator, loader)
     if reason is not None:
-        iterator._collate_fn = link.__call__  # A method is no `Link`, so torch makes its own fetcher.
+        iterator._collate_fn = settings.__call__  # A method is no `FetchSettings`, so torch makes its own fetcher.
         state.journal.warn_once(not_checked(f"this loader is not checked: {reason}"), options)
         return
-    compat.route_fetchers(Link, make_fetcher)
+    compat.route_fetchers(FetchSettings, make_fetcher)
     start = start_of(loader)
-    link.stream_batches = start.stream_batches
-    link.sampler = SamplerCopy(iterator._index_sampler, iterator._dataset)
-    _describe_loader(link, loader, state)
+    settings.stream_batches = start.stream_batches
+    settings.sampler = SamplerCopy(iterator._index_sampler, iterator._dataset)
+    _describe_loader(settings, loader, state)
     is_plain = compat.is_plain_iterator(iterator)
     stock: Any = type(iterator)
     iterator.__class__ = _extended(stock, _mixin_for(iterator, loader, options))
-    iterator._collate_fn = link
-    iterator._adopt(loader, state, link, start, is_plain)
+    iterator._collate_fn = settings
+    iterator._adopt(loader, state, settings, start, is_plain)
 
 
-def _describe_loader(link: Link, loader: DataLoader[Any], state: LoaderState) -> None:
+def _describe_loader(settings: FetchSettings, loader: DataLoader[Any], state: LoaderState) -> None:
     """Fill in what the fetchers need to know of the loader, and what they are to share with the main process."""
     batch_size = getattr(loader.batch_sampler, "batch_size", None)
-    if link.batched and type(batch_size) is int:
-        link.batch_size = batch_size
-    link.shuffles = shuffles(loader)
-    link.nans = state.nans.history
+    if settings.batched and type(batch_size) is int:
+        settings.batch_size = batch_size
+    settings.shuffles = shuffles(loader)
+    settings.nans = state.nans.history
     # Under torch.distributed a skipped batch would put the ranks out of step, and a trainer counts on `len(loader)`.
-    link.skips_empty = state.is_loaders_own(loader) and not is_distributed()
-    if link.options.rescue != "raised":
-        link.convicted = state.crashed_samples
+    settings.skips_empty = state.is_loaders_own(loader) and not is_distributed()
+    if settings.options.rescue != "raised":
+        settings.crashed_samples = state.crashed_samples
     if not loader.num_workers:
-        link.recycler = Recycler()
+        settings.recycler = Recycler()
         return
-    link.prefetch = loader.prefetch_factor or 2
-    link.persistent = loader.persistent_workers
-    if "shared-handle" not in link.options.ignore:
-        link.handles = open_handles(loader.dataset)
-    link.table = StatusTable(loader.num_workers)
+    settings.prefetch = loader.prefetch_factor or 2
+    settings.persistent = loader.persistent_workers
+    if "shared-handle" not in settings.options.ignore:
+        settings.handles = open_handles(loader.dataset)
+    settings.table = StatusTable(loader.num_workers)
 
 
 def _mixin_for(iterator: Any, loader: DataLoader[Any], options: Options) -> type:

@@ -21,8 +21,8 @@ from .._workers.status import Activity
 from .._workers.transport import Receiver
 from . import compat
 from .iterators import CheckedIterator
-from .link import Link
 from .result import from_worker
+from .settings import FetchSettings
 from .state import LoaderState
 from .trainers import EpochStart
 
@@ -73,17 +73,17 @@ class SupervisedIterator(CheckedIterator):
     # Setting up
 
     def _adopt(
-        self, loader: DataLoader[Any], state: LoaderState, link: Link, start: EpochStart, is_plain: bool
+        self, loader: DataLoader[Any], state: LoaderState, settings: FetchSettings, start: EpochStart, is_plain: bool
     ) -> None:
-        assert link.table is not None
+        assert settings.table is not None
         # A replay forks, so it is not for a program that has asked for another way to start its workers.
         context = loader.multiprocessing_context
         may_fork = context is None or context.get_start_method() == "fork"
-        replays = may_fork and link.options.replays(raising=True)
-        self._watch = WorkerWatch(link.table, loader.dataset, loader.num_workers, loader.worker_init_fn, replays)
+        replays = may_fork and settings.options.replays(raising=True)
+        self._watch = WorkerWatch(settings.table, loader.dataset, loader.num_workers, loader.worker_init_fn, replays)
         self._device = loader.pin_memory_device or None
-        self._connect(link)
-        self._ignore = link.options.ignore
+        self._connect(settings)
+        self._ignore = settings.options.ignore
         # Only where batches come in order is it known which worker the loop is waiting for.
         self._waits_for_turns = getattr(loader, "in_order", True)
         self._lock = threading.RLock()  # torch's iterator is not made for threads.
@@ -92,14 +92,14 @@ class SupervisedIterator(CheckedIterator):
         self._death: Finding | None = None  # the one that has ended the epoch
         if "worker-died" not in self._ignore:
             compat.never_signal(self)
-        super()._adopt(loader, state, link, start, is_plain)
+        super()._adopt(loader, state, settings, start, is_plain)
 
-    def _connect(self, link: Link) -> None:
-        """Get ready for the statuses and the batches of the workers that are about to be started with this link."""
-        assert link.table is not None
-        self._watch.table = link.table
-        self._statuses = [link.table.status(worker) for worker in range(self._watch.workers)]
-        self._receiver = Receiver(link.token, functools.partial(from_worker, device=self._device))
+    def _connect(self, settings: FetchSettings) -> None:
+        """Get ready for the statuses and the batches of the workers that are about to start with these settings."""
+        assert settings.table is not None
+        self._watch.table = settings.table
+        self._statuses = [settings.table.status(worker) for worker in range(self._watch.workers)]
+        self._receiver = Receiver(settings.token, functools.partial(from_worker, device=self._device))
         self._wait: _Wait | None = None
         self._has_reported_the_wait = False
         self._is_stalled = False
@@ -117,7 +117,7 @@ class SupervisedIterator(CheckedIterator):
         assert self._recorder is not None
         boundary = self._recorder.boundary
         self._set_first_turns()
-        self._watch.table.workers_started()
+        self._watch.table.close_descriptor()
         if "worker-died" not in self._ignore:
             with boundary.around("the worker-died check"):
                 compat.stop_signalling(self)
@@ -164,7 +164,7 @@ class SupervisedIterator(CheckedIterator):
                     self._raise_if_one_is_dying()
                 raise
             # A trainer may stop at `len(loader)`, so this does not wait for the end of the iterator.
-            if self._link.persistent and self._watching and not self._task_info and self._recorder is not None:
+            if self._settings.persistent and self._watching and not self._task_info and self._recorder is not None:
                 self._receiver.release_buffers()
             return result
 
@@ -212,7 +212,7 @@ class SupervisedIterator(CheckedIterator):
         if self._workers[worker].exitcode != 0 or stage not in _CLEAN_EXITS:
             return False
         # Otherwise a worker exits cleanly only at the end of its stream, and a persistent one not even then.
-        return stage == status.INTERRUPTED or self._workers_status[worker] or self._link.persistent
+        return stage == status.INTERRUPTED or self._workers_status[worker] or self._settings.persistent
 
     def _dead_workers(self) -> list[int]:
         """Return the workers that have died. One also exits cleanly at the end of its stream, and at Ctrl-C."""
@@ -267,7 +267,7 @@ class SupervisedIterator(CheckedIterator):
 
     def _with_why_it_ends(self, finding: Finding) -> Finding:
         """Return the finding with a line on how the epoch could have gone on, or on why it cannot."""
-        if self._link.options.rescue == "raised":
+        if self._settings.options.rescue == "raised":
             if self._watch.stream:
                 return finding
             advice = 'to restart the workers and train on, pass on_error="replace"'
@@ -283,7 +283,7 @@ class SupervisedIterator(CheckedIterator):
         if self._recorder is not None:
             recorded = self._recorder.epoch.record([finding])
         else:
-            recorded = self._state.journal.record([finding], self._link.options)
+            recorded = self._state.journal.record([finding], self._settings.options)
         self._death = recorded[0]
         compat.release_queues(self)
         self._shutdown_workers()
@@ -386,7 +386,7 @@ class SupervisedIterator(CheckedIterator):
         """End the workers, and free their buffers. torch also calls this from the iterator's `__del__`."""
         if getattr(status, "NEVER", None) is None:  # At exit, a module may have been emptied.
             return
-        if self._link.pid != os.getpid():  # This is a forked child's copy, and the workers are not its own.
+        if self._settings.pid != os.getpid():  # This is a forked child's copy, and the workers are not its own.
             return
         self._set_turns(status.NEVER)
         are_running = self._watching and not self._shutdown and self._death is None
@@ -396,7 +396,7 @@ class SupervisedIterator(CheckedIterator):
             super()._shutdown_workers()  # type: ignore[misc]
         finally:
             self._receiver.close()
-            self._watch.table.workers_started()  # This closes the table's descriptor if they have failed to start.
+            self._watch.table.close_descriptor()  # It is still open if the workers have failed to start.
 
 
 def _worker_that_holds_up(awaited: int, activities: list[Activity]) -> int:

@@ -257,7 +257,7 @@ def _run_worker(setup: _WorkerSetup, pipe: Connection) -> None:
 
     protect_files(job.dataset)
     probe = _worker_probe(setup)
-    status = setup.statuses.take_up(setup.number)
+    status = setup.statuses.claim(setup.number)
     scanner = Scanner(job, status, setup.first_worker + setup.number, probe)
     with contextlib.suppress(EOFError, ConnectionError):
         while os.getppid() == parent:

@@ -22,8 +22,8 @@ from .._core.randomness import random_state_kept
 from .._core.text import brief
 from .._core.unwrap import loads_in_bulk
 from .._loader.collate import CheckedCollate
-from .._loader.link import Link, or_torchs
 from .._loader.options import read_options
+from .._loader.settings import FetchSettings, or_torchs
 from .._loader.trainers import innermost_loader, shuffles, split_collate
 from .folders import Folder
 from .ranks import Ranks
@@ -219,7 +219,7 @@ def _custom_collate(loader: Any, options: Options) -> Any:
     if isinstance(collate, CheckedCollate):
         collate = collate.collate
     if prepare is not None:  # A trainer prepares the samples before it collates them.
-        return Link(or_torchs(collate, True), options, True, prepare=prepare)
+        return FetchSettings(or_torchs(collate, True), options, True, prepare=prepare)
     if collate in (data.default_collate, data.default_convert):
         return None
     return collate

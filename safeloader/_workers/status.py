@@ -266,18 +266,18 @@ class StatusTable:
         start = worker * _status_size()
         return WorkerStatus(shared.bytes_of(self._storage)[start : start + _status_size()])
 
-    def take_up(self, worker: int) -> WorkerStatus:
+    def claim(self, worker: int) -> WorkerStatus:
         """In a worker that has just started, return its own status, set up to receive the stack of a crash."""
         status = self.status(worker)
         if self._descriptor is not None:
             # An inherited descriptor shares its position with the other workers, so the file is opened anew.
             own_descriptor = os.open(shared.path_of(self._descriptor), os.O_WRONLY)
-            self.workers_started()
+            self.close_descriptor()
             status.write_stacks_to(own_descriptor, worker * _status_size())
         status.set_stage(IDLE)
         return status
 
-    def workers_started(self) -> None:
+    def close_descriptor(self) -> None:
         """Close the descriptor, which only a new worker needs. The statuses can still be read."""
         descriptor = self._descriptor
         self._descriptor = None
@@ -286,5 +286,5 @@ class StatusTable:
 
     def close(self) -> None:
         """Let go of the descriptor and of the memory."""
-        self.workers_started()
+        self.close_descriptor()
         self._storage = None

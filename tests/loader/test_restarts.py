@@ -172,7 +172,7 @@ def test_spawn():
         assert numbers_in(loader) == without(in_order(24), {9})
 
 
-def test_a_conviction_is_reported_though_the_loop_stops_before_it():
+def test_a_crashed_sample_is_reported_though_the_loop_stops_before_it():
     dataset = Made(24, lambda i: die() if i == 5 else time.sleep(0.3 * (i == 0)) or Numbers()[i])
     loader = SafeDataLoader(dataset, 4, num_workers=2, mode="warn")
     with warned():

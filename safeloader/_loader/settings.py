@@ -26,7 +26,7 @@ def _new_token() -> str:
 
 
 @dataclasses.dataclass
-class Link:
+class FetchSettings:
     """All that the fetchers of one iterator need to know.
 
     torch passes an iterator's collate on to its fetchers, in the main process or in each worker, so this object poses
@@ -50,8 +50,8 @@ class Link:
     handles: list[Handle] = dataclasses.field(default_factory=list)  # the dataset's open files, which forks share
     recycler: Recycler | None = None  # for a loader with no workers
     is_guarded: bool = dataclasses.field(default_factory=lambda: history.is_read)  # A spawned worker cannot see that.
-    convicted: Mapping[Hashable, Finding] = dataclasses.field(default_factory=dict)  # as in `LoaderState`
-    singly: frozenset[Hashable] = frozenset()  # batches in which a worker was lost, on no known sample
+    crashed_samples: Mapping[Hashable, Finding] = dataclasses.field(default_factory=dict)
+    batches_to_load_singly: frozenset[Hashable] = frozenset()  # in which a worker was lost, on no known sample
     reopened: Sequence[int] = ()  # files that the main process has opened since the first workers were forked
     nans: NanHistory = dataclasses.field(default_factory=NanHistory)  # of the loader's earlier epochs
     _status: WorkerStatus | None = None  # in a worker, its own
@@ -67,12 +67,14 @@ class Link:
         """True if the collate is not torch's."""
         return self.collate not in (default_collate, default_convert)
 
-    def for_new_workers(self, singly: frozenset[Hashable]) -> Link:
+    def for_new_workers(self, singly: frozenset[Hashable]) -> FetchSettings:
         """Return a copy for workers that are restarted. They share no token and no status with the old ones."""
         assert self.table is not None
-        return dataclasses.replace(self, token=_new_token(), table=StatusTable(self.table.workers), singly=singly)
+        return dataclasses.replace(
+            self, token=_new_token(), table=StatusTable(self.table.workers), batches_to_load_singly=singly
+        )
 
-    def worker_end(self, worker: int, workers: int) -> tuple[WorkerStatus, BufferPool]:
+    def begin_epoch_in_worker(self, worker: int, workers: int) -> tuple[WorkerStatus, BufferPool]:
         """In a worker that begins an epoch, return its status, and its buffers for that epoch."""
         if self._status is None:
             self._status = self._set_up_worker(worker)
@@ -86,7 +88,7 @@ class Link:
             own_position(descriptor)  # The first workers did not share this file's position, so neither may these.
         if self.table is None:
             return WorkerStatus.unwatched()
-        return self.table.take_up(worker)
+        return self.table.claim(worker)
 
 
 def _spare_buffers(worker: int, workers: int) -> int:
