@@ -32,7 +32,7 @@ class Training:
         self.batches = iter(SafeDataLoader(data, size, sampler=torch.randint(len(data), (size * steps,)).tolist()))
 
     def step(self):
-        history.is_read = bool(self.handles)  # or the plain run's loader would pay for the other's guard
+        history.has_a_guard = bool(self.handles)  # or the plain run's loader would pay for the other's guard
         began = time.perf_counter()
         x, y = next(self.batches)
         self.optimizer.zero_grad()

@@ -40,7 +40,7 @@ def test_no_exception_is_swallowed_outside_the_boundary():
             if isinstance(node, ast.ExceptHandler) and ast.unparse(node.type) in ("Exception", "BaseException"):
                 assert node.name or any(isinstance(each, ast.Raise) for each in ast.walk(node)), (module, node.lineno)
             if isinstance(node, ast.Call) and ast.unparse(node) == "contextlib.suppress(Exception)":
-                assert module == ("_core", "foreign")
+                assert module == ("_core", "user_code")
 
 
 def test_the_loader_does_not_walk_the_stack():

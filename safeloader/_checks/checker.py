@@ -15,8 +15,8 @@ from .._core.boundary import Boundary, not_checked
 from .._core.checks import Check
 from .._core.faults import Fault
 from .._core.fields import Layout, TooDeep
-from .._core.foreign import may_fail
 from .._core.options import Options
+from .._core.user_code import may_fail
 from .._workers.batch import MISSING, LoadedBatch
 from . import table
 from .columns import CollateRun, Column, Unlike

@@ -12,17 +12,17 @@ from typing import Any, NamedTuple, TypeVar
 from .._core.census import Census, comparable, expected
 from .._core.checksum import checksum
 from .._core.copies import copy_of
-from .._core.exceptions import PAGE_FILE, SHARED_MEMORY, machine_advice
 from .._core.faults import Fault
 from .._core.fields import FieldPath, FieldType, Layout, TooDeep, field_name, layout_of, leaves, read_out
 from .._core.findings import Finding, amend
-from .._core.foreign import may_fail
 from .._core.frames import line_of
+from .._core.outside_causes import PAGE_FILE, SHARED_MEMORY, machine_advice
 from .._core.randomness import random_state_kept
 from .._core.text import count, error_text
+from .._core.user_code import may_fail
 from .._workers.transport import Unsendable, pickling_error
 from .events import transfer_failed
-from .mismatch import Disagreement, difference, fault_of_the_field, odd_samples
+from .mismatch import Disagreement, fault_of_the_field, mismatch_fault, odd_samples
 from .samples import uncollatable
 
 _T = TypeVar("_T")
@@ -55,7 +55,7 @@ def collate_raised(name: str | None, error: BaseException, entry: int | None) ->
     return Fault(finding, error=error, entry=entry, deliverable=False)
 
 
-def attribute(fault: Fault, name: str | None, error: Exception) -> None:
+def make_the_reason_for(fault: Fault, name: str | None, error: Exception) -> None:
     """Turn the fault of an odd sample into the reason why the custom collate `name` has raised `error`."""
     detail = f"collate_fn {name} raised {error_text(error)}"
     fault.amend(check="collate", level="error", cause=type(error).__name__, details=(detail,), at=line_of(error))
@@ -78,7 +78,7 @@ def layouts_of(samples: Mapping[int, Any], is_stacked: bool) -> dict[int, Layout
     return layouts
 
 
-def odd_beside(
+def unlike_the_census(
     census: Census, layouts: Mapping[int, Layout], share: float, others: str = "other samples"
 ) -> list[Fault]:
     """Return a fault for each sample that differs in something that more than `share` of the census have in common.
@@ -103,7 +103,7 @@ def _first_difference(layout: Layout, usual_types: Mapping[FieldPath, FieldType 
             continue
         wanted = expected(got, usual)
         if comparable(wanted) != comparable(got):
-            return difference(path, got, wanted, others)
+            return mismatch_fault(path, got, wanted, others)
     return None
 
 
@@ -112,7 +112,7 @@ def _add_differences(faults: Sequence[Fault], layouts: Mapping[int, Layout]) -> 
     by_entry = {fault.entry: fault for fault in faults}
     good_samples = Census.of(layout for entry, layout in layouts.items() if entry not in by_entry)
     bad_layouts = {entry: layout for entry, layout in layouts.items() if entry in by_entry}
-    for odd in odd_beside(good_samples, bad_layouts, 0.99, "the others"):
+    for odd in unlike_the_census(good_samples, bad_layouts, 0.99, "the others"):
         by_entry[odd.entry].add_detail(f"{field_name(odd.path)} {odd.finding.problem}")
 
 
@@ -129,7 +129,7 @@ class _Oddity(NamedTuple):
 
     def rank(self) -> tuple[bool, bool]:
         """Return a key that sorts the likeliest reason first. A dtype, or a field that varies anyway, is unlikely."""
-        return self.fault.aspect == "dtype", self.disagreement.variable
+        return self.fault.aspect == "dtype", self.disagreement.is_variable
 
 
 @dataclasses.dataclass
@@ -262,7 +262,7 @@ class CollateBisector:
         """Return each way in which a sample is unlike the rest of the batch."""
         oddities = []
         for disagreement in self.disagreements(layouts):
-            if counts_varying_fields or not disagreement.variable:
+            if counts_varying_fields or not disagreement.is_variable:
                 oddities += [_Oddity(fault, disagreement) for fault in odd_samples(disagreement)]
         return oddities
 
@@ -271,11 +271,11 @@ class CollateBisector:
         oddities = sorted(oddities, key=_Oddity.rank)
         faults = [oddity.fault for oddity in oddities]
         likeliest = oddities[0].disagreement
-        if likeliest.variable and not self.rescuing:
+        if likeliest.is_variable and not self.rescuing:
             faults = [fault_of_the_field(likeliest)]
         if self._is_custom:
             for fault in faults:
-                attribute(fault, self.name, self.error)
+                make_the_reason_for(fault, self.name, self.error)
         return faults
 
     def _collates_at_either_size(self, entries: Sequence[int]) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 from .._core.faults import Fault
 from .._core.fields import FieldPath, FieldType, Layout
-from .mismatch import difference
+from .mismatch import mismatch_fault
 
 _STEADY_SAMPLES = 32  # So many samples of one shape make another shape odd.
 
@@ -19,7 +19,7 @@ Shapes = dict[FieldPath, tuple[int, ...] | None]
 
 def drift_fault(path: FieldPath, got: FieldType, steady: FieldType) -> Fault:
     """Return the fault of the only sample of a batch, whose field is `got` where all before it had `steady`."""
-    fault = difference(path, got, steady, "all samples before it")
+    fault = mismatch_fault(path, got, steady, "all samples before it")
     fault.amend(check="drift")
     fault.advise('if this axis may vary, name it in a schema, as in "T, 80"')
     fault.entry = 0

@@ -10,9 +10,9 @@ import shutil
 import signal
 from typing import Any
 
-from .._core.exceptions import SHARED_MEMORY
 from .._core.faults import Fault
 from .._core.findings import Finding
+from .._core.outside_causes import SHARED_MEMORY
 
 _OUT_OF_MEMORY = (
     "SIGKILL usually comes from the out-of-memory killer or a job's memory limit (see dmesg): "

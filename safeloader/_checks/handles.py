@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from .._core.datasets import holdings
 from .._core.faults import Fault, new_fault
-from .._core.foreign import may_fail
+from .._core.user_code import may_fail
 from .evidence import WorkerEvidence
 
 ADVICE = "open the file inside __getitem__, or once in each worker (in worker_init_fn, or on first use)"
@@ -94,7 +94,7 @@ def _name_for_the_user(name: str) -> str:
     return name  # The dataset's own attribute has one of those names.
 
 
-def own_position(descriptor: int, flags: int | None = None) -> bool:
+def take_own_position(descriptor: int, flags: int | None = None) -> bool:
     """Give this process a position of its own in a file that it has inherited. Return False if that cannot be done.
 
     The file is opened anew through Linux's /proc, with `flags` or else with those that it has.
@@ -114,7 +114,7 @@ def own_position(descriptor: int, flags: int | None = None) -> bool:
     return True
 
 
-def inherited(is_kind: Callable[[int], bool]) -> list[int]:
+def inherited_descriptors(is_kind: Callable[[int], bool]) -> list[int]:
     """Return this process's descriptors whose mode passes a test such as `stat.S_ISREG`, but for the standard three."""
     if not lists_descriptors():
         return []

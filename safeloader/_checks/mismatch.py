@@ -38,7 +38,7 @@ class Disagreement(NamedTuple):
     path: FieldPath
     field_types: dict[int, FieldType]  # By the samples' entries.
     usual: FieldType
-    variable: bool  # No type is known to be usual, and `usual` is merely the commonest in the batch.
+    is_variable: bool  # No type is known to be usual, and `usual` is merely the commonest in the batch.
     is_undecided: bool = False  # One form may well be the odd one, but nothing shows which.
 
 
@@ -134,7 +134,7 @@ def _odd_entries(disagreement: Disagreement) -> list[int]:
     return [entry for entry, field_type in disagreement.field_types.items() if comparable(field_type) != usual_form]
 
 
-def difference(path: FieldPath, got: FieldType, usual: FieldType, others: str = "other samples") -> Fault:
+def mismatch_fault(path: FieldPath, got: FieldType, usual: FieldType, others: str = "other samples") -> Fault:
     """Return the fault of a sample whose field is `got`, where that of the `others` is `usual`.
 
     The message states only the part in which they differ, and the fault says which part that is, for its diagnosis.
@@ -197,14 +197,14 @@ def _state_keys(fault: Fault, keys: frozenset[Any], usual_keys: frozenset[Any], 
 def odd_samples(disagreement: Disagreement) -> list[Fault]:
     """Return a fault for each sample that is not as usual. In a field that varies, such a sample is not blamed."""
     others = "other samples"
-    if disagreement.variable:
+    if disagreement.is_variable:
         others = "the samples that it is batched with"
     advice = _advice_on_varying(disagreement.field_types.values())
     faults = []
     for entry in _odd_entries(disagreement):
-        fault = difference(disagreement.path, disagreement.field_types[entry], disagreement.usual, others)
+        fault = mismatch_fault(disagreement.path, disagreement.field_types[entry], disagreement.usual, others)
         fault.entry = entry
-        if disagreement.variable:
+        if disagreement.is_variable:
             fault.aspect = "other"
             fault.amend(help=(advice,), blame="nothing")
         faults.append(fault)

@@ -10,7 +10,7 @@ from typing import Any
 
 from .._core.faults import Fault, new_fault
 from .._core.fields import ARRAYS, family, is_wide, walk
-from .._core.foreign import may_fail
+from .._core.user_code import may_fail
 from .._schema.values import as_numpy
 from .evidence import WorkerEvidence
 

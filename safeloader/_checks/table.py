@@ -27,7 +27,7 @@ from .events import changed_in_place, in_both_splits, transfer_failed, worker_di
 from .finite import non_finite_faults
 from .generators import shared_generators
 from .handles import shared_handles
-from .mismatch import difference
+from .mismatch import mismatch_fault
 from .samples import schema_faults, transposed_lists, validate_faults
 from .streams import duplicate_streams
 
@@ -35,7 +35,7 @@ TABLE = (
     Check("load", "error", "event", load_fault, "Loading a sample raised."),
     Check("schema", "error", "sample", schema_faults, "A sample does not fit the schema."),
     Check("validate", "error", "sample", validate_faults, "Your own rule refuses a sample."),
-    Check("mismatch", "error", "event", difference, "The samples of a batch differ in shape, dtype, keys or type."),
+    Check("mismatch", "error", "event", mismatch_fault, "The samples of a batch differ in shape, dtype, keys or type."),
     Check("collate", "error", "event", collate_raised, "A value cannot be collated, or a custom collate raised."),
     Check("transfer", "error", "event", transfer_failed, "A batch cannot leave its worker."),
     Check("worker-died", "error", "event", worker_died, "A worker crashed, exited or was killed."),

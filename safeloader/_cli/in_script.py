@@ -15,7 +15,7 @@ from torch.utils.data import get_worker_info
 from .._core.boundary import Boundary
 from .._core.errors import warn
 from .._guard.api import guard
-from .._guard.weights import children_of, has_weights, modules_of
+from .._guard.modules import children_of, has_weights, modules_of
 from .._loader.api import CheckedLoader, add_checks
 from .._loader.collate import CheckedCollate
 from .._loader.options import NAMES

@@ -16,9 +16,9 @@ from .._core.text import clean
 from .._report import html, stored
 from .._report.report import Report
 from .._scan.api import run_scan
+from .._scan.inputs import read_input
 from .._scan.ranks import LONGEST_WAIT, joined_ranks
-from .._scan.tally import INTERRUPTED, MACHINE_FAULT
-from .._scan.target import read_input
+from .._scan.results import INTERRUPTED, MACHINE_FAULT
 from .inputs import UsersCodeFailed, find_data, read_schema
 
 _CLEAN = 0

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from .fields import MAX_DEPTH, NUMBERS, Children, FieldPath, children, family, is_numbers, is_wide, leaves
-from .foreign import may_fail
+from .user_code import may_fail
 
 _MOST_FIELDS = 64
 _MOST_VALUES = 1024  # of one field, evenly spread

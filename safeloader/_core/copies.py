@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from .fields import ARRAYS, family, is_a_graph, is_numbers, is_wide, leaves, named_fields
-from .foreign import may_fail
+from .user_code import may_fail
 
 _DEEPEST = 6
 _LARGEST = 1 << 24  # bytes; a larger array may be a view of a file, of which the collate reads a part

@@ -21,9 +21,9 @@ from .. import SafeLoaderWarning as SafeLoaderWarning
 from .. import SampleError as SampleError
 from .. import SchemaError as SchemaError
 from .findings import Finding, amend, one_line
-from .foreign import may_fail
 from .frames import caller_level, is_ours
 from .text import brief, clean, error_text
+from .user_code import may_fail
 
 # These are not in an exception's `__dict__`.
 _BUILT_IN_ATTRIBUTES = ("errno", "strerror", "filename", "filename2", "name", "path", "encoding", "reason", "msg")
@@ -96,9 +96,6 @@ class OriginalError:
         if self.live is not None and self.classes:
             return list(type(self.live).__mro__)
         return [_find_class(module, name) for module, name in self.classes]
-
-
-Cause = OriginalError  # Pickled errors may hold it under this name.
 
 
 def sample_error(finding: Finding, original: OriginalError | None = None) -> SampleError:

@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal
 
-from .exceptions import causes_of, machine_advice
 from .fields import FieldPath, FieldType, field_name
 from .findings import Finding, amend
 from .frames import line_of
+from .outside_causes import causes_of, machine_advice
 from .text import error_text
 
 Aspect = Literal["raised", "type", "shape", "dtype", "stride", "values", "other"]

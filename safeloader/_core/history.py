@@ -4,7 +4,7 @@ A guard is given a model and no loader, so there is one history for the whole pr
 holds shapes, keys and small copies of values. It keeps no batch, dataset or function of the user's alive.
 
     A loader writes:    `started` when an epoch begins, `LoaderHistory.add` for each batch, `note_end` when it is over.
-    A guard writes:     `is_read` while it is on, and `note_call` for each call of its model.
+    A guard writes:     `has_a_guard` while it is on, and `note_call` for each call of its model.
     A guard reads:      `newest`, `since`, `recent` and `held`, and the variables below.
 
 This file has the variables, the records, the loader's side, the guard's side, and the search for a batch's tensors, in
@@ -39,9 +39,9 @@ _MOST_LOADERS = 16  # a federated run has thousands, and nearly all are idle
 
 # The variables
 
-is_read = False  # there is a guard, so it is worth keeping which samples a batch holds
+has_a_guard = False  # there is a guard, so it is worth keeping which samples a batch holds
 
-generation = 0  # how many loaders have yielded a batch
+loaders_started = 0  # how many loaders have yielded a batch
 yielded = 0  # how many batches they have yielded, which is the serial number of the newest
 ended = 0  # how many epochs they have finished
 _yielded_at_last_call = 0  # the value of `yielded` when a guarded module was last called
@@ -261,7 +261,7 @@ class LoaderHistory:
 
     def add(self, batch: Any, size: int | None, stacked: bool, shuffled: bool, samples: Samples | None) -> None:
         """Put on record a batch that the loader is about to yield."""
-        global generation, yielded
+        global loaders_started, yielded
         keeps_values = samples is not None
         fields = []
         for path, tensor in _named_tensors(batch):
@@ -272,7 +272,7 @@ class LoaderHistory:
 
         yielded += 1
         if not self.last_serial:
-            generation += 1
+            loaders_started += 1
         self.last_serial = yielded
 
         record = Batch(size, stacked, shuffled, fields, yielded, samples)

@@ -55,7 +55,7 @@ class Journal:
             self._lists.append(shared)
         self._said: set[Hashable] = set()
 
-    def is_news(self, key: Hashable) -> bool:
+    def add_if_absent(self, key: Hashable) -> bool:
         """Note that `key` is being said. Return True if it has not been said before."""
         if key in self._said:
             return False
@@ -89,7 +89,7 @@ class Journal:
             return
         if not key:
             key = finding.check, finding.problem
-        if not self.is_news(key):
+        if not self.add_if_absent(key):
             return
         [finding] = self.record([options.enforced(finding)], options)
         if finding.action == "raised":
@@ -201,8 +201,8 @@ class EpochReport:
         if finding.check not in self._once and not is_a_varying_field:
             return True
         if finding.check == "not-checked":
-            return self._journal.is_news((finding.check, finding.problem))
-        return self._journal.is_news((finding.check, finding.field))
+            return self._journal.add_if_absent((finding.check, finding.problem))
+        return self._journal.add_if_absent((finding.check, finding.field))
 
     def _count_left_out(self, finding: Finding) -> None:
         self._left_out[finding.action] += 1

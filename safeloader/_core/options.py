@@ -110,7 +110,7 @@ class Options:
         return self.replay
 
     @property
-    def rescue(self) -> Action:
+    def action_for_a_bad_sample(self) -> Action:
         """What happens to a sample that would have crashed the stock loader."""
         if self.on_error:
             return POLICIES[self.on_error]
@@ -132,7 +132,7 @@ class Options:
         # Nothing may be left out unless it is both known and reported.
         if fault.entry is None or check in self.ignore:
             return "raised"
-        return self.rescue
+        return self.action_for_a_bad_sample
 
     def enforced(self, finding: Finding) -> Finding:
         """Return the finding as an error if `enforce=` names it. Strict mode raises it, unless it left a sample out."""

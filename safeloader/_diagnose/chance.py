@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .._core.evidence import Source
-from .._core.exceptions import causes_of
 from .._core.faults import Fault
 from .._core.fields import FieldType, read_out, type_of, value_at
 from .._core.findings import Blame
-from .._core.foreign import may_fail
+from .._core.outside_causes import causes_of
+from .._core.user_code import may_fail
 from . import child, field_match, files, origin, transforms
 from .trace import Trace, trace_of
 

@@ -53,9 +53,6 @@ class ChildResult(NamedTuple):
         return self.stopped in (f"loading {isolation.CONNECTS}", f"loading {isolation.STARTS_A_PROCESS}")
 
 
-Outcome = ChildResult
-
-
 class _End(NamedTuple):
     """A child's last message."""
 

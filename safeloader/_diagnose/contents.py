@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from .._core.fields import family, leaves
-from .._core.foreign import may_fail
+from .._core.user_code import may_fail
 from .._schema.values import as_numpy
 
 Array = np.ndarray[Any, Any]

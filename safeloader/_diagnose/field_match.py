@@ -18,8 +18,8 @@ from .._core.datasets import holdings, length
 from .._core.evidence import Source, same_file
 from .._core.faults import Fault
 from .._core.fields import ARRAYS, LONGEST_RECORD, FieldPath, family, leaves, type_of
-from .._core.foreign import may_fail
 from .._core.unwrap import innermost
+from .._core.user_code import may_fail
 from .._schema.values import as_numpy
 from . import contents, files, sources
 from .contents import Array

@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .._core.datasets import holdings
-from .._core.evidence import Evidence, EvidenceKind, Source, choose_file
-from .._core.exceptions import causes_of
+from .._core.evidence import Evidence, Source, choose_file
 from .._core.faults import Fault
 from .._core.frames import is_users
+from .._core.outside_causes import causes_of
 from . import contents, sources
 
 _DECODER_MODULES = (
@@ -36,10 +36,6 @@ def add_evidence(fault: Fault, evidence: Evidence | None) -> None:
     """Have the fault's file chosen anew, if a finder has found anything."""
     if evidence is not None:
         fault.finding = choose_file(fault.finding, evidence, load_failed=fault.error is not None)
-
-
-def name_files(fault: Fault, read: Sequence[Source], file: Source, kind: EvidenceKind) -> None:
-    add_evidence(fault, Evidence(kind, file, read))
 
 
 def evidence_at_hand(fault: Fault, sample: Any, is_stream: bool) -> Evidence | None:

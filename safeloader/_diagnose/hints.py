@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core.datasets import holdings, is_table, length
-from .._core.exceptions import causes_of, is_transient
 from .._core.faults import Fault
 from .._core.fields import ARRAYS, value_at
+from .._core.outside_causes import causes_of, is_transient
 from .._core.text import cut, shape_text
 from .._core.unwrap import row_order
 from .._schema.values import as_numpy
@@ -50,9 +50,6 @@ class FaultContext(NamedTuple):
     key: Any = None  # the sample's key in that dataset
     sample: Any = None
     batch_size: int | None = None
-
-
-Case = FaultContext
 
 
 def fits(shape: Shape, wanted: WantedShape) -> bool:

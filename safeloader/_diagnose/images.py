@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._core.faults import Fault
-from .._core.foreign import may_fail
+from .._core.user_code import may_fail
 from . import contents
 from .hints import Shape, WantedShape, fits
 

@@ -97,10 +97,10 @@ def _cut_descriptors(keep: int) -> None:
     unusable = os.open("/", os.O_PATH)
     silence = os.open(os.devnull, os.O_WRONLY)
 
-    inherited = set(handles.inherited(lambda mode: not stat.S_ISDIR(mode)))
+    inherited = set(handles.inherited_descriptors(lambda mode: not stat.S_ISDIR(mode)))
     for descriptor in inherited - {keep, silence}:
         is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
-        if is_file and handles.own_position(descriptor, os.O_RDONLY):
+        if is_file and handles.take_own_position(descriptor, os.O_RDONLY):
             continue
         os.dup2(unusable, descriptor)
 
@@ -173,12 +173,12 @@ def own_positions(held: list[tuple[handles.Handle, int | None]]) -> None:
     """
     import fcntl
 
-    for descriptor in handles.inherited(stat.S_ISREG):
+    for descriptor in handles.inherited_descriptors(stat.S_ISREG):
         if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
-            handles.own_position(descriptor)
+            handles.take_own_position(descriptor)
 
     for handle, position in held:
-        if handles.own_position(handle.descriptor):
+        if handles.take_own_position(handle.descriptor):
             continue
         # The file may still be opened anew by its name, if it has one.
         with contextlib.suppress(OSError, TypeError, AttributeError), open(handle.file.name, "rb", 0) as fresh:

@@ -16,8 +16,8 @@ from .._checks.mismatch import Opinion
 from .._core.census import FieldCensus
 from .._core.datasets import length, spread
 from .._core.fields import FieldPath, FieldType, Layout, layout_of, read_out, type_of, value_at
-from .._core.foreign import may_fail
 from .._core.unwrap import innermost
+from .._core.user_code import may_fail
 from .child import load_again
 
 _SAMPLES_IN_A_ROUND = 16

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from .._core.evidence import Source
 from .._core.faults import Fault
 from .._core.findings import Finding
-from .._core.foreign import may_fail
 from .._core.randomness import RandomState
 from .._core.text import error_text
 from .._core.unwrap import innermost
+from .._core.user_code import may_fail
 from . import child, files, origin, patterns, transforms
 from .chance import Judgement, Retrial, can_be_checked, shows
 from .replay_files import FileSearch

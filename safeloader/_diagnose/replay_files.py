@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from .._core.datasets import length
 from .._core.evidence import Evidence, Source, is_one_file
-from .._core.exceptions import causes_of
 from .._core.faults import Fault
+from .._core.outside_causes import causes_of
 from .._core.text import error_text
 from . import child, field_match, files, origin, patterns, sources
 from .summaries import summarize

@@ -15,11 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from .._core.evidence import Source as Source
-from .._core.evidence import same_file as same_file
+from .._core.evidence import Source, same_file
 from .._core.fields import family
-from .._core.foreign import may_fail
 from .._core.frames import is_installed, is_ours, is_standard, is_users
+from .._core.user_code import may_fail
 
 GETTERS = ("__getitem__", "__getitems__")
 

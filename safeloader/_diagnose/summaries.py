@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .._core.faults import Aspect
 from .._core.fields import FieldType, family, leaves, type_of
-from .._core.foreign import may_fail
+from .._core.user_code import may_fail
 from .._schema.values import as_numpy
 from .contents import Array
 

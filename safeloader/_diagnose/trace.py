@@ -20,9 +20,9 @@ import torch
 
 from .._core.datasets import holdings
 from .._core.evidence import Source
-from .._core.foreign import may_fail
 from .._core.frames import is_ours, is_standard, is_users
 from .._core.randomness import is_seeded_generator
+from .._core.user_code import may_fail
 from . import child, sources, transforms
 from .sources import GETTERS
 from .summaries import ValueSummary, Violates, summarize

@@ -12,7 +12,6 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from .._checks.events import ending as ending
 from .._checks.events import transfer_failed, worker_died, worker_stalled
 from .._core.datasets import holdings
 from .._core.evidence import MOST_FILES, Evidence, Source
@@ -27,7 +26,7 @@ from .._workers.status import COLLATING, IDLE, LOADING, LOADING_BULK, STARTING, 
 from . import files, sources
 from .advice import SCAN_DATASET, conclude
 from .crash_replay import CrashReplay, replay_crash
-from .culprit import identify
+from .diagnoser import identify
 
 # Exit codes. Windows has no name for either signal.
 KILLED = -9

@@ -131,7 +131,7 @@ def _install(module: nn.Module, batch_size: int | None, options: Options, checks
         entry_points.detach(reporter)
         guards.discard(reporter)
         if not guards:
-            history.is_read = False
+            history.has_a_guard = False
             history.traced.clear()
             uninstall()
 
@@ -146,7 +146,7 @@ def _install(module: nn.Module, batch_size: int | None, options: Options, checks
         compiled.define_op()
         entry_points.attach(module, reporter)
         guards.add(reporter)
-        history.is_read = True
+        history.has_a_guard = True
         install()
     return Guard(reporter.findings, lambda: remove(reporter))
 
@@ -158,7 +158,7 @@ def explain(error: BaseException) -> Finding | None:
     """
     if not isinstance(error, BaseException):
         raise TypeError(f"explain takes an exception, as in `except Exception as error`, not {brief(error)}")
-    if history.is_read:
+    if history.has_a_guard:
         from .step import explain
 
         return explain.explain(error)

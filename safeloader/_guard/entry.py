@@ -28,15 +28,15 @@ from .axis.reporter import add_notes
 from .axis.schedule import Schedule
 from .compat import is_being_compiled
 from .hooks import ENTRY_KEY, Hooks, leaving_error
+from .modules import has_weights, is_stock
 from .pipeline.watch import PipelineWatch
 from .reporter import Reporter
+from .stack import is_running
 from .step import failure, record
 from .step.device import Precheck
 from .step.limits import LIMITED
 from .step.probes import Probes, pending, read_pending
 from .step.record import Step
-from .weights import has_weights, is_stock
-from .where import is_running
 
 _MOST_INNER_CALLS = 16  # a part that is called so often, and only from inside the model, gives its hooks up
 _NO_LIMIT = -1  # a count that goes down from here never reaches 0

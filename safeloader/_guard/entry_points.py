@@ -17,10 +17,10 @@ from .axis import compiled
 from .axis.layers import CONVOLUTIONS, SEQUENCE_LAYERS
 from .entry import EntryHooks, forget_an_interrupted_call
 from .hooks import hooks_on
+from .modules import children_of, has_weights, modules_of
 from .reporter import Reporter
 from .step import record
 from .step.limits import LIMITED
-from .weights import children_of, has_weights, modules_of
 
 _LOSS = nn.MSELoss.__base__
 _ALWAYS_HOOKED: Any = (*CONVOLUTIONS, *LIMITED, *SEQUENCE_LAYERS, _LOSS)

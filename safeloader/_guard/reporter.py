@@ -14,8 +14,8 @@ from .._core.findings import Finding, amend
 from .._core.journal import Journal
 from .._core.options import Options
 from .axis.reporter import AxisReporter
+from .modules import has_weights
 from .step.growth import Growth
-from .weights import has_weights
 
 
 class Reporter:

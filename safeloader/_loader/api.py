@@ -15,7 +15,7 @@ from .._core.errors import OriginalError, sample_error
 from .._core.findings import Finding
 from .._core.journal import Journal
 from .._core.options import Options, suggestion
-from .._diagnose.excuses import unpicklable
+from .._diagnose.workers import unpicklable
 from .collate import CheckedCollate
 from .options import NAMES, read_options, start_log
 from .settings import or_torchs

@@ -17,7 +17,7 @@ from .._core import history
 from .._core.boundary import Boundary
 from .._core.faults import Fault
 from .._core.fields import FieldPath, Layout, layout_of
-from .._diagnose.culprit import Diagnoser
+from .._diagnose.diagnoser import Diagnoser
 from .._diagnose.patterns import Survey
 from .._workers.batch import LoadedBatch
 from .._workers.status import WorkerStatus
@@ -48,7 +48,7 @@ class FetchContext:
     def __post_init__(self) -> None:
         self.options = self.settings.options
         self.is_stacked = self.settings.batched and self.settings.collate is default_collate
-        self.is_rescuing = self.options.rescue != "raised"
+        self.is_rescuing = self.options.action_for_a_bad_sample != "raised"
         self.enforces_values = "non-finite" in self.options.enforce
         self.handled_classes = compat.registered_types()  # Someone has changed what `default_collate` does with these.
         self.boundary = Boundary()
@@ -64,7 +64,7 @@ class FetchContext:
     @property
     def is_guarded(self) -> bool:
         """Whether a guard will read the notes on a batch."""
-        return self.settings.is_guarded or history.is_read
+        return self.settings.is_guarded or history.has_a_guard
 
     def may_replay(self, raising: bool) -> bool:
         """Return True if a bad sample may be loaded again.

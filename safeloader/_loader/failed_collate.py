@@ -14,17 +14,17 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from .._checks.aliasing import address
-from .._checks.collating import CollateBisector, attribute, layouts_of, odd_beside
+from .._checks.collating import CollateBisector, layouts_of, make_the_reason_for, unlike_the_census
 from .._checks.mismatch import AskOthers
 from .._core.census import ANY, Census
 from .._core.copies import copy_of, differ
-from .._core.exceptions import machine_advice
 from .._core.faults import Fault
 from .._core.fields import FieldPath, Layout, field_name, walk
-from .._core.foreign import may_fail
 from .._core.frames import line_of
+from .._core.outside_causes import machine_advice
 from .._core.randomness import random_state_kept
 from .._core.text import error_text, function_name
+from .._core.user_code import may_fail
 from .._diagnose import child
 from .._workers import compat
 from .._workers.batch import LoadedBatch, as_given
@@ -186,7 +186,7 @@ class FailedCollate:
         spoken_of = [fault for fault in odd if _is_spoken_of(fault, self._error)]
         if spoken_of:
             first = spoken_of[0]
-            attribute(first, self._name, self._error)
+            make_the_reason_for(first, self._name, self._error)
             first.deliverable = False
             first.error = self._error
             return [first]
@@ -205,9 +205,9 @@ class FailedCollate:
     def _odd_samples(self, layouts: dict[int, Layout]) -> list[Fault]:
         """Return a fault for each sample that is unlike the epoch's first ones, or else most of a shuffled batch."""
         if self._context.census.fields:
-            return odd_beside(self._context.census, layouts, share=0.99)
+            return unlike_the_census(self._context.census, layouts, share=0.99)
         if self._context.settings.shuffles:
-            return odd_beside(Census.of(layouts.values()), layouts, share=0.74)
+            return unlike_the_census(Census.of(layouts.values()), layouts, share=0.74)
         return []
 
 

@@ -19,10 +19,10 @@ from .._core.copies import copy_of
 from .._core.datasets import hashable_key, plain_key
 from .._core.errors import warn
 from .._core.findings import amend
-from .._core.foreign import may_fail
 from .._core.options import Options
 from .._core.randomness import RandomState, random_state_kept
 from .._core.unwrap import loads_in_bulk
+from .._core.user_code import may_fail
 from .._workers.attempts import Attempts
 from .._workers.batch import MISSING, LoadedBatch
 from .._workers.readers import BulkReader, MapReader

@@ -11,8 +11,8 @@ from torch.utils.data import TensorDataset
 
 from .._checks.columns import CollateRun
 from .._checks.forms import StackedForm
-from .._core.foreign import may_fail
 from .._core.unwrap import keys_behind, subsets_around, without_subsets
+from .._core.user_code import may_fail
 from .._workers.buffers import LARGE
 from .context import FetchContext
 from .stack import Memory, holds_any_of, standard_strides

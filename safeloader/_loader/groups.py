@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .._checks.drift import Shapes
-from .._checks.mismatch import difference
+from .._checks.mismatch import mismatch_fault
 from .._core.datasets import plain_key
 from .._core.faults import Fault
 from .._core.fields import FieldPath, FieldType
@@ -50,7 +50,7 @@ class Rivals:
         other_type = next(each for each in self._entries if each != field_type)
         faults = []
         for entry in self._entries[field_type][:_NAMED]:
-            fault = difference(self._path, field_type, other_type)
+            fault = mismatch_fault(self._path, field_type, other_type)
             fault.entry = entry
             fault.amend(check=finding.check, level=finding.level, action=finding.action, worker=finding.worker)
             faults.append(fault)

@@ -101,7 +101,7 @@ class EpochRecorder:
 
     def add_to_history(self, result: BatchResult, batched: bool, shuffled: bool) -> None:
         """Add a batch that is about to be yielded to the history, where the guard looks for it."""
-        if not history.is_read and self._batches > _BATCHES_FOR_A_LATER_GUARD:
+        if not history.has_a_guard and self._batches > _BATCHES_FOR_A_LATER_GUARD:
             return
         size = result.size if batched else None
         try:  # `Boundary.around` would cost more, at every step.
@@ -111,7 +111,7 @@ class EpochRecorder:
 
     def _samples_of(self, result: BatchResult) -> history.Samples | None:
         """Return the record of which samples the latest batch holds. It is not worth making until there is a guard."""
-        if not history.is_read:
+        if not history.has_a_guard:
             return None
         notes = result.notes
         if notes is None:
@@ -149,7 +149,7 @@ class EpochRecorder:
             lines.append(_POSITIONS)
         if finding.action == "dropped" and is_distributed():
             lines.append(_RANKS)
-        news = [line for line in lines if self._journal.is_news(line)]
+        news = [line for line in lines if self._journal.add_if_absent(line)]
         if not news:
             return finding
         return amend(finding, help=(*finding.help, *news))

@@ -11,8 +11,8 @@ from typing import Any
 
 from .._core.copies import copy_of
 from .._core.datasets import plain_key, spread
-from .._core.foreign import may_fail
 from .._core.randomness import random_state_kept
+from .._core.user_code import may_fail
 from .._workers.batch import MISSING, LoadedBatch
 from .._workers.readers import BulkReader, MapReader
 from .._workers.stream import StreamReader

@@ -18,8 +18,8 @@ from .._core.copies import copy_of
 from .._core.errors import OriginalError, warn
 from .._core.faults import Fault
 from .._core.findings import Finding
-from .._core.foreign import may_fail
 from .._core.options import LEFT_OUT
+from .._core.user_code import may_fail
 from .._schema.match import Match
 from .._workers.batch import LoadedBatch, as_given
 from .._workers.status import COLLATING, DIAGNOSING
@@ -119,7 +119,7 @@ class CarefulBatch:
         selection = self._select()
         if self._batch.samples and not selection.samples:
             # Where no other sample could even be tried, the batch is dropped if the iterator can skip it.
-            found_no_substitute = self._options.rescue == "replaced" and self._has_tried_other_batches
+            found_no_substitute = self._options.action_for_a_bad_sample == "replaced" and self._has_tried_other_batches
             result.stuck = found_no_substitute or not context.settings.skips_empty
             return True
 
@@ -207,7 +207,7 @@ class CarefulBatch:
             ask = functools.partial(SecondOpinion(context, self._batch).ask, False)
             disagreements = list(context.census.disagreements(layouts, self._misfits(), ask))
         for disagreement in disagreements:
-            if disagreement.variable:
+            if disagreement.is_variable:
                 self._faults.append(fault_of_the_field(disagreement))
             else:
                 self._faults += [fault for fault in odd_samples(disagreement) if fault.entry not in faulty]
@@ -251,7 +251,7 @@ class CarefulBatch:
 
         sources = {entry: _Source(batch, entry) for entry in kept}
         would_be_empty = not kept and not self._context.settings.skips_empty
-        if self._options.rescue == "replaced" or would_be_empty:
+        if self._options.action_for_a_bad_sample == "replaced" or would_be_empty:
             gaps = [entry for entry in range(len(batch.samples)) if entry not in kept]
             sources.update(zip(gaps, itertools.cycle(self._donors(kept))))
         self._name_substitutes(sources)

@@ -11,7 +11,7 @@ from .._core.datasets import hashable_key
 from .._core.findings import Finding, amend, headline
 from .._core.options import Options
 from .._core.text import count
-from .._diagnose.exits import BUS_ERROR, was_killed
+from .._diagnose.workers import BUS_ERROR, was_killed
 from .._workers.status import IDLE, LOADING, STARTING
 from .state import LoaderState
 

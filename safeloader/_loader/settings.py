@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import default_collate, default_convert
 
-from .._checks.handles import Handle, own_position
+from .._checks.handles import Handle, take_own_position
 from .._checks.nan_history import NanHistory
 from .._core import history
 from .._core.findings import Finding
@@ -49,7 +49,9 @@ class FetchSettings:
     persistent: bool = False
     handles: list[Handle] = dataclasses.field(default_factory=list)  # the dataset's open files, which forks share
     recycler: Recycler | None = None  # for a loader with no workers
-    is_guarded: bool = dataclasses.field(default_factory=lambda: history.is_read)  # A spawned worker cannot see that.
+    is_guarded: bool = dataclasses.field(
+        default_factory=lambda: history.has_a_guard
+    )  # A spawned worker cannot see that.
     crashed_samples: Mapping[Hashable, Finding] = dataclasses.field(default_factory=dict)
     batches_to_load_singly: frozenset[Hashable] = frozenset()  # in which a worker was lost, on no known sample
     reopened: Sequence[int] = ()  # files that the main process has opened since the first workers were forked
@@ -85,7 +87,7 @@ class FetchSettings:
     def _set_up_worker(self, worker: int) -> WorkerStatus:
         """Do what a new worker needs just once, and return its status."""
         for descriptor in self.reopened:
-            own_position(descriptor)  # The first workers did not share this file's position, so neither may these.
+            take_own_position(descriptor)  # The first workers did not share this file's position, so neither may these.
         if self.table is None:
             return WorkerStatus.unwatched()
         return self.table.claim(worker)

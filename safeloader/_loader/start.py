@@ -36,7 +36,7 @@ class _PortableSettings(FetchSettings):
         state["reopened"] = ()
         # Only the main process calls `source`, so it may be a lambda.
         state["options"] = dataclasses.replace(self.options, source=None)
-        if self.options.rescue == "raised":  # No replacement is ever drawn.
+        if self.options.action_for_a_bad_sample == "raised":  # No replacement is ever drawn.
             state["sampler"] = None
         return state
 
@@ -86,7 +86,7 @@ def _describe_loader(settings: FetchSettings, loader: DataLoader[Any], state: Lo
     settings.nans = state.nans.history
     # Under torch.distributed a skipped batch would put the ranks out of step, and a trainer counts on `len(loader)`.
     settings.skips_empty = state.is_loaders_own(loader) and not is_distributed()
-    if settings.options.rescue != "raised":
+    if settings.options.action_for_a_bad_sample != "raised":
         settings.crashed_samples = state.crashed_samples
     if not loader.num_workers:
         settings.recycler = Recycler()
@@ -102,7 +102,7 @@ def _mixin_for(iterator: Any, loader: DataLoader[Any], options: Options) -> type
     """Return the part that we add to this iterator. Each of the three extends the one before it."""
     if not loader.num_workers:
         return CheckedIterator
-    if options.rescue == "raised" or not compat.can_restart(iterator):
+    if options.action_for_a_bad_sample == "raised" or not compat.can_restart(iterator):
         return SupervisedIterator
     return RestartingIterator
 

@@ -267,7 +267,7 @@ class SupervisedIterator(CheckedIterator):
 
     def _with_why_it_ends(self, finding: Finding) -> Finding:
         """Return the finding with a line on how the epoch could have gone on, or on why it cannot."""
-        if self._settings.options.rescue == "raised":
+        if self._settings.options.action_for_a_bad_sample == "raised":
             if self._watch.stream:
                 return finding
             advice = 'to restart the workers and train on, pass on_error="replace"'

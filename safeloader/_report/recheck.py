@@ -15,12 +15,12 @@ from .._core.census import Census, comparable, expected
 from .._core.checksum import checksum
 from .._core.datasets import load_one
 from .._core.errors import SchemaError
-from .._core.exceptions import causes_of, is_transient
 from .._core.fields import FieldType, Layout, TooDeep, field_name, layout_of, leaves, read_out, type_of, walk
 from .._core.findings import Finding
-from .._core.foreign import may_fail
+from .._core.outside_causes import causes_of, is_transient
 from .._core.text import brief, shape_text
 from .._core.unwrap import loads_in_bulk
+from .._core.user_code import may_fail
 from .._schema.api import Schema
 from .._schema.match import array_type
 from .._schema.values import non_finite

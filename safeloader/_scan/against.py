@@ -1,6 +1,6 @@
 """`scan(against=)`: finds the samples of the scanned split that are also in another, by their fingerprints.
 
-Each split's fingerprints are a table with a row for each sample. `overlap.py` describes its columns.
+Each split's fingerprints are a table with a row for each sample. `fingerprints.py` describes its columns.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ from .._core.evidence import with_listed_file
 from .._core.findings import Finding
 from .._core.listing import listed_file
 from .._core.text import brief, count
-from .overlap import CONTENT, FILE, IS_RICH, MARKS, NUMBERS_PER_SAMPLE, PATH, POSITION, WHOLE, checksum_in
-from .tally import INTERRUPTED, STREAM, Tally
-from .target import ScanInput
+from .fingerprints import CONTENT, FILE, IS_RICH, MARKS, NUMBERS_PER_SAMPLE, PATH, POSITION, WHOLE, checksum_in
+from .inputs import ScanInput
+from .results import INTERRUPTED, STREAM, ScanResults
 
 Numbers = np.ndarray[Any, Any]
 
@@ -30,10 +30,10 @@ _PROOFS = {
 }
 
 
-def compare_splits(scanned: ScanInput, tally: Tally, other: ScanInput, other_tally: Tally) -> None:
-    """Give `tally` a finding for each sample that is a copy of one in the other split, and notes on what is unsure."""
-    ours = _table_of(tally)
-    theirs = _table_of(other_tally)
+def compare_splits(scanned: ScanInput, results: ScanResults, other: ScanInput, other_results: ScanResults) -> None:
+    """Give `results` a finding for each sample that is a copy of one in the other split, and notes on its doubts."""
+    ours = _table_of(results)
+    theirs = _table_of(other_results)
     is_match = np.zeros(len(ours), bool)
     is_copy = np.zeros(len(ours), bool)
     for column, proof in _PROOFS.items():
@@ -48,37 +48,39 @@ def compare_splits(scanned: ScanInput, tally: Tally, other: ScanInput, other_tal
             position = int(ours[row, POSITION])
             twin_name = _name_twin(other, int(theirs[twin, POSITION]))
             finding = _finding(scanned, position, twin_name, proof, int(ours[row, MARKS]))
-            tally.findings.append((position, finding))
+            results.findings.append((position, finding))
 
     by_chance = sorted(ours[is_match & ~is_copy, POSITION].tolist())
     if by_chance:
-        tally.notes.append(_note_on_chance(scanned, by_chance))
-    _note_what_was_not_compared(tally, other_tally)
+        results.notes.append(_note_on_chance(scanned, by_chance))
+    _note_what_was_not_compared(results, other_results)
 
 
-def _note_what_was_not_compared(tally: Tally, other_tally: Tally) -> None:
-    reason = other_tally.stopped or other_tally.cut_short
-    if reason and not tally.stopped:
+def _note_what_was_not_compared(results: ScanResults, other_results: ScanResults) -> None:
+    reason = other_results.stopped or other_results.cut_short
+    if reason and not results.stopped:
         if reason == INTERRUPTED:
-            tally.stopped = INTERRUPTED
+            results.stopped = INTERRUPTED
         else:
-            tally.stopped = f"the other split was cut short: {reason}"
-    number = _count_without_a_fingerprint(tally) + _count_without_a_fingerprint(other_tally)
+            results.stopped = f"the other split was cut short: {reason}"
+    number = _count_without_a_fingerprint(results) + _count_without_a_fingerprint(other_results)
     if number:
-        tally.notes.append(f"{count(number, 'sample')} of the two splits could not be compared: blank, or not loaded.")
+        results.notes.append(
+            f"{count(number, 'sample')} of the two splits could not be compared: blank, or not loaded."
+        )
 
 
 # Matching rows
 
 
-def _table_of(tally: Tally) -> Numbers:
-    return np.frombuffer(tally.fingerprints, np.uint64).reshape(-1, NUMBERS_PER_SAMPLE)
+def _table_of(results: ScanResults) -> Numbers:
+    return np.frombuffer(results.fingerprints, np.uint64).reshape(-1, NUMBERS_PER_SAMPLE)
 
 
-def _count_without_a_fingerprint(tally: Tally) -> int:
-    table = _table_of(tally)
+def _count_without_a_fingerprint(results: ScanResults) -> int:
+    table = _table_of(results)
     is_compared = np.any([_stands_for_its_sample(table, column) for column in _PROOFS], axis=0)
-    return tally.scanned - int(is_compared.sum())
+    return results.scanned - int(is_compared.sum())
 
 
 def _stands_for_its_sample(table: Numbers, column: int) -> Numbers:
@@ -171,7 +173,7 @@ def _finding(scanned: ScanInput, position: int, twin_name: str, proof: str, mark
 
 def _name_twin(other: ScanInput, position: int) -> str:
     """Return the words that say where in the other split a sample is."""
-    if other.job.stream:
+    if other.settings.stream:
         return f"at position {position % STREAM}"
     name = f"as its sample {brief(other.keys[position])}"
     file = _file_at(other, position)
@@ -181,13 +183,13 @@ def _name_twin(other: ScanInput, position: int) -> str:
 
 
 def _file_at(split: ScanInput, position: int) -> str | None:
-    if split.job.stream:
+    if split.settings.stream:
         return None
-    return listed_file(split.job.dataset, split.keys[position])
+    return listed_file(split.settings.dataset, split.keys[position])
 
 
 def _note_on_chance(scanned: ScanInput, positions: list[int]) -> str:
-    if scanned.job.stream:
+    if scanned.settings.stream:
         names = [position % STREAM for position in positions[:_MOST_NAMED]]
     else:
         names = [scanned.keys[position] for position in positions[:_MOST_NAMED]]

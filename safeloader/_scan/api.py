@@ -17,10 +17,10 @@ from .._core.text import brief, printable
 from .._report.report import Report
 from .against import compare_splits
 from .compose import compose_report
+from .inputs import ScanInput, read_input
 from .ranks import Ranks, joined_ranks
+from .results import INTERRUPTED
 from .scan_pass import ScanPass
-from .tally import INTERRUPTED
-from .target import ScanInput, read_input
 
 
 def scan(
@@ -84,15 +84,15 @@ def run_scan(
     other_split = None
     if against is not None:
         other_split = _read_other_split(against, scan_input, ranks)
-        scan_input.job.fingerprints = True
+        scan_input.settings.fingerprints = True
 
     with random_state_kept():
-        tally, oddities = ScanPass(scan_input, ranks, limit, progress).run(workers, seconds_per_sample)
-        if other_split is not None and tally.stopped != INTERRUPTED:
-            other_tally, _ = ScanPass(other_split, ranks, None, progress).run(workers, seconds_per_sample)
-            compare_splits(scan_input, tally, other_split, other_tally)
+        results, oddities = ScanPass(scan_input, ranks, limit, progress).run(workers, seconds_per_sample)
+        if other_split is not None and results.stopped != INTERRUPTED:
+            other_results, _ = ScanPass(other_split, ranks, None, progress).run(workers, seconds_per_sample)
+            compare_splits(scan_input, results, other_split, other_results)
 
-    report = compose_report(scan_input, tally, oddities, time.monotonic() - began)
+    report = compose_report(scan_input, results, oddities, time.monotonic() - began)
     publish(report.findings)
     return report
 
@@ -116,9 +116,9 @@ def _read_timeout(timeout: float | None) -> float:
 
 def _read_other_split(against: Any, scan_input: ScanInput, ranks: Ranks) -> ScanInput:
     """Return the input for a pass that takes the fingerprints of the other split, and checks nothing."""
-    options = {"replay": False, "retries": scan_input.job.options.retries}
+    options = {"replay": False, "retries": scan_input.settings.options.retries}
     every_check = [check.id for check in table.scan_checks()]
     other = read_input(against, options, every_check, ranks)
-    other.job.options = dataclasses.replace(other.job.options, spec=None, validate=None)
-    other.job.fingerprints = True
+    other.settings.options = dataclasses.replace(other.settings.options, spec=None, validate=None)
+    other.settings.fingerprints = True
     return other

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from .._checks.collating import CollateBisector, attribute
+from .._checks.collating import CollateBisector, make_the_reason_for
 from .._checks.finite import Collated
 from .._checks.mismatch import Disagreement, ShapeCensus
 from .._checks.nan_history import NanHistory
@@ -20,16 +20,16 @@ from .._workers.batch import MISSING, LoadedBatch
 from .._workers.readers import BulkReader, MapReader
 from .._workers.transport import Unsendable, pickling_error
 from .forms import ScannedForm
-from .target import Job
+from .inputs import ScanSettings
 
 
 class Collator:
     """Runs the loader's collate for one worker of a scan. It is given copies, since it may change its samples."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, settings: ScanSettings) -> None:
         self.nans = NanHistory(searches_always=True, is_final=False)
-        self._job = job
-        self._name = None if job.collate is default_collate else function_name(job.collate)
+        self._settings = settings
+        self._name = None if settings.collate is default_collate else function_name(settings.collate)
         self._has_worked = False
 
     def collate(
@@ -60,7 +60,7 @@ class Collator:
         is_complete = len(samples) == len(forms)
         # A collate that filters None out fails on a batch of nothing else, which the loader may never make.
         holds_only_none = batch.whole is None and _are_all_none(samples)
-        if holds_only_none and not (is_complete and self._job.surely_meet(positions)):
+        if holds_only_none and not (is_complete and self._settings.surely_meet(positions)):
             return None, []
         try:
             made = self._make(batch, samples, forms)
@@ -68,8 +68,8 @@ class Collator:
             searched = samples if batch.whole is None else {}
             return None, self._blame(searched, error, is_real and is_complete)
         self._has_worked = True
-        is_short = len(samples) < self._job.batch_size
-        custom_collate = None if self._name is None else self._job.collate
+        is_short = len(samples) < self._settings.batch_size
+        custom_collate = None if self._name is None else self._settings.collate
         return Collated(samples, made, custom_collate, list(samples), is_short, list(samples.values()), self.nans), []
 
     def _make(self, batch: LoadedBatch, samples: dict[int, Any], forms: list[ScannedForm | None]) -> Any:
@@ -77,21 +77,21 @@ class Collator:
         if batch.whole is None:
             made = self._call_collate([copy_of(sample) for sample in samples.values()])
         else:
-            made = self._job.collate(batch.whole(batch.keys or []))
-        if self._job.loader_workers and any(form.opaque for form in forms if form):
+            made = self._settings.collate(batch.whole(batch.keys or []))
+        if self._settings.loader_workers and any(form.opaque for form in forms if form):
             error = pickling_error(made)
             if error is not None:
                 raise Unsendable from error
         return made
 
     def _call_collate(self, samples: list[Any]) -> Any:
-        if self._job.batched:
-            return self._job.collate(samples)
-        return self._job.collate(samples[0])
+        if self._settings.batched:
+            return self._settings.collate(samples)
+        return self._settings.collate(samples[0])
 
     def _blame(self, samples: dict[int, Any], error: Exception, is_real: bool) -> list[Fault]:
         """Return the faults that are the reason why the collate has raised on these samples."""
-        full_size = self._job.batch_size if len(samples) < self._job.batch_size else 0
+        full_size = self._settings.batch_size if len(samples) < self._settings.batch_size else 0
         bisector = CollateBisector(samples, error, self._call_collate, self._name, _disagreements, False, full_size)
         if not samples:
             return [bisector.of_the_batch()]
@@ -108,7 +108,7 @@ class Collator:
 
     def refuses(self, fault: Fault, key: Any, good_keys: Sequence[Any], reader: MapReader | BulkReader) -> bool:
         """Return True if a batch of good samples fails once it includes this one. `fault` then becomes the reason."""
-        for size in (3, self._job.batch_size):
+        for size in (3, self._settings.batch_size):
             keys = list(good_keys[:size])
             if self._failure(keys, reader) is not None:
                 continue
@@ -120,7 +120,7 @@ class Collator:
             error = self._failure(keys, reader)
             if error is None:
                 return False
-            attribute(fault, self._name, error)
+            make_the_reason_for(fault, self._name, error)
             return True
         return False
 

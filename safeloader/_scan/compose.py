@@ -1,4 +1,4 @@
-"""Makes the report from the tally of a finished scan. The report holds nothing but plain data."""
+"""Makes the report from the results of a finished scan. The report holds nothing but plain data."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ from .._report.report import Report
 from .._schema.api import Schema
 from .._schema.infer import spec_of
 from .folders import Folder
+from .inputs import ScanInput
 from .oddities import Oddities
 from .outliers import FieldValues
-from .tally import NOWHERE, STREAM, Tally
-from .target import ScanInput
+from .results import NOWHERE, STREAM, ScanResults
 
 _MOST_FIELDS = 40
 _MOST_REMARKS = 40
@@ -38,40 +38,40 @@ _GOOD_PICTURES = 4
 _FEW_SAMPLES = 5
 
 
-def compose_report(scan_input: ScanInput, tally: Tally, oddities: Oddities, seconds: float) -> Report:
+def compose_report(scan_input: ScanInput, results: ScanResults, oddities: Oddities, seconds: float) -> Report:
     """Return the report of a scan that has taken so many `seconds`."""
-    dataset = scan_input.job.dataset
-    placed = _one_finding_for_each_sample(_all_findings(dataset, tally, oddities), scan_input)
+    dataset = scan_input.settings.dataset
+    placed = _one_finding_for_each_sample(_all_findings(dataset, results, oddities), scan_input)
     findings = [_complete(finding, position, scan_input) for position, finding in placed]
-    remarks = tally.outliers.remarks(functools.partial(_name_sample, scan_input))[:_MOST_REMARKS]
+    remarks = results.outliers.remarks(functools.partial(_name_sample, scan_input))[:_MOST_REMARKS]
     return Report(
-        findings=_without_blame_for_common_faults(findings, tally.scanned),
-        schema=_usual_schema(scan_input, tally, oddities),
+        findings=_without_blame_for_common_faults(findings, results.scanned),
+        schema=_usual_schema(scan_input, results, oddities),
         dataset=_describe_dataset(dataset),
         total=scan_input.total,
-        scanned=tally.scanned,
+        scanned=results.scanned,
         seconds=round(seconds, 3),
-        stopped=tally.stopped or tally.cut_short,
-        notes=[*tally.notes, *oddities.notes, *_notes_on_a_folder(dataset)],
-        fields=_summarise_fields(tally),
-        pictures=_pictures(scan_input, tally, [position for position, _ in placed]),
+        stopped=results.stopped or results.cut_short,
+        notes=[*results.notes, *oddities.notes, *_notes_on_a_folder(dataset)],
+        fields=_summarise_fields(results),
+        pictures=_pictures(scan_input, results, [position for position, _ in placed]),
         remarks=[remark.text for remark in remarks],
         remarks_without_values={remark.text: remark.without_values for remark in remarks},
-        common_keys=_common_keys(dataset, tally),
+        common_keys=_common_keys(dataset, results),
     )
 
 
 # The findings
 
 
-def _all_findings(dataset: Any, tally: Tally, oddities: Oddities) -> list[tuple[int, Finding]]:
+def _all_findings(dataset: Any, results: ScanResults, oddities: Oddities) -> list[tuple[int, Finding]]:
     """Return every finding of the scan with its position, which is `NOWHERE` if it is about the whole dataset."""
     placed = [(NOWHERE, finding) for finding in oddities.general]
-    placed += tally.findings
-    if tally.first_retried is not None:
-        problem = f"{count(tally.retried, 'load')} succeeded only after a transient error"
-        details = (f"the first: {headline(tally.first_retried)}",)
-        placed.append((NOWHERE, amend(tally.first_retried, problem=problem, index=None, files=(), details=details)))
+    placed += results.findings
+    if results.first_retried is not None:
+        problem = f"{count(results.retried, 'load')} succeeded only after a transient error"
+        details = (f"the first: {headline(results.first_retried)}",)
+        placed.append((NOWHERE, amend(results.first_retried, problem=problem, index=None, files=(), details=details)))
     if isinstance(dataset, Folder):
         for error in dataset.listing_errors:
             placed.append((NOWHERE, Finding("load", f"a folder cannot be listed: {error_text(error)}")))
@@ -85,7 +85,7 @@ def _one_finding_for_each_sample(placed: list[tuple[int, Finding]], scan_input: 
     """
     by_position: dict[int, dict[Hashable, Finding]] = collections.defaultdict(dict)
     for position, finding in sorted(placed, key=_reporting_order):
-        if finding.check not in scan_input.job.options.ignore:
+        if finding.check not in scan_input.settings.options.ignore:
             by_position[position].setdefault(group_key(finding), finding)
 
     merged = [(NOWHERE, finding) for finding in by_position.pop(NOWHERE, {}).values()]
@@ -110,12 +110,12 @@ def _reporting_order(placed: tuple[int, Finding]) -> tuple[int, bool]:
 
 def _complete(finding: Finding, position: int, scan_input: ScanInput) -> Finding:
     """Return a finding as a report has it: enforced, with no loader's action, and with its file or stream position."""
-    job = scan_input.job
-    finding = job.options.enforced(amend(finding, action=None))
-    if not job.stream or position == NOWHERE:
+    settings = scan_input.settings
+    finding = settings.options.enforced(amend(finding, action=None))
+    if not settings.stream or position == NOWHERE:
         return with_source(amend(finding, worker=None), scan_input.source)
     worker, place_in_stream = divmod(position, STREAM)
-    if worker == 0 and job.loader_workers <= 1:
+    if worker == 0 and settings.loader_workers <= 1:
         return amend(finding, position=place_in_stream, worker=None)
     return amend(finding, position=place_in_stream, worker=worker)
 
@@ -160,28 +160,28 @@ def _notes_on_a_folder(dataset: Any) -> list[str]:
     return notes
 
 
-def _usual_schema(scan_input: ScanInput, tally: Tally, oddities: Oddities) -> Schema | None:
+def _usual_schema(scan_input: ScanInput, results: ScanResults, oddities: Oddities) -> Schema | None:
     """Return the schema that most samples fit, or None if no sample has loaded."""
-    if not tally.census.fields:
+    if not results.census.fields:
         return None
-    dataset = scan_input.job.dataset
+    dataset = scan_input.settings.dataset
     root: FieldPath = ()
     if isinstance(dataset, Folder) and dataset.mixed:
         root = (_main_kind(dataset),)
-    if not scan_input.job.stacks:  # A custom collate may take every size that occurs.
-        return Schema(spec_of(tally.census, root, None))
-    return Schema(spec_of(tally.census, root, oddities.free_axes(root)))
+    if not scan_input.settings.stacks:  # A custom collate may take every size that occurs.
+        return Schema(spec_of(results.census, root, None))
+    return Schema(spec_of(results.census, root, oddities.free_axes(root)))
 
 
-def _common_keys(dataset: Any, tally: Tally) -> frozenset[str] | None:
+def _common_keys(dataset: Any, results: ScanResults) -> frozenset[str] | None:
     """Return the keys that more than a few samples have, in quotes, or None if no sample has any other key."""
-    few = min(max(_FEW_SAMPLES, tally.scanned / 10), tally.scanned / 2)
+    few = min(max(_FEW_SAMPLES, results.scanned / 10), results.scanned / 2)
     seen: set[Any] = set()
     common: set[Any] = set()
     if isinstance(dataset, Folder):
         common.update(dataset.kinds)
     # The census has room for only so many fields, and so many sets of keys. Either may show that a key is common.
-    for path, field in tally.census.fields.items():
+    for path, field in results.census.fields.items():
         if path and field.count > few:
             common.add(path[-1])
         samples_by_key: collections.Counter[Any] = collections.Counter()
@@ -199,33 +199,33 @@ def _common_keys(dataset: Any, tally: Tally) -> frozenset[str] | None:
 
 def _name_sample(scan_input: ScanInput, position: int) -> str:
     """Return the words for a sample in a remark, such as "sample 7 (cats/7.png)"."""
-    job = scan_input.job
-    if job.stream:
+    settings = scan_input.settings
+    if settings.stream:
         worker, place_in_stream = divmod(position, STREAM)
-        if job.loader_workers > 1:
+        if settings.loader_workers > 1:
             return f"position {place_in_stream} of worker {worker}"
         return f"position {place_in_stream}"
     key = scan_input.keys[position]
-    listed = Finding("", index=key, file=listed_file(job.dataset, key))
+    listed = Finding("", index=key, file=listed_file(settings.dataset, key))
     file = with_source(listed, scan_input.source).file
     if file:
         return f"sample {brief(key)} ({cut(file, 100)})"
     return f"sample {brief(key)}"
 
 
-def _pictures(scan_input: ScanInput, tally: Tally, positions_of_findings: list[int]) -> list[Picture]:
+def _pictures(scan_input: ScanInput, results: ScanResults, positions_of_findings: list[int]) -> list[Picture]:
     """Return the pictures of the samples that have a finding, and of the first few that have none."""
     numbers_by_position = collections.defaultdict(list)
     for number, position in enumerate(positions_of_findings):
         numbers_by_position[position].append(number)
-    good = [position for position in sorted(tally.pictures) if position not in numbers_by_position]
+    good = [position for position in sorted(results.pictures) if position not in numbers_by_position]
     left_out = set(good[_GOOD_PICTURES:])
 
     pictures = []
-    for position, png in sorted(tally.pictures.items()):
+    for position, png in sorted(results.pictures.items()):
         if position in left_out:
             continue
-        if scan_input.job.stream:
+        if scan_input.settings.stream:
             label = f"position {position % STREAM}"
         else:
             label = f"sample {scan_input.keys[position]}"
@@ -236,11 +236,11 @@ def _pictures(scan_input: ScanInput, tally: Tally, positions_of_findings: list[i
 # Fields and their charts
 
 
-def _summarise_fields(tally: Tally) -> list[FieldSummary]:
-    leaves = [(path, field) for path, field in tally.census.fields.items() if not _is_container(field)]
+def _summarise_fields(results: ScanResults) -> list[FieldSummary]:
+    leaves = [(path, field) for path, field in results.census.fields.items() if not _is_container(field)]
     summaries = []
     for path, field in leaves[:_MOST_FIELDS]:
-        charts = _charts_of_shapes(field) + _charts_of_values(tally.outliers.fields.get(path))
+        charts = _charts_of_shapes(field) + _charts_of_values(results.outliers.fields.get(path))
         types = field.dtypes or field.kinds
         summaries.append(FieldSummary(field_name(path), field.count, dict(types.most_common(_MOST_TYPES)), charts))
     return summaries

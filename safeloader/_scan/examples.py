@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from .._core.fields import ARRAYS, family, leaves
-from .._core.foreign import may_fail
+from .._core.user_code import may_fail
 from .._diagnose.sources import keyed_source
 from .._schema.values import as_numpy
 from .._workers.batch import LoadedBatch
 from .forms import ScannedForm
-from .tally import Tally
+from .results import ScanResults
 
 _NEEDS_PILLOW = "The HTML report shows thumbnails if Pillow is installed: pip install pillow"
 
@@ -32,7 +32,7 @@ _NOT_FINITE = (255, 0, 255)  # magenta
 
 
 class Examples:
-    """Chooses, in one worker, the samples to keep something of, and puts that in the tally."""
+    """Chooses, in one worker, the samples to keep something of, and puts that in the results."""
 
     def __init__(self, stream: bool) -> None:
         self._is_a_stream = stream
@@ -40,7 +40,7 @@ class Examples:
         self._shards = 0
 
     def keep_unusual(
-        self, batch: LoadedBatch, forms: list[ScannedForm | None], positions: Sequence[int], tally: Tally
+        self, batch: LoadedBatch, forms: list[ScannedForm | None], positions: Sequence[int], results: ScanResults
     ) -> None:
         """Keep something of the first few samples of each layout. `forms` has the layout of each of the batch's."""
         enough = _SHARDS_OF_A_LAYOUT if self._is_a_stream else _PICTURES_OF_A_KIND
@@ -49,22 +49,22 @@ class Examples:
                 continue
             for sample, its_form, position in zip(batch.samples, forms, positions):
                 if its_form is form:
-                    self._keep(sample, form, position, tally)
+                    self._keep(sample, form, position, results)
 
-    def _keep(self, sample: Any, form: ScannedForm, position: int, tally: Tally) -> None:
+    def _keep(self, sample: Any, form: ScannedForm, position: int, results: ScanResults) -> None:
         form.seen += 1
         if form.seen <= _PICTURES_OF_A_KIND:
             if self._pictures_by_kind.total() < _PICTURES_BY_EXACT_SHAPE:
-                self.picture(form, sample, position, tally)
+                self.picture(form, sample, position, results)
             else:
-                self.picture(form.outline, sample, position, tally)
+                self.picture(form.outline, sample, position, results)
         if self._is_a_stream and self._shards < _MOST_SHARDS:  # A stream cannot be read again to find its shards.
             shard = keyed_source(sample)
             if shard is not None:
-                tally.sources[position] = shard
+                results.sources[position] = shard
                 self._shards += 1
 
-    def picture(self, kind: Hashable, sample: Any, position: int, tally: Tally) -> None:
+    def picture(self, kind: Hashable, sample: Any, position: int, results: ScanResults) -> None:
         """Keep a thumbnail of the sample, unless there are enough of this `kind`, which is a layout or a fault."""
         if self._pictures_by_kind[kind] >= _PICTURES_OF_A_KIND or self._pictures_by_kind.total() >= _MOST_PICTURES:
             return
@@ -73,9 +73,9 @@ class Examples:
         if pixels is None:
             return
         try:
-            tally.pictures[position] = _as_png(pixels)
+            results.pictures[position] = _as_png(pixels)
         except ImportError:
-            tally.notes = [_NEEDS_PILLOW]
+            results.notes = [_NEEDS_PILLOW]
 
 
 def _pixels_of_first_image(sample: Any) -> np.ndarray[Any, Any] | None:

@@ -24,9 +24,9 @@ from .._core.fields import ARRAY_KINDS, FieldPath, FieldType, TooDeep, walk
 from .._schema.match import limits_on
 from .._schema.specs import Array, Spec
 from .._workers.batch import MISSING
-from .places import Places
-from .tally import Tally
-from .target import Job
+from .inputs import ScanSettings
+from .positions import PositionsByType
+from .results import ScanResults
 from .values import Numbers, lows_and_highs, suspects
 
 _MOST_FORMS = 4096
@@ -90,12 +90,14 @@ class _JoinedColumn:
 
 
 class FormCounter:
-    """Counts one worker's samples and their ranges of values, until a task's tally takes them."""
+    """Counts one worker's samples and their ranges of values, until a task's results take them."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        whole = job.stacks or job.collate is default_collate
-        self._forms = Forms(functools.partial(ScannedForm, spec=job.options.schema, whole=whole), whole, _MOST_FORMS)
+    def __init__(self, settings: ScanSettings) -> None:
+        self._settings = settings
+        whole = settings.stacks or settings.collate is default_collate
+        self._forms = Forms(
+            functools.partial(ScannedForm, spec=settings.options.schema, whole=whole), whole, _MOST_FORMS
+        )
         self._tried_outlines: set[Hashable] = set()
         self._positions: dict[ScannedForm, list[int]] = collections.defaultdict(list)
         self._ranges: dict[FieldPath, list[tuple[Numbers, ...]]] = collections.defaultdict(list)
@@ -114,7 +116,7 @@ class FormCounter:
         samples: list[Any],
         forms: list[ScannedForm | None],
         positions: Sequence[int],
-        tally: Tally,
+        results: ScanResults,
         reads_values: bool,
     ) -> set[int]:
         """Count the samples of a batch. Return the entries of those that may fail the schema, or hold NaN."""
@@ -127,23 +129,23 @@ class FormCounter:
             self._positions[form] += [positions[entry] for entry in entries]
             if not form.fits:
                 doubtful.update(entries)
-            if self._job.stacks:
-                self._try_the_default_collate(form, samples[entries[0]], tally)
+            if self._settings.stacks:
+                self._try_the_default_collate(form, samples[entries[0]], results)
         if reads_values:
             doubtful |= self._read_values(samples, entries_by_form, np.asarray(positions))
-        if self._job.bulk and len(entries_by_form) > 1:
+        if self._settings.bulk and len(entries_by_form) > 1:
             first, *others = (form.layout for form in entries_by_form)
-            tally.uneven.update(path for path in first if any(other.get(path) != first[path] for other in others))
+            results.uneven.update(path for path in first if any(other.get(path) != first[path] for other in others))
         return doubtful
 
-    def _try_the_default_collate(self, form: ScannedForm, sample: Any, tally: Tally) -> None:
+    def _try_the_default_collate(self, form: ScannedForm, sample: Any, results: ScanResults) -> None:
         """Note a field that the default collate refuses. One sample is tried for each outline."""
         if form.outline in self._tried_outlines or len(self._tried_outlines) >= _MOST_FORMS:
             return
         self._tried_outlines.add(form.outline)
         fault = uncollatable(sample)
         if fault is not None and fault.got is not None:
-            tally.refused[fault.path, fault.got._replace(shape=None)] = fault
+            results.refused[fault.path, fault.got._replace(shape=None)] = fault
 
     def _read_values(
         self, samples: list[Any], entries_by_form: dict[ScannedForm, list[int]], positions: Numbers
@@ -157,19 +159,19 @@ class FormCounter:
                 self._ranges[path].append((lows, highs, np.array(column.sizes), positions[column.entries]))
         return doubtful
 
-    def hand_over(self, tally: Tally) -> None:
-        """Move what has been counted since the last call into `tally`."""
+    def hand_over(self, results: ScanResults) -> None:
+        """Move what has been counted since the last call into `results`."""
         for form, positions in self._positions.items():
-            tally.census.add(form.census_key, len(positions))
-            tally.declared.update(form.declared)
+            results.census.add(form.census_key, len(positions))
+            results.declared.update(form.declared)
             for path in form.empty[:MOST_FIELDS]:
-                tally.outliers.fields[path].empty.add(len(positions), positions)
-            if self._job.compares:
-                runs = Places.runs_of(positions)
+                results.outliers.fields[path].empty.add(len(positions), positions)
+            if self._settings.compares:
+                runs = PositionsByType.runs_of(positions)
                 for path, field_type in form.layout.items():
-                    tally.places.add(path, field_type, runs)
+                    results.positions_by_type.add(path, field_type, runs)
         for path, ranges in self._ranges.items():
-            tally.outliers.fields[path].see(*map(np.concatenate, zip(*ranges)))
+            results.outliers.fields[path].see(*map(np.concatenate, zip(*ranges)))
         self._positions.clear()
         self._ranges.clear()
 

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Collection
 
 from .._checks.checker import Checker
-from .._checks.mismatch import difference, variable_field
+from .._checks.mismatch import mismatch_fault, variable_field
 from .._checks.samples import refused
 from .._core.boundary import Boundary
 from .._core.census import ANY, USUAL_SHARE, comparable, expected
@@ -16,8 +16,8 @@ from .._core.findings import Finding, amend
 from .._core.text import brief, count, shape_text
 from .._diagnose.hints import FaultContext, hint_for
 from .folders import Folder
-from .tally import Tally
-from .target import ScanInput
+from .inputs import ScanInput
+from .results import ScanResults
 
 _USUAL_SHARE_AT_BATCH_SIZE_ONE = 0.9  # There shapes may vary, so only what is all but universal is the rule.
 _ABOUT_HALF = 0.49  # Images and their masks are half of a folder each.
@@ -27,7 +27,7 @@ _SMALLEST_FOLDER = 8
 
 
 class Oddities:
-    """What comparing all samples with each other shows. It reads only the tally, and loads nothing.
+    """What comparing all samples with each other shows. It reads only the results, and loads nothing.
 
     Attributes:
         odd: The fault of each sample that is unlike the rest, by position.
@@ -36,22 +36,22 @@ class Oddities:
         varying_fields: The fields that differ between samples, and have no usual form.
     """
 
-    def __init__(self, scan_input: ScanInput, tally: Tally) -> None:
+    def __init__(self, scan_input: ScanInput, results: ScanResults) -> None:
         self.odd: dict[int, Fault] = {}
         self.general: list[Finding] = []
         self.notes: list[str] = []
         self.varying_fields: list[FieldPath] = []
 
-        job = scan_input.job
-        self._job = job
-        self._tally = tally
-        self._positions = tally.places
-        self._folder = job.dataset if isinstance(job.dataset, Folder) else None
+        settings = scan_input.settings
+        self._settings = settings
+        self._results = results
+        self._positions = results.positions_by_type
+        self._folder = settings.dataset if isinstance(settings.dataset, Folder) else None
         self._is_mixed_folder = self._folder is not None and self._folder.mixed
-        self._is_bare_dataset = self._folder is None and not job.has_loader
-        self._is_batch_size_one = job.has_loader and job.batch_size == 1
-        self._refused_by_the_schema = {position for position, finding in tally.findings if finding.check == "schema"}
-        if job.compares:
+        self._is_bare_dataset = self._folder is None and not settings.has_loader
+        self._is_batch_size_one = settings.has_loader and settings.batch_size == 1
+        self._refused_by_the_schema = {position for position, finding in results.findings if finding.check == "schema"}
+        if settings.compares:
             self._judge()
 
     def free_axes(self, path: FieldPath) -> tuple[int, ...]:
@@ -64,25 +64,25 @@ class Oddities:
         return (1, 2)
 
     def _judge(self) -> None:
-        if self._folder is None and "collate" not in self._job.options.ignore:
+        if self._folder is None and "collate" not in self._settings.options.ignore:
             self._report_what_cannot_be_stacked()
         usual_layout = self._compare_fields()
         if self._is_bare_dataset:
             self._spare_other_sizes()
-        if self._job.has_loader and self._job.stacks:
+        if self._settings.has_loader and self._settings.stacks:
             self._check_layout(usual_layout)
 
     # Types that the default collate refuses
 
     def _report_what_cannot_be_stacked(self) -> None:
-        for (path, refused_type), fault in self._tally.refused.items():
+        for (path, refused_type), fault in self._results.refused.items():
             positions_by_type = {}
             for field_type in self._positions.fields.get(path, ()):
                 if field_type._replace(shape=None) == refused_type:
                     positions_by_type[field_type] = self._positions.positions(path, field_type)
             number = sum(map(len, positions_by_type.values()))
 
-            if not self._job.has_loader and self._is_the_fields_own_type(path, refused_type, number):
+            if not self._settings.has_loader and self._is_the_fields_own_type(path, refused_type, number):
                 self._advise_scanning_the_loader(path, refused_type, fault, number)
                 continue
             for field_type, positions in positions_by_type.items():
@@ -94,7 +94,7 @@ class Oddities:
         """Return True if a type that `number` samples have is the usual one. None is never meant as a whole sample."""
         if number == 0 or (not path and field_type.kind == "None"):
             return False
-        return 2 * number > self._tally.census.fields[path].count
+        return 2 * number > self._results.census.fields[path].count
 
     def _advise_scanning_the_loader(self, path: FieldPath, field_type: FieldType, fault: Fault, number: int) -> None:
         """Report a type that most samples of a bare dataset have. Its loader may well have a collate_fn for it."""
@@ -133,7 +133,7 @@ class Oddities:
     def _usual_type(self, path: FieldPath, share: float = USUAL_SHARE) -> FieldType | None:
         if self._is_batch_size_one:
             share = _USUAL_SHARE_AT_BATCH_SIZE_ONE
-        usual = self._tally.census.fields[path].usual(share)
+        usual = self._results.census.fields[path].usual(share)
         if usual is None:
             return None
         return self._positions.loosened(path, usual, self.free_axes(path))
@@ -142,7 +142,7 @@ class Oddities:
         """Return True if a field's kind, keys or length vary, so that the fields inside it cannot be compared."""
         if usual is None:
             return True
-        if usual.keys is None and len(self._tally.census.fields[path].keys) > 1:
+        if usual.keys is None and len(self._results.census.fields[path].keys) > 1:
             return True
         return usual.kind == "sequence" and ANY in shape_of(usual)
 
@@ -152,13 +152,13 @@ class Oddities:
         return "drift" if self._is_batch_size_one else "mismatch"
 
     def _is_compared(self, path: FieldPath) -> bool:
-        job = self._job
-        check = self._check if job.stacks else "collate"
-        if check in job.options.ignore:
+        settings = self._settings
+        check = self._check if settings.stacks else "collate"
+        if check in settings.options.ignore:
             return False
         # A `__getitems__` that pads gives each batch a shape of its own, and only a batch need agree.
-        makes_its_own_batches = job.bulk and job.has_loader and job.batch_size > 1
-        return not makes_its_own_batches or path in self._tally.uneven
+        makes_its_own_batches = settings.bulk and settings.has_loader and settings.batch_size > 1
+        return not makes_its_own_batches or path in self._results.uneven
 
     def _compare_field(self, path: FieldPath, usual: FieldType | None) -> None:
         """Mark the samples in which this field is odd, and report if the others still differ."""
@@ -185,12 +185,12 @@ class Oddities:
         """Return the fault of the samples that have `field_type`, or None if that is not odd."""
         if usual is None:
             return None
-        may_never_be_stacked = self._is_batch_size_one or not self._job.has_loader
-        schema_decides = may_never_be_stacked and path in self._tally.declared
+        may_never_be_stacked = self._is_batch_size_one or not self._settings.has_loader
+        schema_decides = may_never_be_stacked and path in self._results.declared
         wanted = expected(field_type, usual, any_shape=schema_decides or field_type.kind == "image")
         if comparable(wanted) == comparable(field_type):
             return None
-        fault = difference(path, field_type, wanted, "most samples")
+        fault = mismatch_fault(path, field_type, wanted, "most samples")
         would_be_delivered = self._is_batch_size_one or fault.aspect == "dtype"
         fault.amend(check=self._check, level="warning" if would_be_delivered else "error")
         return fault
@@ -203,7 +203,7 @@ class Oddities:
 
     def _report_if_it_varies(self, path: FieldPath, accepted: dict[FieldType, FieldType]) -> None:
         """Report a field in which even the samples that are not odd could not be stacked with each other."""
-        if self._is_batch_size_one or not self._job.stacks or self.free_axes(path):
+        if self._is_batch_size_one or not self._settings.stacks or self.free_axes(path):
             return
         has_a_varying_axis = any(ANY in shape_of(field_type) for field_type in accepted)
         if len(accepted) < 2 and not has_a_varying_axis:
@@ -211,17 +211,17 @@ class Oddities:
         self.varying_fields.append(path)
         examples = sorted(accepted.values(), key=lambda field_type: ANY in shape_of(field_type))
         finding = variable_field(path, examples).finding
-        if self._job.has_loader:
+        if self._settings.has_loader:
             without_dtypes = {field_type._replace(dtype=None) for field_type in accepted}
             only_dtypes_differ = len(accepted) > 1 and len(without_dtypes) == 1
             self.general.append(amend(finding, level="warning" if only_dtypes_differ else "error"))
-        elif path not in self._tally.declared:
+        elif path not in self._results.declared:
             self.notes.append(f"{finding.problem}. To batch it, {finding.help[0]}.")
 
     def _spare_other_sizes(self) -> None:
         """Blame no sample for its size where another field varies or many samples differ. The loader surely pads."""
         resized = [fault for fault in self.odd.values() if _differs_only_in_size(fault)]
-        are_many = len(resized) > max(_MANY * self._tally.scanned, 3)
+        are_many = len(resized) > max(_MANY * self._results.scanned, 3)
         if self.varying_fields or are_many:
             for fault in resized:
                 fault.amend(level="warning", blame="nothing")
@@ -236,13 +236,13 @@ class Oddities:
         for field_type in self._positions.fields[path]:
             wanted = expected(field_type, commonest)
             if comparable(field_type) in accepted and wanted != field_type:
-                fault = difference(path, field_type, wanted, "most samples")
+                fault = mismatch_fault(path, field_type, wanted, "most samples")
                 self._report_if_a_folder_of_their_own(fault, self._positions.positions(path, field_type))
 
     def _report_if_a_folder_of_their_own(self, fault: Fault, positions: list[int]) -> bool:
         """If these files all but fill their folders, report them once, as another kind of file, and return True."""
         folder = self._folder
-        if folder is None or len(positions) < max(_SMALLEST_FOLDER, self._tally.scanned // 10):
+        if folder is None or len(positions) < max(_SMALLEST_FOLDER, self._results.scanned // 10):
             return False
         odd = set(positions)
         their_folders = set(map(folder.folder_of, positions))
@@ -259,13 +259,13 @@ class Oddities:
 
     def _check_layout(self, layout: Layout) -> None:
         boundary = Boundary()
-        checker = Checker(self._job.options, self._job.dataset, boundary)
+        checker = Checker(self._settings.options, self._settings.dataset, boundary)
         self.general += [fault.finding for fault in checker.check_layout(layout)]
         self.general += boundary.take()
 
     def _look_for_a_channel_axis(self, path: FieldPath, usual: FieldType) -> None:
         """Note a field that looks like an image or a spectrogram, and yet has only two axes."""
-        if path in self._tally.declared or usual.kind not in ("tensor", "ndarray"):
+        if path in self._results.declared or usual.kind not in ("tensor", "ndarray"):
             return
         if usual.dtype is None or not usual.dtype.startswith("float"):
             return

@@ -24,16 +24,16 @@ from .._checks.workers import WorkerProbe
 from .._core.errors import OriginalError, sample_error
 from .._core.faults import load_fault
 from .._core.findings import Finding, amend
-from .._core.foreign import may_fail
 from .._core.text import error_text
+from .._core.user_code import may_fail
 from .._diagnose import child
 from .._diagnose.isolation import own_positions, protect_files
 from .._diagnose.workers import WorkerWatch
 from .._workers.compat import pose_as_worker
 from .._workers.status import DIAGNOSING, IDLE, STARTING, Activity, StatusTable, WorkerStatus
+from .inputs import ScanSettings
+from .results import ScanResults
 from .scanner import Scanner
-from .tally import Tally
-from .target import Job
 from .tasks import Tasks
 
 _LONGEST_START = 300.0  # seconds
@@ -50,9 +50,9 @@ class InProcessPool:
 
     size = 1
 
-    def __init__(self, job: Job, first_worker: int) -> None:
-        self._scanner = Scanner(job, WorkerStatus.unwatched(), first_worker)
-        self._restore_files = protect_files(job.dataset)
+    def __init__(self, settings: ScanSettings, first_worker: int) -> None:
+        self._scanner = Scanner(settings, WorkerStatus.unwatched(), first_worker)
+        self._restore_files = protect_files(settings.dataset)
 
     def run(self, tasks: Tasks) -> None:
         while (task := tasks.next_task(0)) is not None:
@@ -76,7 +76,7 @@ class _Worker:
 class _WorkerSetup(NamedTuple):
     """What a new worker is told."""
 
-    job: Job
+    settings: ScanSettings
     statuses: StatusTable
     handles: list[tuple[Any, Any]] | None  # The dataset's open files with their positions. Only a fork shares them.
     number: int
@@ -92,15 +92,17 @@ class WorkerPool:
     `multiprocessing_context`, if any. A worker counts as hung once one sample has taken `timeout` seconds.
     """
 
-    def __init__(self, job: Job, size: int, first_worker: int, context: Any, timeout: float) -> None:
+    def __init__(self, settings: ScanSettings, size: int, first_worker: int, context: Any, timeout: float) -> None:
         self.size = size
-        self._job = job
+        self._settings = settings
         self._first_worker = first_worker
         self._timeout = timeout
         self._context = context or _default_context()
         self._forks = self._context.get_start_method() == "fork"
         self._statuses = StatusTable(size)
-        self._watch = WorkerWatch(self._statuses, job.dataset, size, job.init, job.replays and self._forks)
+        self._watch = WorkerWatch(
+            self._statuses, settings.dataset, size, settings.init, settings.replays and self._forks
+        )
         self._workers: dict[int, _Worker] = {}
         self._times_started = 0
         self._timeouts_by_stage = {
@@ -150,11 +152,11 @@ class WorkerPool:
     def _start(self, number: int) -> _Worker:
         handles = None
         if self._forks:
-            handles = [(handle, handle.position()) for handle in open_handles(self._job.dataset)]
+            handles = [(handle, handle.position()) for handle in open_handles(self._settings.dataset)]
         self._statuses.status(number).set_stage(STARTING)
         self._times_started += 1
         seed = (torch.initial_seed() + self._first_worker * 1000 + self._times_started) % (1 << 32)
-        setup = _WorkerSetup(self._job, self._statuses, handles, number, self.size, self._first_worker, seed)
+        setup = _WorkerSetup(self._settings, self._statuses, handles, number, self.size, self._first_worker, seed)
 
         our_end, workers_end = self._context.Pipe()
         process = self._context.Process(target=_run_worker, args=(setup, workers_end), daemon=True)
@@ -230,11 +232,11 @@ def _default_context() -> Any:
     return multiprocessing.get_context(method)
 
 
-def _receive(pipe: Connection) -> Tally | Exception | None:
+def _receive(pipe: Connection) -> ScanResults | Exception | None:
     """Return a worker's result, or the error that ends the scan, or None if it has sent nothing yet."""
     if not pipe.poll():
         return None
-    result: Tally | Exception = pipe.recv()
+    result: ScanResults | Exception = pipe.recv()
     return result
 
 
@@ -245,20 +247,20 @@ def _run_worker(setup: _WorkerSetup, pipe: Connection) -> None:
     """Do the tasks that come through the pipe, until the main process kills this one or is gone itself."""
     parent = os.getppid()
     _prepare_process(setup)
-    job = setup.job
+    settings = setup.settings
     try:
-        if job.init is not None:
-            job.init(setup.number)
+        if settings.init is not None:
+            settings.init(setup.number)
     except Exception as error:
         finding = load_fault(error).finding
         finding = amend(finding, problem=f"worker_init_fn raised {error_text(error)}", action="raised")
         pipe.send(sample_error(finding, OriginalError.of(error, keep_class=True)))
         return
 
-    protect_files(job.dataset)
+    protect_files(settings.dataset)
     probe = _worker_probe(setup)
     status = setup.statuses.claim(setup.number)
-    scanner = Scanner(job, status, setup.first_worker + setup.number, probe)
+    scanner = Scanner(settings, status, setup.first_worker + setup.number, probe)
     with contextlib.suppress(EOFError, ConnectionError):
         while os.getppid() == parent:
             if pipe.poll(1.0):
@@ -275,28 +277,28 @@ def _prepare_process(setup: _WorkerSetup) -> None:
     random.seed(setup.seed)
     np.random.seed(setup.seed)
     torch.default_generator.manual_seed(setup.seed)
-    pose_as_worker(setup.job.dataset, setup.number, setup.pool_size, setup.seed)
+    pose_as_worker(setup.settings.dataset, setup.number, setup.pool_size, setup.seed)
     if setup.handles is not None:
         own_positions(setup.handles)
 
 
 def _worker_probe(setup: _WorkerSetup) -> WorkerProbe | None:
     """Return the probe for the checks between workers, or None if training will not have several to compare."""
-    job = setup.job
-    is_a_bare_stream = job.stream and not job.has_loader
-    may_train_with_several = job.loader_workers > 1 or is_a_bare_stream
+    settings = setup.settings
+    is_a_bare_stream = settings.stream and not settings.has_loader
+    may_train_with_several = settings.loader_workers > 1 or is_a_bare_stream
     if setup.pool_size < 2 or not may_train_with_several:
         return None
     handles = []
     if setup.handles is not None:
         handles = [handle for handle, _ in setup.handles]
-    return WorkerProbe(job.dataset, handles, job.options.ignore)
+    return WorkerProbe(settings.dataset, handles, settings.options.ignore)
 
 
 def _do_one_task(pipe: Connection, scanner: Scanner, status: WorkerStatus) -> None:
     try:
         task = pipe.recv()
-        tally = task(scanner)
+        results = task(scanner)
     except SystemExit as error:
         status.note_exit(error)
         raise
@@ -304,4 +306,4 @@ def _do_one_task(pipe: Connection, scanner: Scanner, status: WorkerStatus) -> No
     for output in (sys.stdout, sys.stderr):  # A worker is killed at the end, and would lose what the dataset printed.
         with may_fail():  # The user's program may have closed or replaced the stream.
             output.flush()
-    pipe.send(tally)
+    pipe.send(results)

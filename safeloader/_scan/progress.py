@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from .ranks import Ranks
-from .tally import NOWHERE
+from .results import NOWHERE
 
 LINE_SECONDS = 10.0
 

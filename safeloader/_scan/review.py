@@ -13,14 +13,14 @@ from .._core.evidence import Evidence, choose_file
 from .._core.faults import Fault
 from .._core.findings import Finding
 from .._diagnose.advice import conclude
-from .._diagnose.culprit import Diagnoser
+from .._diagnose.diagnoser import Diagnoser
 from . import probes
+from .inputs import ScanInput
 from .oddities import Oddities, shape_of
 from .pool import CannotStart, Pool
 from .progress import Progress
 from .ranks import Ranks
-from .tally import INTERRUPTED, NOWHERE, Tally
-from .target import ScanInput
+from .results import INTERRUPTED, NOWHERE, ScanResults
 from .tasks import OddSampleTasks, ScannerMethod
 
 _GOOD_SAMPLES_TO_COMPARE = 8
@@ -30,23 +30,29 @@ class OddSampleReview:
     """Has the workers load the odd samples again, to try the loader's collate on them and to find their files."""
 
     def __init__(
-        self, scan_input: ScanInput, tally: Tally, oddities: Oddities, pool: Pool, ranks: Ranks, progress: Progress
+        self,
+        scan_input: ScanInput,
+        results: ScanResults,
+        oddities: Oddities,
+        pool: Pool,
+        ranks: Ranks,
+        progress: Progress,
     ) -> None:
         self._input = scan_input
-        self._job = scan_input.job
-        self._tally = tally
+        self._settings = scan_input.settings
+        self._results = results
         self._oddities = oddities
         self._pool = pool
         self._ranks = ranks
         self._progress = progress
         self._good_keys: list[Any] = []
-        if not self._job.stream:
-            self._good_keys = [scan_input.keys[position] for position in sorted(set(tally.good) - set(oddities.odd))]
+        if not self._settings.stream:
+            self._good_keys = [scan_input.keys[position] for position in sorted(set(results.good) - set(oddities.odd))]
 
     def run(self) -> None:
-        """Add the findings to the tally. The ranks share the work, and each gets all the findings."""
+        """Add the findings to the results. The ranks share the work, and each gets all the findings."""
         faults = self._oddities.odd
-        if self._job.collate is not None:  # A custom collate is there to handle samples that differ.
+        if self._settings.collate is not None:  # A custom collate is there to handle samples that differ.
             faults = self._lacking_usual_keys() | self._refused_by_the_collate()
         self._settle_failed_batches(faults)
 
@@ -56,11 +62,11 @@ class OddSampleReview:
         if short_windows is not None:
             findings.append((NOWHERE, short_windows))
         for findings_of_a_rank in self._ranks.gather(findings):
-            self._tally.findings += findings_of_a_rank
+            self._results.findings += findings_of_a_rank
 
     def _lacking_usual_keys(self) -> dict[int, Fault]:
         """Return a warning for each sample that lacks a key. A collate that takes it may pass that on to the model."""
-        if "mismatch" in self._job.options.ignore:
+        if "mismatch" in self._settings.options.ignore:
             return {}
         advice = "if the model needs these keys, add them, or name them in a schema to make this an error"
         warnings = {}
@@ -73,7 +79,7 @@ class OddSampleReview:
     def _lacks_a_usual_key(self, fault: Fault) -> bool:
         if fault.got is None or fault.got.keys is None:
             return False
-        usual = self._tally.census.fields[fault.path].usual()
+        usual = self._results.census.fields[fault.path].usual()
         if usual is None or usual.keys is None:
             return False
         return not usual.keys <= fault.got.keys
@@ -104,22 +110,22 @@ class OddSampleReview:
 
     def _settle_failed_batches(self, faults: dict[int, Fault]) -> None:
         """Add the findings of the batches on which the collate raised, as far as these `faults` do not explain them."""
-        for positions, findings in self._tally.unsure:
+        for positions, findings in self._results.failed_batches:
             is_explained = not faults.keys().isdisjoint(positions)
             for position, finding in findings:
                 # Within one batch the odd samples may have been the majority, so that a usual one was blamed.
                 is_odd_in_another_way = position in self._oddities.odd and position not in faults
                 if not is_explained or is_odd_in_another_way:
-                    self._tally.findings.append((position, finding))
+                    self._results.findings.append((position, finding))
 
     def _diagnose(self, faults: dict[int, Fault]) -> list[tuple[int, Finding]]:
         """Return the findings for these faults, with each sample's file and origin where they can be found."""
         boundary = Boundary()
-        diagnoser = Diagnoser(self._job.dataset, boundary)
+        diagnoser = Diagnoser(self._settings.dataset, boundary)
         for position, fault in faults.items():
-            diagnoser.note(fault, self._input.key_at(position), None, self._job.batch_size)
-            if position in self._tally.sources:
-                fault.finding = choose_file(fault.finding, Evidence("sample", self._tally.sources[position]))
+            diagnoser.note(fault, self._input.key_at(position), None, self._settings.batch_size)
+            if position in self._results.sources:
+                fault.finding = choose_file(fault.finding, Evidence("sample", self._results.sources[position]))
 
         step = max(1, len(self._good_keys) // _GOOD_SAMPLES_TO_COMPARE)
         tasks = self._give_to_workers("diagnose", faults, self._good_keys[::step])
@@ -133,18 +139,18 @@ class OddSampleReview:
     def _give_to_workers(self, method: ScannerMethod, faults: dict[int, Fault], good_keys: list[Any]) -> OddSampleTasks:
         """Run a method of the workers' `Scanner` on these faults, as far as their samples can be loaded again."""
         tasks = OddSampleTasks(self._input, self._progress, method, faults, good_keys)
-        if not self._job.stream and self._tally.stopped != INTERRUPTED:
+        if not self._settings.stream and self._results.stopped != INTERRUPTED:
             with contextlib.suppress(KeyboardInterrupt, CannotStart):  # The findings are then only less detailed.
                 self._pool.run(tasks)
         return tasks
 
     def _look_for_short_windows(self) -> Finding | None:
         """Return a finding if a field varies because sliding windows run off the end of the data."""
-        if self._ranks.rank != 0 or self._job.options.replay is False:
+        if self._ranks.rank != 0 or self._settings.options.replay is False:
             return None
-        if self._job.stream or self._tally.stopped:
+        if self._settings.stream or self._results.stopped:
             return None
-        return probes.windows_off_the_end(self._job.dataset, self._oddities.varying_fields)
+        return probes.windows_off_the_end(self._settings.dataset, self._oddities.varying_fields)
 
 
 def _group_by_way_of_being_odd(odd: dict[int, Fault]) -> list[list[int]]:

@@ -13,13 +13,13 @@ from .._checks.checker import Checker
 from .._checks.finite import Collated
 from .._checks.workers import WorkerProbe
 from .._core.boundary import Boundary
-from .._core.exceptions import CUDA_IN_A_FORK, machine_advice
 from .._core.faults import Fault
 from .._core.fields import TooDeep
 from .._core.findings import Blame, Finding
+from .._core.outside_causes import CUDA_IN_A_FORK, machine_advice
 from .._core.text import error_text
 from .._diagnose.advice import conclude
-from .._diagnose.culprit import Diagnoser, Suspect
+from .._diagnose.diagnoser import BadSample, Diagnoser
 from .._workers.attempts import Attempts
 from .._workers.batch import MISSING, LoadedBatch
 from .._workers.readers import BulkReader, MapReader
@@ -27,11 +27,11 @@ from .._workers.status import COLLATING, DIAGNOSING, OFFSET, SERIAL, WorkerStatu
 from .._workers.stream import StreamReader
 from .collating import Collator
 from .examples import Examples
+from .fingerprints import Fingerprinter
 from .folders import Folder
 from .forms import FormCounter, ScannedForm
-from .overlap import Fingerprinter
-from .tally import INTERRUPTED, MACHINE_FAULT, NOWHERE, STREAM, Tally
-from .target import Job
+from .inputs import ScanSettings
+from .results import INTERRUPTED, MACHINE_FAULT, NOWHERE, STREAM, ScanResults
 
 _FEWEST_HELD = 2  # These three bound the samples that are in memory together, unless the loader's batches matter.
 _MOST_HELD = 128
@@ -42,56 +42,60 @@ _UNTOLD = "__getitems__ returns batches whose samples cannot be told apart: only
 
 
 class Scanner:
-    """Each public method does one task and returns its tally. `status` tells the main process what is loading."""
+    """Each public method does one task and returns its results. `status` tells the main process what is loading."""
 
-    def __init__(self, job: Job, status: WorkerStatus, number: int, probe: WorkerProbe | None = None) -> None:
-        self._job = job
+    def __init__(
+        self, settings: ScanSettings, status: WorkerStatus, number: int, probe: WorkerProbe | None = None
+    ) -> None:
+        self._settings = settings
         self._status = status
         self._number = number
         self._probe = probe
         # A sample that exits ends a worker, which is watched. In the caller's process it must not end the program.
         self._caught = (Exception,) if status.watched else (Exception, SystemExit)
         self._boundary = Boundary()
-        is_stacked = job.batched and job.collate in (None, default_collate)
-        self._checker = Checker(job.options, job.dataset, self._boundary, is_stacked)
-        self._diagnoser = Diagnoser(job.dataset, self._boundary, thorough=True, disposable=status.watched)
-        self._counter = FormCounter(job)
-        self._examples = Examples(job.stream)
-        self._collator = Collator(job) if job.collate is not None else None
-        self._fingerprinter = Fingerprinter(job.dataset) if job.fingerprints else None
-        self._held = job.batch_size if job.keeps_batches else _FEWEST_HELD  # It grows once samples have been weighed.
+        is_stacked = settings.batched and settings.collate in (None, default_collate)
+        self._checker = Checker(settings.options, settings.dataset, self._boundary, is_stacked)
+        self._diagnoser = Diagnoser(settings.dataset, self._boundary, thorough=True, disposable=status.watched)
+        self._counter = FormCounter(settings)
+        self._examples = Examples(settings.stream)
+        self._collator = Collator(settings) if settings.collate is not None else None
+        self._fingerprinter = Fingerprinter(settings.dataset) if settings.fingerprints else None
+        self._held = (
+            settings.batch_size if settings.keeps_batches else _FEWEST_HELD
+        )  # It grows once samples have been weighed.
         self._has_seen_the_same_object = False
         self._has_loaded = False
 
     @functools.cached_property
     def _reader(self) -> MapReader | BulkReader:
-        job = self._job
-        attempts = Attempts(self._status, job.options.retries)
-        if not job.bulk:
-            return MapReader(job.dataset, self._status, self._caught, attempts=attempts, timed=True)
-        has_the_default_collate = job.has_loader and job.collate is None
-        return BulkReader(job.dataset, self._status, has_the_default_collate, attempts=attempts)
+        settings = self._settings
+        attempts = Attempts(self._status, settings.options.retries)
+        if not settings.bulk:
+            return MapReader(settings.dataset, self._status, self._caught, attempts=attempts, timed=True)
+        has_the_default_collate = settings.has_loader and settings.collate is None
+        return BulkReader(settings.dataset, self._status, has_the_default_collate, attempts=attempts)
 
     @functools.cached_property
     def _stream(self) -> StreamReader:
-        return StreamReader(self._job.dataset, self._status, self._caught)
+        return StreamReader(self._settings.dataset, self._status, self._caught)
 
-    def read(self, positions: Sequence[int], keys: Sequence[Any], singly: bool, replays: bool) -> Tally:
+    def read(self, positions: Sequence[int], keys: Sequence[Any], singly: bool, replays: bool) -> ScanResults:
         """Scan these keys. Going `singly` finishes each sample before the next, so that any crash is that sample's."""
-        tally = Tally()
+        results = ScanResults()
         keys = list(keys)
         start = 0
         try:
-            while start < len(keys) and not tally.stopped:
+            while start < len(keys) and not results.stopped:
                 end = start + (1 if singly else self._held)
                 self._status.words[OFFSET] = start
                 batch = self._load(keys[start:end])
-                is_real = self._job.is_a_real_batch(positions[start:end])
-                self._scan_batch(batch, positions[start:end], tally, replays, is_real)
+                is_real = self._settings.is_a_real_batch(positions[start:end])
+                self._scan_batch(batch, positions[start:end], results, replays, is_real)
                 start = end
         except KeyboardInterrupt:
-            tally.stopped = INTERRUPTED
-        return self._finished(tally)
+            results.stopped = INTERRUPTED
+        return self._finished(results)
 
     def _load(self, keys: list[Any]) -> LoadedBatch:
         """Return a batch that has a sample, or `MISSING`, for each key."""
@@ -105,87 +109,94 @@ class Scanner:
             singles = [self._reader.read([key], go_on=True) for key in keys]
         return LoadedBatch([single.samples[0] if single.keys else MISSING for single in singles], keys)
 
-    def read_stream(self, most: int) -> Tally:
+    def read_stream(self, most: int) -> ScanResults:
         """Scan the next samples of this worker's stream, up to `most` of them."""
-        tally = Tally()
+        results = ScanResults()
         try:
-            while tally.scanned < most and not tally.ended and not tally.stopped:
-                self._scan_from_the_stream(min(self._held, most - tally.scanned), tally)
+            while results.scanned < most and not results.ended and not results.stopped:
+                self._scan_from_the_stream(min(self._held, most - results.scanned), results)
         except KeyboardInterrupt:
-            tally.stopped = INTERRUPTED
-        return self._finished(tally)
+            results.stopped = INTERRUPTED
+        return self._finished(results)
 
-    def _scan_from_the_stream(self, size: int, tally: Tally) -> None:
+    def _scan_from_the_stream(self, size: int, results: ScanResults) -> None:
         """Scan the stream's next batch, and note whether the stream has ended."""
         batch = self._stream.read(size)
-        tally.ended = self._stream.ended
+        results.ended = self._stream.ended
         if batch.faults:
-            tally.ended = True
-            tally.cut_short = "a stream cannot go on after an exception, so the rest of it was not read"
+            results.ended = True
+            results.cut_short = "a stream cannot go on after an exception, so the rest of it was not read"
         start = self._number * STREAM + (batch.start or 0)
-        is_a_short_last_batch = self._stream.ended and not self._job.drop_last
-        is_real = len(batch.samples) == self._job.batch_size or is_a_short_last_batch
-        self._scan_batch(batch, range(start, start + len(batch.samples)), tally, False, is_real)
+        is_a_short_last_batch = self._stream.ended and not self._settings.drop_last
+        is_real = len(batch.samples) == self._settings.batch_size or is_a_short_last_batch
+        self._scan_batch(batch, range(start, start + len(batch.samples)), results, False, is_real)
 
-    def _finished(self, tally: Tally) -> Tally:
-        """Return a task's tally, with what has been counted for it and any check that could not run."""
-        self._counter.hand_over(tally)
-        tally.findings += [(NOWHERE, finding) for finding in self._boundary.take()]
-        return tally
+    def _finished(self, results: ScanResults) -> ScanResults:
+        """Return a task's results, with what has been counted for it and any check that could not run."""
+        self._counter.hand_over(results)
+        results.findings += [(NOWHERE, finding) for finding in self._boundary.take()]
+        return results
 
     def _scan_batch(
-        self, batch: LoadedBatch, positions: Sequence[int], tally: Tally, replays: bool, is_real: bool
+        self, batch: LoadedBatch, positions: Sequence[int], results: ScanResults, replays: bool, is_real: bool
     ) -> None:
-        """Add a loaded batch to the tally. It `is_real` if the loader itself would make a batch of this size."""
+        """Add a loaded batch to the results. It `is_real` if the loader itself would make a batch of this size."""
         self._status.set_stage(COLLATING)
-        self._count_loads(batch, positions, tally)
+        self._count_loads(batch, positions, results)
 
         forms: list[ScannedForm | None] = []
         collate_faults: list[Fault] = []
         with self._boundary.around("the checks of a batch"):
             forms = list(map(self._counter.form_of, batch.samples))
             if forms:
-                collate_faults = self._check(batch, forms, positions, tally, is_real)
+                collate_faults = self._check(batch, forms, positions, results, is_real)
 
         self._status.set_stage(DIAGNOSING)
         own_faults = batch.faults
         batch.faults = own_faults + collate_faults
-        self._note_good_samples(batch, forms, positions, tally)
-        self._examples.keep_unusual(batch, forms, positions, tally)
-        tally.findings += self._findings(batch, own_faults, positions, tally, replays)
+        self._note_good_samples(batch, forms, positions, results)
+        self._examples.keep_unusual(batch, forms, positions, results)
+        results.findings += self._findings(batch, own_faults, positions, results, replays)
         if collate_faults:  # Within one batch the odd samples may be the majority, so the whole census decides.
-            tally.unsure.append((positions, self._findings(batch, collate_faults, positions, tally, replays)))
+            results.failed_batches.append(
+                (positions, self._findings(batch, collate_faults, positions, results, replays))
+            )
 
-    def _count_loads(self, batch: LoadedBatch, positions: Sequence[int], tally: Tally) -> None:
+    def _count_loads(self, batch: LoadedBatch, positions: Sequence[int], results: ScanResults) -> None:
         """Note how a batch has loaded, and what is needed to compare it with another split or worker."""
-        tally.scanned += len(batch.samples)
-        tally.retried += len(batch.retried)
-        if batch.retried and tally.first_retried is None:
-            tally.first_retried = batch.retried[0]
+        results.scanned += len(batch.samples)
+        results.retried += len(batch.retried)
+        if batch.retried and results.first_retried is None:
+            results.first_retried = batch.retried[0]
         first_timed = 0 if self._has_loaded else 1  # A worker's first load also imports and opens things.
         self._has_loaded = True
-        tally.outliers.see_times(batch.seconds[first_timed:], positions[first_timed:])
+        results.outliers.see_times(batch.seconds[first_timed:], positions[first_timed:])
         if self._fingerprinter is not None:
             with self._boundary.around("the search for samples that are in both splits"):
-                tally.fingerprints += self._fingerprinter.of_batch(batch, positions)
+                results.fingerprints += self._fingerprinter.of_batch(batch, positions)
         if self._probe is not None and not self._probe.done and batch.samples:
             with self._boundary.around("the checks between workers"):
-                tally.snapshots.append((self._number, self._probe.snapshot(batch.samples)))
+                results.snapshots.append((self._number, self._probe.snapshot(batch.samples)))
 
     def _check(
-        self, batch: LoadedBatch, forms: list[ScannedForm | None], positions: Sequence[int], tally: Tally, is_real: bool
+        self,
+        batch: LoadedBatch,
+        forms: list[ScannedForm | None],
+        positions: Sequence[int],
+        results: ScanResults,
+        is_real: bool,
     ) -> list[Fault]:
         """Add the samples' own faults to the batch, and return those that the collate meets."""
         weight = max((form.weight for form in set(forms) if form), default=0)
-        if not self._job.keeps_batches:
+        if not self._settings.keeps_batches:
             self._held = max(_FEWEST_HELD, min(_MOST_HELD, _MOST_HELD_BYTES // max(weight, 1)))
         if not batch.faults and batch.samples[0] is MISSING and batch.whole is not None:
-            tally.notes = [_UNTOLD]
+            results.notes = [_UNTOLD]
         self._check_batch(batch)
 
         # Reading the whole array again for each index would never end.
         returns_a_large_array = self._has_seen_the_same_object and weight > _MOST_HELD_BYTES // 64
-        doubtful = self._counter.count(batch.samples, forms, positions, tally, reads_values=not returns_a_large_array)
+        doubtful = self._counter.count(batch.samples, forms, positions, results, reads_values=not returns_a_large_array)
         samples = self._check_samples(batch, forms, doubtful)
         if returns_a_large_array:
             return []
@@ -197,7 +208,7 @@ class Scanner:
         if collated is None and samples:
             collated = Collated(samples)
         if collated is not None:
-            self._check_collated(collated, batch, tally)
+            self._check_collated(collated, batch, results)
         return collate_faults
 
     def _check_batch(self, batch: LoadedBatch) -> None:
@@ -220,37 +231,37 @@ class Scanner:
         batch.faults += self._checker.check_samples(samples, suspects)
         return samples
 
-    def _check_collated(self, collated: Collated, batch: LoadedBatch, tally: Tally) -> None:
+    def _check_collated(self, collated: Collated, batch: LoadedBatch, results: ScanResults) -> None:
         """Add the faults of the collated batch, and count the fields in which the loader's collate has made NaN."""
         batch.faults += self._checker.check_collated(collated, batch.faults)
         if self._collator is not None:
-            tally.collate_nans.add(self._collator.nans.finish_batch(), batch.faults)
+            results.collate_nans.add(self._collator.nans.finish_batch(), batch.faults)
 
     def _note_good_samples(
-        self, batch: LoadedBatch, forms: list[ScannedForm | None], positions: Sequence[int], tally: Tally
+        self, batch: LoadedBatch, forms: list[ScannedForm | None], positions: Sequence[int], results: ScanResults
     ) -> None:
         """Remember a few samples that have no fault, for a diagnosis to compare bad ones with."""
         faulty = {fault.entry for fault in batch.faults}
         all_good = (entry for entry, form in enumerate(forms) if form and entry not in faulty)
         good = list(itertools.islice(all_good, _GOOD_OF_A_BATCH))
-        tally.good += [positions[entry] for entry in good[: _GOOD_OF_A_TASK - len(tally.good)]]
+        results.good += [positions[entry] for entry in good[: _GOOD_OF_A_TASK - len(results.good)]]
         if batch.keys:
             self._diagnoser.saw_good([batch.keys[entry] for entry in good])
 
     def _findings(
-        self, batch: LoadedBatch, faults: list[Fault], positions: Sequence[int], tally: Tally, replays: bool
+        self, batch: LoadedBatch, faults: list[Fault], positions: Sequence[int], results: ScanResults, replays: bool
     ) -> list[tuple[int, Finding]]:
         """Diagnose some faults of a batch, and return each one's finding with its sample's position."""
-        faults = [fault for fault in faults if fault.finding.check not in self._job.options.ignore]
+        faults = [fault for fault in faults if fault.finding.check not in self._settings.options.ignore]
         for fault in faults:
-            if _stop_for_the_machine(fault, tally):
+            if _stop_for_the_machine(fault, results):
                 fault.entry = None
             elif fault.entry is not None and batch.samples[fault.entry] is not MISSING:
                 kind = fault.finding.check, fault.path
-                self._examples.picture(kind, batch.samples[fault.entry], positions[fault.entry], tally)
+                self._examples.picture(kind, batch.samples[fault.entry], positions[fault.entry], results)
         if faults:
             self._status.words[SERIAL] += 1  # A replay has the whole time limit.
-        self._diagnoser.diagnose(batch, faults, self._job.batch_size, replays and self._job.replays)
+        self._diagnoser.diagnose(batch, faults, self._settings.batch_size, replays and self._settings.replays)
         findings = []
         for fault in faults:
             position = NOWHERE if fault.entry is None else positions[fault.entry]
@@ -259,11 +270,11 @@ class Scanner:
 
     def _concluded(self, fault: Fault) -> Finding:
         """Return the finding of a diagnosed fault, with its advice."""
-        if isinstance(self._job.dataset, Folder):
+        if isinstance(self._settings.dataset, Folder):
             fault.amend(at=None)  # The line would be one of ours.
             if fault.finding.blame is None and fault.finding.index is not None:
                 fault.amend(blame=self._blame_in_a_folder(fault))
-        elif fault.aspect == "shape" and fault.finding.check == "mismatch" and not self._job.has_loader:
+        elif fault.aspect == "shape" and fault.finding.check == "mismatch" and not self._settings.has_loader:
             fault.advise("if your loader has a collate_fn that pads or resizes, scan the loader instead")
         conclude(fault, scan_advice=None)
         fault.error = None
@@ -277,22 +288,22 @@ class Scanner:
             return "file"
         return "nothing"
 
-    def try_collating(self, faults: Sequence[tuple[int, Any, Fault]], known_good: list[Any]) -> Tally:
+    def try_collating(self, faults: Sequence[tuple[int, Any, Fault]], known_good: list[Any]) -> ScanResults:
         """Return findings for those of the odd samples that the custom collate cannot take."""
         assert self._collator is not None
-        tally = Tally()
+        results = ScanResults()
         for position, key, fault in faults:
             if self._collator.refuses(fault, key, known_good, self._reader):
-                tally.findings.append((position, fault.finding))
-        return tally
+                results.findings.append((position, fault.finding))
+        return results
 
-    def diagnose(self, faults: Sequence[tuple[int, Any, Fault]], known_good: list[Any]) -> Tally:
+    def diagnose(self, faults: Sequence[tuple[int, Any, Fault]], known_good: list[Any]) -> ScanResults:
         """Find the file and the origin of samples that turned out to be odd."""
         self._status.begin(None, DIAGNOSING)
-        suspects = [Suspect(fault, key) for _, key, fault in faults]
-        self._diagnoser.investigate(suspects, known_good if self._job.replays else None)
+        suspects = [BadSample(fault, key) for _, key, fault in faults]
+        self._diagnoser.investigate(suspects, known_good if self._settings.replays else None)
         findings = [(position, self._concluded(fault)) for position, _, fault in faults]
-        return self._finished(Tally(findings=findings))
+        return self._finished(ScanResults(findings=findings))
 
 
 def _too_deep(samples: list[Any], forms: list[ScannedForm | None]) -> list[Fault]:
@@ -304,7 +315,7 @@ def _too_deep(samples: list[Any], forms: list[ScannedForm | None]) -> list[Fault
     return faults
 
 
-def _stop_for_the_machine(fault: Fault, tally: Tally) -> bool:
+def _stop_for_the_machine(fault: Fault, results: ScanResults) -> bool:
     """Stop the scan, and return True, if the fault is the machine's and would come back with every sample."""
     error = fault.error
     if not fault.fatal or error is None:
@@ -314,7 +325,7 @@ def _stop_for_the_machine(fault: Fault, tally: Tally) -> bool:
     advice = machine_advice(error)
     if not advice:
         return False
-    tally.stopped = f"{MACHINE_FAULT}: {error_text(error)}"
+    results.stopped = f"{MACHINE_FAULT}: {error_text(error)}"
     if advice == CUDA_IN_A_FORK:
-        tally.needs_main = True
+        results.needs_main = True
     return True

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.masked import MaskedTensor
 
-from .._core.foreign import may_fail
+from .._core.user_code import may_fail
 from .._schema.specs import Array
 from .._schema.values import as_numpy, extremes, without_masked
 

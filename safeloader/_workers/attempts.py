@@ -9,9 +9,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from .._core.datasets import hashable_key, plain_key
-from .._core.exceptions import causes_of, is_transient, machine_advice
 from .._core.faults import Fault, load_fault
 from .._core.findings import Finding
+from .._core.outside_causes import causes_of, is_transient, machine_advice
 from .._core.text import brief, count, error_text
 from .status import SERIAL, WorkerStatus
 

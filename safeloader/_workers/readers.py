@@ -14,10 +14,10 @@ from torch.utils.data import TensorDataset, get_worker_info
 
 from .._core.faults import Fault
 from .._core.fields import ARRAYS
-from .._core.foreign import may_fail
 from .._core.randomness import random_state_kept
 from .._core.text import error_text
 from .._core.unwrap import without_subsets
+from .._core.user_code import may_fail
 from .attempts import Attempts
 from .batch import MISSING, LoadedBatch
 from .opened import BatchFiles, OpenedFiles

@@ -17,8 +17,8 @@ import traceback
 from typing import Any, NamedTuple
 
 from .._core.datasets import plain_key
-from .._core.foreign import may_fail
 from .._core.frames import users_line
+from .._core.user_code import may_fail
 from . import compat, shared
 
 # The positions in `WorkerStatus.words`. Code on the path of a good batch writes these words itself, to save a call.

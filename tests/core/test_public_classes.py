@@ -36,7 +36,7 @@ def test_a_traceback_gives_the_public_name_and_its_text_gives_the_finding_again(
 
 def test_an_error_that_was_pickled_with_a_cause_loads_with_the_users_class():
     data = pickle.dumps(sample_error(FINDING, OriginalError.of(KeyError("label"), keep_class=True)), protocol=0)
-    stored = data.replace(b"\nOriginalError\n", b"\nCause\n").replace(b"safeloader._core.findings\n", b"safeloader\n")
+    stored = data.replace(b"safeloader._core.findings\n", b"safeloader\n")
     assert stored != data
     error = pickle.loads(stored)
     assert isinstance(error, KeyError)

@@ -113,7 +113,7 @@ def test_source_names_the_file_and_may_itself_fail():
 
 
 @pytest.mark.parametrize(
-    "name", ["replay.Replayer.replay", "files.from_exception", "culprit.hint_for", "trace.Tracer.run"]
+    "name", ["replay.Replayer.replay", "files.from_exception", "diagnoser.hint_for", "trace.Tracer.run"]
 )
 def test_a_failure_inside_diagnosis_does_not_hide_the_error(name, monkeypatch, workers):
     monkeypatch.setattr(f"safeloader._diagnose.{name}", lambda *arguments, **options: 1 / 0)

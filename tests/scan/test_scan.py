@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, default_collate
 import safeloader
 from examples import Made, Numbers, Stream, from_an_open_zip, npy_files
 from safeloader import SafeDataLoader, Schema
-from safeloader._scan import places, progress
+from safeloader._scan import positions, progress
 
 
 def scan(target, **options):
@@ -177,7 +177,7 @@ def test_several_datasets_at_once_are_refused():
 
 
 def test_a_variable_axis_blames_no_sample_and_is_not_remembered(monkeypatch):
-    monkeypatch.setattr(places, "_ROOM", 1000)
+    monkeypatch.setattr(positions, "_ROOM", 1000)
     dataset = Made(9000, lambda i: np.zeros((3 if i != 8000 else 1, 1 + i * 7 % 40), np.float32))
     report = scan(dataset)
     assert (report.bad_indices, report.schema) == ([8000], Schema("float32[3, _]"))

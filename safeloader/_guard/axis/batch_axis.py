@@ -25,7 +25,7 @@ from typing import NamedTuple
 import torch
 
 from ..._core.frames import users_line
-from ..where import CallSite, SourceLine
+from ..stack import CallSite, SourceLine
 
 Shape = Sequence[int]
 

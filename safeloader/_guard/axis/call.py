@@ -17,8 +17,8 @@ from ..._core.history import tensors_in
 from .. import compat
 from ..compat import is_being_compiled
 from ..hooks import LAYER_KEY, Hooks, hooks_on, leaving_error
+from ..modules import children_of, is_stock, modules_of
 from ..reporter import Reporter
-from ..weights import children_of, is_stock, modules_of
 from .checks import FUSED_ATTENTION, Misread
 from .evidence import Evidence
 from .mode import OpInterceptor

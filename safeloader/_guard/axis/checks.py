@@ -17,8 +17,8 @@ from ..._core.fields import dtype_name
 from ..._core.findings import Level
 from ..._core.text import count
 from .. import compat
-from ..weights import is_stock
-from ..where import call_site, in_loss_function
+from ..modules import is_stock
+from ..stack import call_site, in_loss_function
 from . import flow
 from .batch_axis import BatchAxis, BatchFacts, Kind, Origin, axis_holding, crosses_samples, elements_after
 from .layers import CONVOLUTIONS, SEQUENCE_LAYERS, LayerCall, is_batch_first, time_axis, unbatched_rank

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from .. import compat
-from ..where import call_site, current_callers
+from ..stack import call_site, current_callers
 from .batch_axis import (
     COMBINED,
     CONSTANT,

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..._core.history import tensors_in
-from ..weights import is_stock, modules_of
+from ..modules import is_stock, modules_of
 from .axis_table import AxisTable
 from .batch_axis import BatchFacts
 

@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from .. import compat
 from ..hooks import Hooks
-from ..where import frames, is_running
+from ..stack import frames, is_running
 from . import old_compiler
 from .op import tensors_among
 

@@ -14,8 +14,8 @@ from ..._core.findings import Finding, amend
 from ..._core.journal import Journal
 from ..._core.options import Options
 from .. import compat
-from ..weights import layer_in_words
-from ..where import current_function, current_line
+from ..modules import layer_in_words
+from ..stack import current_function, current_line
 from .batch_axis import Origin
 from .checks import Misread, batch_as_channels
 from .layers import CONVOLUTIONS, SEQUENCE_LAYERS, has_convolutions
@@ -66,7 +66,7 @@ class AxisReporter:
             return finding
 
         finding = amend(finding, action="raised")
-        if self._journal.is_news(key):  # a program may catch the error at every step
+        if self._journal.add_if_absent(key):  # a program may catch the error at every step
             (finding,) = self._journal.record([finding], self._options)
         raise BatchAxisError(finding)
 

@@ -42,7 +42,7 @@ class Schedule:
     def evidence(self, module: nn.Module, values: Sequence[Any], tensors: list[torch.Tensor]) -> Evidence | None:
         """Return where the batch is in a call that is to be tracked, and None for any other call."""
         # These lines run at every step, so the kind is a plain tuple and nothing else is called.
-        kind = history.generation, module.training, is_grad_enabled(), not history.live, *map(_rank, tensors[:4])
+        kind = history.loaders_started, module.training, is_grad_enabled(), not history.live, *map(_rank, tensors[:4])
         has_budget = self._spent.get(kind, 0) < _BUDGET
         if not has_budget and not self._unseen_batches.is_counting:
             return None

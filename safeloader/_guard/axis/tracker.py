@@ -15,8 +15,8 @@ from ..._core.boundary import Boundary
 from ..._core.checks import Check
 from ..._core.history import tensors_in
 from .. import compat
-from ..weights import is_stock, weights_of
-from ..where import current_callers
+from ..modules import is_stock, weights_of
+from ..stack import current_callers
 from . import flow
 from .axis_table import AxisTable
 from .batch_axis import (

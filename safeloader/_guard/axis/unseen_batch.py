@@ -18,7 +18,7 @@ from ..._core.findings import Finding
 from ..._core.journal import Journal
 from ..._core.options import Options
 from .. import compat
-from ..weights import weights_of
+from ..modules import weights_of
 from .checks import describe
 from .evidence import Evidence
 from .layers import has_convolutions
@@ -31,7 +31,7 @@ _MOST_INPUTS_SHOWN = 4
 
 def record_quietly(finding: Finding, journal: Journal, options: Options, key: str) -> None:
     """Keep and log a finding once, with no warning."""
-    if finding.check not in options.ignore and journal.is_news(key):
+    if finding.check not in options.ignore and journal.add_if_absent(key):
         journal.record([finding], options)
 
 

@@ -21,9 +21,9 @@ from ..._core.log import is_distributed
 from ..._core.randomness import random_state_kept
 from ..._core.unwrap import group_by_innermost
 from .. import compat
+from ..modules import has_buffers
+from ..stack import frames
 from ..step.record import Step
-from ..weights import has_buffers
-from ..where import frames
 from .members import fingerprint_of, stored_rows
 
 _MOST_EPOCHS = 64  # with a note: the store keeps each one

@@ -13,8 +13,8 @@ from torch.utils import data
 from ..._core.fields import FieldPath, field_name
 from ..._core.history import Batch
 from ..._core.sketch import INDICES
+from ..modules import modules_of
 from ..step.record import Step
-from ..weights import modules_of
 from .epochs import Epoch, EpochStart, PipelineFault, Watcher
 
 _SHORTEST_RUN = 8  # of one label, for it to be a class

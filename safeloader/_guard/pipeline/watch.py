@@ -14,9 +14,9 @@ from ..._core.checks import Check
 from ..._core.findings import Finding
 from ..._core.history import Batch, EpochFacts
 from .. import compat
+from ..modules import weights_of
 from ..reporter import Reporter
 from ..step.record import Step
-from ..weights import weights_of
 from .epochs import Epoch, EpochStart, PipelineFault, Split, Training, Watcher, signature_of
 from .inputs import KEPT_BATCHES
 from .peers import Peers, data_parallel_wrapper

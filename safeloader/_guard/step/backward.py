@@ -18,8 +18,8 @@ from torch import Tensor
 
 from ..._core.findings import Finding, amend
 from .. import compat
+from ..modules import weights_of
 from ..reporter import Reporter
-from ..weights import weights_of
 from . import graph, nonfinite
 from .nonfinite import CHECK
 from .record import AT_LOSS, LOSS, OUTPUT, Mark, Step, Sums

@@ -18,7 +18,7 @@ from ..._core.sketch import Sketch, sketch_of
 from ..._core.text import error_text
 from ..axis import compiled
 from ..reporter import Reporter, guards
-from ..where import line_among
+from ..stack import line_among
 from . import device
 from .causes import THE_STEP, Failure
 from .limits import LimitedInput, frames_of, package_of, refused_input
@@ -98,7 +98,7 @@ def attach(error: BaseException, finding: Finding, reporter: Reporter) -> Findin
         attributes["finding"] = finding
     notes = [note for note in attributes.get("__notes__", ()) if note != f"{_NOTE}{earlier}"]
     attributes["__notes__"] = [*notes, f"{_NOTE}{finding}"]
-    if reporter.journal.is_news((finding.check, finding.layer, finding.problem, repr(finding.index))):
+    if reporter.journal.add_if_absent((finding.check, finding.layer, finding.problem, repr(finding.index))):
         reporter.journal.record([finding], reporter.options)
     return finding
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import compat
-from ..where import frames
+from ..stack import frames
 
 Node = Any  # torch makes a class for each op's node at run time
 Route = tuple[int, ...]  # from one node to an earlier one, as positions in `next_functions`

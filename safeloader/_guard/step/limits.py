@@ -15,8 +15,8 @@ from ..._core import history
 from ..._core.history import tensors_in
 from ..._core.sketch import INDICES
 from .. import compat
-from ..weights import is_stock
-from ..where import is_plumbing
+from ..modules import is_stock
+from ..stack import is_plumbing
 
 LIMITED = (nn.Embedding, nn.EmbeddingBag, nn.CrossEntropyLoss, nn.NLLLoss, nn.BCELoss)
 _OUT_OF_BOUNDS = re.compile(r"index (-?\d+) is out of bounds for dimension (\d+) with size (\d+)")

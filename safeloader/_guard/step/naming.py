@@ -17,8 +17,8 @@ from ..._core.listing import listed_file
 from ..._core.text import brief
 from ..._core.unwrap import innermost
 from .. import compat
+from ..modules import layer_in_words, modules_of
 from ..reporter import guards
-from ..weights import layer_in_words, modules_of
 
 _MOST_IN_A_LABEL = 4  # a field with more values for each sample is data
 _TEXTS = (".txt", ".json", ".xml", ".csv", ".yaml", ".yml")

@@ -16,8 +16,8 @@ from ..._core.findings import Finding, amend
 from ..._core.history import Batch, Field
 from ..._core.text import brief
 from .. import compat
-from ..weights import weights_of
-from ..where import current_line
+from ..modules import weights_of
+from ..stack import current_line
 from .graph import NanOrigin
 from .growth import Growth
 from .matching import find_batch, map_rows

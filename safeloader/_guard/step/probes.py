@@ -20,8 +20,8 @@ from torch.compiler import is_compiling
 
 from ..._core.history import tensors_in
 from .. import compat
+from ..modules import has_weights
 from ..reporter import Reporter
-from ..weights import has_weights
 from . import graph
 from .backward import WHAT, BackwardPass, ModelFacts, note_use_of_loss
 from .nonfinite import CHECK

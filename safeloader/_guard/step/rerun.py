@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..._core.log import is_distributed
 from ..._core.randomness import random_state_kept
 from .. import compat
-from ..weights import modules_of, weights_of
+from ..modules import modules_of, weights_of
 from .limits import frames_of
 
 _SECONDS = 20  # for all the samples

@@ -16,9 +16,9 @@ import numpy as np
 from .._core.checksum import checksum_of_fields
 from .._core.evidence import Source
 from .._core.fields import ARRAYS, Children, FieldPath, children, family, is_wide, leaves
-from .._core.foreign import may_fail
 from .._core.listing import Listing, listed_file, listing_of
 from .._core.unwrap import innermost
+from .._core.user_code import may_fail
 from .._diagnose.files import is_label, reads_in_c
 from .._diagnose.sources import existing
 from .._schema.values import as_numpy, without_masked

@@ -13,10 +13,10 @@ from torch.utils.data import IterableDataset
 from .._core.boundary import Boundary
 from .._core.datasets import plain_key
 from .._core.evidence import Evidence, choose_file
-from .._core.exceptions import machine_advice
 from .._core.faults import Fault
 from .._core.findings import names_a_sample
 from .._core.listing import listed_file
+from .._core.outside_causes import machine_advice
 from .._core.randomness import random_state_kept
 from .._core.text import brief
 from .._core.unwrap import innermost, part_number
@@ -57,9 +57,6 @@ class BadSample(NamedTuple):
     rewind: Rewind | None = None
     sample: Any = None  # for a load that has raised, a good sample of the same batch
     blame_only: bool = False  # its replay is to prove the fault, and not to look for its file
-
-
-Suspect = BadSample
 
 
 class Diagnoser:

@@ -22,7 +22,7 @@ _SAMPLES_TO_JUDGE_AN_AXIS = 1000
 _COMMON_SHARE = 0.2
 
 
-class Places:
+class PositionsByType:
     """For each field and type, the positions of the samples that have it."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Places:
         runs_by_type[field_type].extend(runs)
         self._size += len(runs)
 
-    def merge(self, other: Places, census: Census) -> None:
+    def merge(self, other: PositionsByType, census: Census) -> None:
         """Add the positions of other samples, for the fields that the census of all samples has room for."""
         self._free_axes |= other._free_axes
         for path, runs_by_type in other.fields.items():

@@ -35,7 +35,7 @@ _ASSUMED_LENGTH = 1 << 20
 
 
 @dataclasses.dataclass
-class Job:
+class ScanSettings:
     """The dataset and the settings that a scan's workers are sent. The defaults are those for a bare dataset."""
 
     dataset: Any
@@ -104,9 +104,9 @@ class Job:
 
 @dataclasses.dataclass
 class ScanInput:
-    """What is to be scanned: the job, and what only the main process needs."""
+    """What is to be scanned: the settings, and what only the main process needs."""
 
-    job: Job
+    settings: ScanSettings
     source: Callable[[Any], Any] | None  # The user's `source=`.
     keys: Sequence[Any] = ()  # A sample's position is its place in here. A stream has none.
     batches: list[range] | None = None  # The positions in each batch of a custom batch sampler.
@@ -115,13 +115,13 @@ class ScanInput:
     @functools.cached_property
     def total(self) -> int | None:
         """The number of samples, or None for a stream that does not know it."""
-        if self.job.stream:
-            return length(self.job.dataset)
+        if self.settings.stream:
+            return length(self.settings.dataset)
         return len(self.keys)
 
     def key_at(self, position: int) -> Any:
         """Return a sample's key, or None in a stream."""
-        if self.job.stream:
+        if self.settings.stream:
             return None
         return self.keys[position]
 
@@ -138,12 +138,12 @@ def read_input(given: Any, asked: dict[str, Any], ignore: str | Iterable[str], r
     for_workers = dataclasses.replace(
         options, ignore=options.ignore | ignored, enforce=options.enforce - ignored, source=None
     )
-    job = Job(dataset, for_workers, stream=isinstance(dataset, data.IterableDataset))
-    scan_input = ScanInput(job, options.source)
+    settings = ScanSettings(dataset, for_workers, stream=isinstance(dataset, data.IterableDataset))
+    scan_input = ScanInput(settings, options.source)
 
     if loader is not None:
         _read_loader(scan_input, loader, shared_by_ranks=ranks.size > 1)
-    elif not job.stream:
+    elif not settings.stream:
         scan_input.keys = range(len(dataset))
     return scan_input
 
@@ -192,17 +192,17 @@ def _inherited_options(loader: Any) -> Options:
 
 def _read_loader(scan_input: ScanInput, loader: Any, shared_by_ranks: bool) -> None:
     """Fill in how the loader loads and batches its samples, and which keys it uses."""
-    job = scan_input.job
+    settings = scan_input.settings
     batch_sampler = loader.batch_sampler
     scan_input.context = loader.multiprocessing_context
-    job.has_loader = True
-    job.loader_workers = loader.num_workers
-    job.init = loader.worker_init_fn
-    job.batched = batch_sampler is not None
-    job.batch_size = getattr(batch_sampler, "batch_size", None) or 1
-    job.drop_last = loader.drop_last or getattr(batch_sampler, "drop_last", False)
-    job.collate = _custom_collate(loader, job.options)
-    if job.stream:
+    settings.has_loader = True
+    settings.loader_workers = loader.num_workers
+    settings.init = loader.worker_init_fn
+    settings.batched = batch_sampler is not None
+    settings.batch_size = getattr(batch_sampler, "batch_size", None) or 1
+    settings.drop_last = loader.drop_last or getattr(batch_sampler, "drop_last", False)
+    settings.collate = _custom_collate(loader, settings.options)
+    if settings.stream:
         return
 
     if batch_sampler is None:
@@ -227,28 +227,28 @@ def _custom_collate(loader: Any, options: Options) -> Any:
 
 def _read_sampler(scan_input: ScanInput, loader: Any, sampler: Any, shared_by_ranks: bool) -> None:
     """Fill in the keys of a loader whose batches are all of one size."""
-    job = scan_input.job
-    job.in_order = job.collate is not None and not shared_by_ranks and not shuffles(loader)
+    settings = scan_input.settings
+    settings.in_order = settings.collate is not None and not shared_by_ranks and not shuffles(loader)
     keys = _possible_keys(sampler, shared_by_ranks)
     drawn: list[Any] = []
     if keys is None:
-        drawn = _draw_one_epoch(sampler, job.dataset, plain_key)
+        drawn = _draw_one_epoch(sampler, settings.dataset, plain_key)
         # A sampler may put its keys in an order that the collate counts on.
-        keys = drawn if job.in_order else _distinct(drawn)
+        keys = drawn if settings.in_order else _distinct(drawn)
     scan_input.keys = keys
 
-    if not job.drop_last:
+    if not settings.drop_last:
         draws = length(sampler) or len(drawn)
-        job.last_batch = range(len(keys) - draws % job.batch_size, len(keys))
+        settings.last_batch = range(len(keys) - draws % settings.batch_size, len(keys))
 
 
 def _read_custom_batches(scan_input: ScanInput, batch_sampler: Any) -> None:
     """Fill in the keys and batches of one epoch of a custom batch sampler."""
-    job = scan_input.job
+    settings = scan_input.settings
     seen: set[Any] = set()
     keys: list[Any] = []
     batches = []
-    for batch in _draw_one_epoch(batch_sampler, job.dataset, lambda batch: plain_key(list(batch))):
+    for batch in _draw_one_epoch(batch_sampler, settings.dataset, lambda batch: plain_key(list(batch))):
         if seen.issuperset(batch):
             continue
         # A batch stays whole, though some of its keys may have been drawn before.
@@ -257,10 +257,10 @@ def _read_custom_batches(scan_input: ScanInput, batch_sampler: Any) -> None:
         keys += batch
     scan_input.keys = keys
     scan_input.batches = batches
-    job.own_batches = True
-    job.batch_size = max(map(len, batches), default=1)
-    if job.collate is None:
-        job.collate = data.default_collate
+    settings.own_batches = True
+    settings.batch_size = max(map(len, batches), default=1)
+    if settings.collate is None:
+        settings.collate = data.default_collate
 
 
 def _possible_keys(sampler: Any, shared_by_ranks: bool) -> Sequence[Any] | None:
@@ -304,7 +304,7 @@ def _distinct(keys: Sequence[Any]) -> Sequence[Any]:
 
 def pool_keys_of_ranks(scan_input: ScanInput, ranks: Ranks) -> None:
     """Give every rank the keys of all ranks, since each rank's sampler may have keys of its own."""
-    _check_that_ranks_agree(scan_input.job, ranks)
+    _check_that_ranks_agree(scan_input.settings, ranks)
     keys_by_rank = ranks.gather(scan_input.keys)
     if all(keys == scan_input.keys for keys in keys_by_rank):
         return
@@ -322,11 +322,11 @@ def pool_keys_of_ranks(scan_input: ScanInput, ranks: Ranks) -> None:
     scan_input.batches = all_batches
 
 
-def _check_that_ranks_agree(job: Job, ranks: Ranks) -> None:
+def _check_that_ranks_agree(settings: ScanSettings, ranks: Ranks) -> None:
     """Raise `ValueError` unless an index means the same sample on every rank."""
     about = {}
-    if not job.stream:
-        about = identity(job.dataset)
+    if not settings.stream:
+        about = identity(settings.dataset)
         about.pop("rows", None)  # Each rank may hold state of its own for each sample.
     first, *others = ranks.gather(about)
     if any(other != first for other in others):

@@ -17,7 +17,7 @@ from .._core.faults import Fault
 from .._core.fields import FieldPath, FieldType
 from .._core.findings import Finding
 from .outliers import Outliers
-from .places import Places
+from .positions import PositionsByType
 
 NOWHERE = -1  # The position of a finding that names no sample.
 STREAM = 1 << 40  # A stream has no keys. Its samples have the position `worker * STREAM + place in the stream`.
@@ -30,7 +30,7 @@ _MOST_GOOD_POSITIONS = 256
 
 
 @dataclass
-class Tally:
+class ScanResults:
     """The results for some samples. Those of tasks are merged into a rank's, and those of the ranks into one."""
 
     scanned: int = 0
@@ -42,7 +42,7 @@ class Tally:
 
     # What it takes to tell, at the end, which samples are odd.
     census: Census = field(default_factory=Census)
-    places: Places = field(default_factory=Places)
+    positions_by_type: PositionsByType = field(default_factory=PositionsByType)
     # The fields whose shape the schema describes.
     declared: set[FieldPath] = field(default_factory=set)
     # The fields that differ within one batch of `__getitems__`.
@@ -50,7 +50,7 @@ class Tally:
     # The types, without their shapes, that the default collate refuses in each field.
     refused: dict[tuple[FieldPath, FieldType], Fault] = field(default_factory=dict)
     # For each batch that the collate raised on: its positions, and the findings that the batch alone suggests.
-    unsure: list[tuple[Sequence[int], list[tuple[int, Finding]]]] = field(default_factory=list)
+    failed_batches: list[tuple[Sequence[int], list[tuple[int, Finding]]]] = field(default_factory=list)
 
     # What is kept of unusual samples, by position. Only a stream's have sources, since it cannot be read again.
     pictures: dict[int, bytes] = field(default_factory=dict)
@@ -67,8 +67,8 @@ class Tally:
     needs_main: bool = False  # The dataset uses CUDA, which a forked worker cannot.
     ended: bool = False  # The stream that this task has read has no more. It is not merged.
 
-    def merge(self, other: Tally) -> None:
-        """Add another tally to this one. Where there is room for only one value, the earlier one stays."""
+    def merge(self, other: ScanResults) -> None:
+        """Add other results to these. Where there is room for only one value, the earlier one stays."""
         self.scanned += other.scanned
         self.findings += other.findings
         self.notes += [note for note in other.notes if note not in self.notes]
@@ -78,11 +78,11 @@ class Tally:
             self.first_retried = other.first_retried
 
         self.census.merge(other.census)
-        self.places.merge(other.places, self.census)
+        self.positions_by_type.merge(other.positions_by_type, self.census)
         self.declared |= other.declared
         self.uneven |= other.uneven
         self.refused |= other.refused
-        self.unsure += other.unsure
+        self.failed_batches += other.failed_batches
 
         self.pictures |= other.pictures
         self.sources |= other.sources

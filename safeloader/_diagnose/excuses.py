@@ -1,5 +1,0 @@
-"""This name is in `workers.py`."""
-
-from .workers import unpicklable
-
-__all__ = ["unpicklable"]
