@@ -1,3 +1,4 @@
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -13,6 +14,8 @@ from safeloader._core import history
 def pytest_configure():
     # Most tests define their dataset in place, which only a fork can take along. Others name their start method.
     multiprocessing.set_start_method("fork", force=True)
+    # Workers would inherit pytest's faulthandler, and print a stack for each crash that a test causes.
+    os.register_at_fork(after_in_child=faulthandler.disable)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with Ctrl-C ignored
     # Autograd counts devices at its first pass. After torch.compile it would count a fake GPU and start its thread,
     # and then no forked rank could run a backward pass.

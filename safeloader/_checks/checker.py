@@ -6,6 +6,7 @@ A check is simply run on every batch. Two are spared where a test of whole colum
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -16,7 +17,6 @@ from .._core.checks import Check
 from .._core.faults import Fault
 from .._core.fields import Layout, TooDeep
 from .._core.options import Options
-from .._core.user_code import may_fail
 from .._workers.batch import MISSING, LoadedBatch
 from . import table
 from .columns import CollateRun, Column, Unlike
@@ -31,6 +31,9 @@ Functions = dict[Check, Callable[..., list[Fault]]]
 _SCOPES = ("batch", "sample", "layout", "collated")
 _RULED_OUT_BY_COLUMNS = ("schema", "non-finite")
 _MOST_FORMS = 256
+# A test of columns ends at the first of these, and the samples then get a closer look. Besides our own two, they are
+# how torch and NumPy refuse to join or to read odd values.
+_UNTIL_IN_DOUBT = contextlib.suppress(Unlike, TooDeep, RuntimeError, ValueError, TypeError, OverflowError)
 _UNTOLD = "samples are not checked: __getitems__ returns a batch whose samples cannot be told apart"
 
 
@@ -113,14 +116,13 @@ class Checker:
                 return False
         if not self._searches_for_nan:
             return True
-        with may_fail():  # The batch is the user's object, and one that refuses to be read gets a closer look.
+        with _UNTIL_IN_DOUBT:  # The batch is the user's object, and one that refuses to be read gets a closer look.
             if meant:
                 return not non_finite_fields(run.batch, size, meant)
             return is_surely_finite(run.batch, size)
         return False
 
     # Splitting a batch into columns. The last batch's form is tried first, and then that of this batch's first sample.
-    # A sample is the user's object, and one that is not what a form expects may raise anything.
 
     def alike_columns(self, samples: list[Any]) -> AlikeColumns | None:
         """Return the columns of samples that have one form, which fits the schema. Otherwise return None."""
@@ -129,7 +131,7 @@ class Checker:
                 return self._last_stacked_form.columns_of(samples)
             except (Unlike, RuntimeError):  # A nested tensor raises when it is asked for its shape.
                 self._last_stacked_form = None
-        with may_fail():
+        with _UNTIL_IN_DOUBT:
             self._last_stacked_form = self._forms.of(samples[0])
             return self._last_stacked_form.columns_of(samples)
         return None
@@ -139,9 +141,9 @@ class Checker:
         if self._schema is None:
             return []
         if self._last_ragged_form is not None:
-            with may_fail():
+            with _UNTIL_IN_DOUBT:
                 return self._last_ragged_form.columns_of(samples)
-        with may_fail():
+        with _UNTIL_IN_DOUBT:
             self._last_ragged_form = RaggedForm(samples[0], self._schema)
             return self._last_ragged_form.columns_of(samples)
         return None

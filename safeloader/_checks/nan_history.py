@@ -160,25 +160,27 @@ class NanReports:
         self._warned: set[FieldKey] = set()  # The fields whose first finding has been reported.
         self._held: dict[FieldKey, list[Finding]] = collections.defaultdict(list)
 
-    def sift(self, findings: Sequence[Finding], keys: Mapping[int, list[FieldKey]]) -> list[Finding]:
+    def sift(self, findings: Sequence[Finding], nan_fields: Mapping[int, list[FieldKey]]) -> list[Finding]:
         """Return those of a batch's findings that are to be reported now.
 
-        `keys` has the fields of each NaN finding, by its place in `findings`. While a field of the samples has held NaN
-        in most batches, it is not yet known whether that is meant, so all its findings but the first are held back.
+        `nan_fields` has the fields of each NaN finding, by its place in `findings`. Any other finding is reported, and
+        so is NaN in a field that has been finite. NaN that is meant, or is the collate's padding, is dropped. In the
+        other fields it is not yet known whether NaN is meant, so all their findings but the first are held back.
         """
         reported = []
         for place, finding in enumerate(findings):
-            if place not in keys or any(map(self.history.has_been_finite, keys[place])):
+            fields = nan_fields.get(place)
+            if fields is None or any(map(self.history.has_been_finite, fields)):
                 reported.append(finding)
                 continue
-            undecided = [key for key in keys[place] if _is_of_a_sample(key) and key not in self.history.meant]
+            undecided = [field for field in fields if _is_of_a_sample(field) and field not in self.history.meant]
             if not undecided:
                 continue
             if self._warned.issuperset(undecided):
                 self._held[undecided[0]].append(finding)
                 continue
             self._warned.update(undecided)
-            findings_of_the_field = sum(undecided[0] in its_keys for its_keys in keys.values())
+            findings_of_the_field = sum(undecided[0] in its_fields for its_fields in nan_fields.values())
             reported.append(_as_the_first(finding, others=findings_of_the_field - 1))
         return reported
 

@@ -22,23 +22,24 @@ _DEEPEST = 6
 _LARGEST = 1 << 24  # bytes; a larger array may be a view of a file, of which the collate reads a part
 
 
-def copy_of(sample: Any, exactly: bool = True) -> Any:
+def copy_of(sample: Any, for_a_trial: bool = True) -> Any:
     """Return a copy of a sample. A wide container, a large array and an unknown object are shared with the original.
 
-    With `exactly`, so is an array whose copy a collate could tell from it, so that the collate fails as it did before.
+    A copy `for_a_trial` must make the collate fail as the sample did. So it also shares each array whose copy would
+    differ from it in strides, device or flags. A copy that is to be delivered, as a substitute is, copies those too.
     """
-    return _copy(sample, exactly, 0)
+    return _copy(sample, for_a_trial, 0)
 
 
-def _copy(value: Any, exactly: bool, depth: int) -> Any:
+def _copy(value: Any, for_a_trial: bool, depth: int) -> Any:
     if is_numbers(value):
         return copy.copy(value)
     if depth == _DEEPEST or is_wide(value):
         return value
     with may_fail():  # The user's subclass may be read-only, or need arguments.
         if isinstance(value, ARRAYS):
-            return _copy_of_array(value, exactly)
-        return _copy_of_container(value, functools.partial(_copy, exactly=exactly, depth=depth + 1))
+            return _copy_of_array(value, for_a_trial)
+        return _copy_of_container(value, functools.partial(_copy, for_a_trial=for_a_trial, depth=depth + 1))
     return value
 
 
@@ -64,7 +65,7 @@ def _copy_of_container(value: Any, copy_item: Callable[[Any], Any]) -> Any:
     return value
 
 
-def _copy_of_array(array: Any, exactly: bool) -> Any:
+def _copy_of_array(array: Any, for_a_trial: bool) -> Any:
     """Return a copy of an array or a tensor, or the original where `copy_of` says that it is shared."""
     if array.nbytes > _LARGEST:
         return array
@@ -77,7 +78,7 @@ def _copy_of_array(array: Any, exactly: bool) -> Any:
         is_alike = array.flags.writeable and clone.strides == array.strides
     else:
         return array
-    if exactly and not is_alike:
+    if for_a_trial and not is_alike:
         return array
     return clone
 

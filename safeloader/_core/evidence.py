@@ -122,7 +122,10 @@ def same_file(one: str, other: str) -> bool:
 
 
 def with_listed_file(finding: Finding, path: str, kind: Literal["folder", "source"]) -> Finding:
-    """Return the finding after the evidence that a folder's listing, or `source=`, has `path` for its sample."""
+    """Return the finding with `path` as its sample's file, unless there is evidence against another of its files.
+
+    The path comes from a folder's listing or from `source=`. The finding may already name that file in other words.
+    """
     alias = None
     if finding.file is not None and same_file(finding.file, path):
         alias = finding.file

@@ -112,7 +112,10 @@ def _cut_descriptors(keep: int) -> None:
 
 
 def _protect_shared_memory() -> None:
-    """Make each small shared mapping, such as a lock or a counter, a private copy, and each other one read-only."""
+    """Keep a replay from writing to memory that it shares with its parent.
+
+    A small mapping, such as a lock or a counter, becomes a private copy. A large one, or a device's, becomes read-only.
+    """
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.restype = ctypes.c_void_p
     with open(_MAPS, "rb") as maps:

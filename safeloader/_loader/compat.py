@@ -83,7 +83,7 @@ def route_fetchers(marker: type, make: Callable[[Any, Any, bool], Any]) -> None:
 # What can be done with an iterator
 
 
-def _why_incomplete(iterator: Any, names: Iterable[str]) -> str | None:
+def _missing_attribute_reason(iterator: Any, names: Iterable[str]) -> str | None:
     """Return a reason that names the first of these attributes that the iterator lacks, or None if it has them all."""
     for name in names:
         if not hasattr(iterator, name):
@@ -105,7 +105,7 @@ def why_not_extensible(iterator: Any, loader: DataLoader[Any]) -> str | None:
         if _has_thread_workers(loader):
             return "its workers are threads"
         needed = _TO_EXTEND_WITH_WORKERS
-    reason = _why_incomplete(iterator, needed)
+    reason = _missing_attribute_reason(iterator, needed)
     if reason is not None:
         return reason
     if loader.pin_memory and not hasattr(getattr(_private(), "pin_memory", None), "pin_memory"):
@@ -119,7 +119,7 @@ def why_not_extensible(iterator: Any, loader: DataLoader[Any]) -> str | None:
 
 def why_not_watchable(iterator: Any) -> str | None:
     """Return the reason why the workers that this iterator has started cannot be watched, or None if they can."""
-    reason = _why_incomplete(iterator, _TO_WATCH)
+    reason = _missing_attribute_reason(iterator, _TO_WATCH)
     if reason is not None:
         return reason
     if not all(hasattr(worker, "exitcode") for worker in iterator._workers):
@@ -134,7 +134,7 @@ def can_restart(iterator: Any) -> bool:
     """
     if type(iterator) is not getattr(dataloader, "_MultiProcessingDataLoaderIter", None):
         return False
-    if _why_incomplete(iterator, _TO_RESTART) is not None:
+    if _missing_attribute_reason(iterator, _TO_RESTART) is not None:
         return False
     return not isinstance(iterator._dataset, IterableDataset)
 
@@ -147,7 +147,7 @@ def is_plain_iterator(iterator: Any) -> bool:
     has_torchs_name = getattr(stock.__next__, "__qualname__", None) == "_BaseDataLoaderIter.__next__"
     if not has_torchs_name or hasattr(stock.__next__, "__wrapped__"):  # Someone has patched it.
         return False
-    if _why_incomplete(iterator, _TO_SKIP_NEXT) is not None:
+    if _missing_attribute_reason(iterator, _TO_SKIP_NEXT) is not None:
         return False
     return hasattr(getattr(_C, "_autograd", None), "_profiler_enabled")
 

@@ -246,7 +246,7 @@ class MapFetcher(Fetcher):
             if sample is MISSING:
                 continue
             with may_fail(), random_state_kept():  # Only a crash of the user's collate matters here.
-                copies = [copy_of(sample, exactly=False) for _ in batch.samples[:2]]
+                copies = [copy_of(sample, for_a_trial=False) for _ in batch.samples[:2]]
                 if self._settings.prepare is not None:
                     copies = self._settings.prepare(copies)
                 self._context.collate(copies)

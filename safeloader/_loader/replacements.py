@@ -213,5 +213,5 @@ def _first_entry(batch: LoadedBatch, besides: Collection[int | None]) -> int | N
 def _copy_of_entry(batch: LoadedBatch, entry: int) -> LoadedBatch:
     """Return a batch that holds just a copy of this sample."""
     single = batch.only(entry)
-    single.samples = [copy_of(batch.samples[entry], exactly=False)]
+    single.samples = [copy_of(batch.samples[entry], for_a_trial=False)]
     return single

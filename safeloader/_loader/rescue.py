@@ -285,7 +285,7 @@ class CarefulBatch:
         """Return a copy unless it is stacked: a custom collate or the loop may change it, and must not do so twice."""
         if self._context.is_stacked:
             return sample
-        return copy_of(sample, exactly=False)
+        return copy_of(sample, for_a_trial=False)
 
     def _donors(self, kept: dict[int, Any]) -> list[_Source]:
         """Return the best samples to stand in: the batch's faultless ones, any that it keeps, or else others."""
@@ -326,7 +326,7 @@ class CarefulBatch:
     def _can_be_collated(self, sample: Any) -> bool:
         """Return True if a batch of copies of this sample can be collated and sent."""
         with may_fail():  # The collate is the user's, and its failure is the answer.
-            made = self._context.collate([copy_of(sample, exactly=False) for _ in self._batch.samples[:2]])
+            made = self._context.collate([copy_of(sample, for_a_trial=False) for _ in self._batch.samples[:2]])
             return self._context.sender is None or pickling_error(made) is None
         return False
 

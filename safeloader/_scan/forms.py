@@ -139,7 +139,10 @@ class FormCounter:
         return doubtful
 
     def _try_the_default_collate(self, form: ScannedForm, sample: Any, results: ScanResults) -> None:
-        """Note a field that the default collate refuses. One sample is tried for each outline."""
+        """Note a field that the default collate refuses.
+
+        One sample is tried for each outline, which is a layout without the sizes that are too large to be channels.
+        """
         if form.outline in self._tried_outlines or len(self._tried_outlines) >= _MOST_FORMS:
             return
         self._tried_outlines.add(form.outline)

@@ -179,7 +179,7 @@ def _holds_datasets(container: Any) -> bool:
 
 
 def _inherited_options(loader: Any) -> Options:
-    """Return the options of a loader that is already checked, or else the defaults."""
+    """Return the options of a loader that has safeloader's checks, so that its scan uses them too, or the defaults."""
     if loader is not None:
         _, collate = split_collate(loader.collate_fn)
         if isinstance(collate, CheckedCollate):  # It may be a bare `safe_collate` in a stock loader.

@@ -154,7 +154,11 @@ class OddSampleReview:
 
 
 def _group_by_way_of_being_odd(odd: dict[int, Fault]) -> list[list[int]]:
-    """Return the positions of the samples that are odd in the same way, each group from the smallest to the largest."""
+    """Return the positions of the samples that are odd in the same way, in groups.
+
+    A custom collate is tried on only three of each group: the smallest, the middle one and the largest. So each group
+    is sorted by the sum of its samples' axis lengths.
+    """
     groups = collections.defaultdict(list)
     for position in sorted(odd, key=lambda position: (_size(odd[position]), position)):
         groups[_way_of_being_odd(odd[position])].append(position)

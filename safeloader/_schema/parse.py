@@ -285,6 +285,7 @@ def _parse_sizes(text: str, axis: str) -> tuple[int, float]:
     """Return the least and the greatest size in "3" or "1..512". `axis` is the whole word, for an error."""
     match = _SIZES.fullmatch(text)
     if match is None or text == "..":
+        # Axes that have been run together, as in "3x224xH" or "3H", are answered with their right spelling.
         with_commas = re.sub(r"(?<=[0-9A-Z_])x|(?<=[0-9])(?=[A-Z])", ", ", axis)
         if with_commas != axis:
             raise SchemaError(f'{brief(axis)} is not an axis: write "{with_commas}"')

@@ -1,3 +1,4 @@
+import faulthandler
 import gc
 import os
 import signal
@@ -47,6 +48,13 @@ def test_a_death_names_index_file_and_line(ending, tmp_path):
         assert error.file.endswith("item_513.npy")
         assert "test_workers.py" in error.finding.at
     assert ("shared memory" in str(error)) == (ending == "SIGBUS")
+
+
+def test_a_replay_finds_the_line_of_a_crash_where_the_program_has_its_own_faulthandler(tmp_path):
+    with open(tmp_path / "crashes.log", "w") as log:
+        dataset = files_with(ENDINGS["SIGSEGV"], tmp_path)
+        error = error_of(dataset, num_workers=1, worker_init_fn=lambda worker: faulthandler.enable(log))
+    assert "test_workers.py" in error.finding.at
 
 
 def resources():

@@ -49,7 +49,7 @@ class ModelFacts:
 
     def see_size(self, step: Step, kind: str, size: float) -> None:
         """Note the size of a finite gradient. In float32 too, a scaler doubles it until it overflows."""
-        self._reporter.growth.see(step, kind, size)
+        self._reporter.growth.note_size(step, kind, size)
         if size > _SCALED_UP:
             self._is_scaled_up = True
             self.may_overflow = True
@@ -180,7 +180,7 @@ class BackwardPass:
         if not size < math.inf:
             self._mark(step, sums, torch.from_numpy(values).reshape(sums.values.shape))
         elif kind == LOSS:
-            step.reporter.growth.see(step, kind, size)
+            step.reporter.growth.note_size(step, kind, size)
         elif kind != OUTPUT:
             self.steps[step].see_size(step, kind, size)
 

@@ -101,7 +101,7 @@ class Probes:
         else:
             value = loss.item()
             if math.isfinite(value):
-                self._reporter.growth.see(step, LOSS, abs(value))
+                self._reporter.growth.note_size(step, LOSS, abs(value))
                 return
             _mark_loss(step, value, tensors_in(arguments))
         assert loss.grad_fn is not None
