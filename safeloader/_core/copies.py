@@ -1,6 +1,6 @@
 """Copies of a sample, for a custom collate that may change what it is given.
 
-A healthy batch is never copied. These serve substitutes, the search for the sample that breaks a collate, and `scan`.
+They serve substitutes, the search for the sample that breaks a collate, and `scan`.
 """
 
 from __future__ import annotations
@@ -15,10 +15,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from .fields import ARRAYS, family, is_a_graph, is_numbers, is_wide, leaves, named_fields
+from .fields import ARRAYS, NUMBERS, family, is_a_graph, is_numbers, is_wide, leaves, named_fields, walk
 from .user_code import may_fail
 
 _DEEPEST = 6
+_SMALL = 1 << 20  # bytes
+_MOST_SMALL_FIELDS = 256
+_UNCHANGEABLE = (*NUMBERS, str, bytes, type(None))
 _LARGEST = 1 << 24  # bytes; a larger array may be a view of a file, of which the collate reads a part
 
 
@@ -29,6 +32,24 @@ def copy_of(sample: Any, for_a_trial: bool = True) -> Any:
     differ from it in strides, device or flags. A copy that is to be delivered, as a substitute is, copies those too.
     """
     return _copy(sample, for_a_trial, 0)
+
+
+def is_small_and_plain(sample: Any) -> bool:
+    """Return True if `copy_of` copies all of this sample that could be changed, and at little cost."""
+    size = 0
+    for steps, (path, value, inside) in enumerate(walk(sample, bounded=True)):
+        if steps == _MOST_SMALL_FIELDS or len(path) == _DEEPEST:
+            return False
+        if isinstance(value, torch.Tensor):
+            size += value.numel() * value.itemsize
+        elif type(value) is np.ndarray:
+            size += value.nbytes
+        elif inside is not None:
+            if is_wide(value) or not isinstance(value, (list, tuple, dict, collections.UserDict)):
+                return False
+        elif not isinstance(value, _UNCHANGEABLE) and not is_numbers(value):
+            return False
+    return size <= _SMALL
 
 
 def _copy(value: Any, for_a_trial: bool, depth: int) -> Any:

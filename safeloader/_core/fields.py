@@ -270,7 +270,10 @@ def walk(
 def leaves(
     value: Any, *, bounded: bool = False, samples: int = 1, children_of: ChildrenOf | None = None
 ) -> Iterator[tuple[FieldPath, Any]]:
-    """Yield the path and the value of each leaf that `walk` comes to."""
+    """Yield the path and the value of each leaf that `walk` comes to.
+
+    A list of numbers is one leaf, and so is a tuple of more than four.
+    """
     for path, item, inside in walk(value, bounded=bounded, samples=samples, children_of=children_of):
         if inside is None:
             yield path, item

@@ -9,7 +9,7 @@ import pickle
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-from .._core.copies import copy_of
+from .._core.copies import copy_of, is_small_and_plain
 from .._core.datasets import plain_key, spread
 from .._core.randomness import random_state_kept
 from .._core.user_code import may_fail
@@ -103,8 +103,8 @@ class SamplerCopy:
 class Replacements:
     """The source of substitutes for a batch that has no good sample of its own.
 
-    The first choice is a good sample of an earlier batch, which costs no second load. The default collate leaves its
-    samples as they are. Any other collate, or the loop, may change them, so a spare copy is made beforehand.
+    The first choice is a good sample of an earlier batch. The default collate leaves its samples as they are. Any other
+    collate, or the loop, may change them. So a small sample is copied beforehand, and any other is loaded again.
     """
 
     def __init__(
@@ -122,6 +122,7 @@ class Replacements:
         self._prepare = prepare
         self._drawn: list[list[Any]] | None = None
         self._last_good: LoadedBatch | None = None
+        self._good_key: list[Any] = []  # The key of an earlier good sample, in a list as a reader takes it.
         self._wants_a_spare = True
         self._spare: tuple[int, LoadedBatch] | None = None  # An entry of the present batch, and its sample's copy.
 
@@ -131,32 +132,60 @@ class Replacements:
         if not self._wants_a_spare or batch.whole is not None:
             return
         entry = _first_entry(batch, besides={fault.entry for fault in batch.faults})
-        if entry is not None:
+        if entry is None:
+            return
+        if is_small_and_plain(batch.samples[entry]):
             self._spare = entry, _copy_of_entry(batch, entry)
+        else:
+            self._wants_a_spare = False
 
     def remember_a_good_sample(self, batch: LoadedBatch, is_stacked: bool) -> None:
         """Remember a sample of a batch that has been made, if one has turned out to be good."""
-        if is_stacked:
-            entry = _first_entry(batch, besides=batch.faulty)
-            if entry is not None:
-                self._last_good = batch.only(entry)
-        elif self._spare is not None:
-            entry, spare = self._spare
-            if entry not in batch.faulty:
-                self._last_good = spare
-                self._wants_a_spare = False
-
-    def remember(self, batch: LoadedBatch, entry: int, is_stacked: bool) -> None:
-        """Remember a sample that is known to be good, and that no collate has had yet."""
+        entry = _first_entry(batch, besides=batch.faulty)
+        if entry is None:
+            return
         if is_stacked:
             self._last_good = batch.only(entry)
-        else:
+        elif self._spare is not None and self._spare[0] not in batch.faulty:
+            self._last_good = self._spare[1]
+            self._wants_a_spare = False
+        elif batch.keys is not None:
+            self._good_key = [batch.keys[entry]]
+
+    def remember(self, batch: LoadedBatch, entry: int, is_stacked: bool) -> None:
+        """Remember a sample that is known to be good, and that no batch has had yet."""
+        if is_stacked:
+            self._last_good = batch.only(entry)
+        elif is_small_and_plain(batch.samples[entry]):
             self._last_good = _copy_of_entry(batch, entry)
+        elif batch.keys is not None:
+            self._good_key = [batch.keys[entry]]
 
     def take_last_good(self) -> LoadedBatch | None:
         """Return a batch of one earlier good sample, if there is any. It serves again until there is a newer one."""
         self._wants_a_spare = True
+        if self._last_good is None and self._good_key:
+            return self._load_again(self._good_key)
         return self._last_good
+
+    def own_copy(self, batch: LoadedBatch, entry: int) -> Any:
+        """Return a sample as a substitute that shares nothing with the original, so that it is not changed twice.
+
+        A stream cannot be read again, so its substitute shares whatever cannot be copied.
+        """
+        sample = batch.samples[entry]
+        if batch.keys is not None and not is_small_and_plain(sample):
+            again = self._load_again([batch.keys[entry]])
+            if again is not None:
+                return again.samples[0]
+        return copy_of(sample, for_a_trial=False)
+
+    def _load_again(self, key: list[Any]) -> LoadedBatch | None:
+        """Return a new load of one good sample, or None if it fails this time."""
+        loaded = self._load(key)
+        if loaded.faults or loaded.keys is None or loaded.whole is not None:
+            return None
+        return loaded
 
     def further(self, batch: LoadedBatch, size: int) -> Iterator[LoadedBatch]:
         """Yield batches of up to `size` samples from elsewhere, which have yet to be checked."""

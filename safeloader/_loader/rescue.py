@@ -261,12 +261,11 @@ class CarefulBatch:
         entries: list[int | None] = []
         for entry in sorted(sources):
             source = sources[entry]
-            sample = source.batch.samples[source.entry]
             if entry in kept:
-                samples.append(sample)
+                samples.append(source.batch.samples[source.entry])
                 entries.append(entry)
             else:
-                samples.append(self._as_a_substitute(sample))
+                samples.append(self._as_a_substitute(source))
                 entries.append(None)
             if source.batch.keys:
                 keys.append(source.batch.keys[source.entry])
@@ -281,11 +280,11 @@ class CarefulBatch:
                 name = source.batch.name(source.entry)
             fault.amend(substitute=name)
 
-    def _as_a_substitute(self, sample: Any) -> Any:
+    def _as_a_substitute(self, source: _Source) -> Any:
         """Return a copy unless it is stacked: a custom collate or the loop may change it, and must not do so twice."""
-        if self._context.is_stacked:
-            return sample
-        return copy_of(sample, for_a_trial=False)
+        if self._context.is_stacked or self._batch.whole is not None:
+            return source.batch.samples[source.entry]
+        return self._context.replacements.own_copy(source.batch, source.entry)
 
     def _donors(self, kept: dict[int, Any]) -> list[_Source]:
         """Return the best samples to stand in: the batch's faultless ones, any that it keeps, or else others."""

@@ -33,15 +33,15 @@ class Collator:
         self._has_worked = False
 
     def collate(
-        self, batch: LoadedBatch, forms: list[ScannedForm | None], positions: Sequence[int], is_real: bool
+        self, batch: LoadedBatch, forms: list[ScannedForm | None], positions: Sequence[int], has_loaders_size: bool
     ) -> tuple[Collated | None, list[Fault]]:
         """Return what the collate makes of one batch, and the faults that it meets.
 
         If those are faults of single samples, it is given the rest once more, as it would be in the loader.
         """
-        collated, faults = self._attempt(batch, batch.faults, forms, positions, is_real)
+        collated, faults = self._attempt(batch, batch.faults, forms, positions, has_loaders_size)
         if faults and all(fault.entry is not None for fault in faults):
-            collated, _ = self._attempt(batch, batch.faults + faults, forms, positions, is_real=False)
+            collated, _ = self._attempt(batch, batch.faults + faults, forms, positions, has_loaders_size=False)
         return collated, faults
 
     def _attempt(
@@ -50,9 +50,13 @@ class Collator:
         known: list[Fault],
         forms: list[ScannedForm | None],
         positions: Sequence[int],
-        is_real: bool,
+        has_loaders_size: bool,
     ) -> tuple[Collated | None, list[Fault]]:
-        """Collate the samples that have no `known` error. Return what is made of them, or else the faults."""
+        """Collate the samples that have no `known` error. It is called again without the samples that it has blamed.
+
+        Return what is made of them, or else the faults, or neither if there was nothing to try. A fault of the whole
+        batch counts only if the batch `has_loaders_size`.
+        """
         bad = {fault.entry for fault in known if fault.finding.level == "error"}
         if bad and batch.whole is not None:
             return None, []
@@ -66,7 +70,7 @@ class Collator:
             made = self._make(batch, samples, forms)
         except Exception as error:
             searched = samples if batch.whole is None else {}
-            return None, self._blame(searched, error, is_real and is_complete)
+            return None, self._blame(searched, error, has_loaders_size and is_complete)
         self._has_worked = True
         is_short = len(samples) < self._settings.batch_size
         custom_collate = None if self._name is None else self._settings.collate
@@ -89,7 +93,7 @@ class Collator:
             return self._settings.collate(samples)
         return self._settings.collate(samples[0])
 
-    def _blame(self, samples: dict[int, Any], error: Exception, is_real: bool) -> list[Fault]:
+    def _blame(self, samples: dict[int, Any], error: Exception, has_loaders_size: bool) -> list[Fault]:
         """Return the faults that are the reason why the collate has raised on these samples."""
         full_size = self._settings.batch_size if len(samples) < self._settings.batch_size else 0
         bisector = CollateBisector(samples, error, self._call_collate, self._name, _disagreements, False, full_size)
@@ -101,7 +105,7 @@ class Collator:
             failing_alone = bisector.each_alone()
             if failing_alone:
                 found = failing_alone
-        if is_real:
+        if has_loaders_size:
             return found
         # A short batch is the scan's own doing here, and the collate may need a full one.
         return [fault for fault in found if fault.entry is not None]

@@ -90,8 +90,8 @@ class Scanner:
                 end = start + (1 if singly else self._held)
                 self._status.words[OFFSET] = start
                 batch = self._load(keys[start:end])
-                is_real = self._settings.is_a_real_batch(positions[start:end])
-                self._scan_batch(batch, positions[start:end], results, replays, is_real)
+                has_loaders_size = self._settings.is_a_real_batch(positions[start:end])
+                self._scan_batch(batch, positions[start:end], results, replays, has_loaders_size)
                 start = end
         except KeyboardInterrupt:
             results.stopped = INTERRUPTED
@@ -128,8 +128,8 @@ class Scanner:
             results.cut_short = "a stream cannot go on after an exception, so the rest of it was not read"
         start = self._number * STREAM + (batch.start or 0)
         is_a_short_last_batch = self._stream.ended and not self._settings.drop_last
-        is_real = len(batch.samples) == self._settings.batch_size or is_a_short_last_batch
-        self._scan_batch(batch, range(start, start + len(batch.samples)), results, False, is_real)
+        has_loaders_size = len(batch.samples) == self._settings.batch_size or is_a_short_last_batch
+        self._scan_batch(batch, range(start, start + len(batch.samples)), results, False, has_loaders_size)
 
     def _finished(self, results: ScanResults) -> ScanResults:
         """Return a task's results, with what has been counted for it and any check that could not run."""
@@ -138,9 +138,9 @@ class Scanner:
         return results
 
     def _scan_batch(
-        self, batch: LoadedBatch, positions: Sequence[int], results: ScanResults, replays: bool, is_real: bool
+        self, batch: LoadedBatch, positions: Sequence[int], results: ScanResults, replays: bool, has_loaders_size: bool
     ) -> None:
-        """Add a loaded batch to the results. It `is_real` if the loader itself would make a batch of this size."""
+        """Add a loaded batch to the results. It `has_loaders_size` if the loader would make one as large."""
         self._status.set_stage(COLLATING)
         self._count_loads(batch, positions, results)
 
@@ -149,7 +149,7 @@ class Scanner:
         with self._boundary.around("the checks of a batch"):
             forms = list(map(self._counter.form_of, batch.samples))
             if forms:
-                collate_faults = self._check(batch, forms, positions, results, is_real)
+                collate_faults = self._check(batch, forms, positions, results, has_loaders_size)
 
         self._status.set_stage(DIAGNOSING)
         own_faults = batch.faults
@@ -184,7 +184,7 @@ class Scanner:
         forms: list[ScannedForm | None],
         positions: Sequence[int],
         results: ScanResults,
-        is_real: bool,
+        has_loaders_size: bool,
     ) -> list[Fault]:
         """Add the samples' own faults to the batch, and return those that the collate meets."""
         weight = max((form.weight for form in set(forms) if form), default=0)
@@ -204,7 +204,7 @@ class Scanner:
         collated = None
         collate_faults: list[Fault] = []
         if self._collator is not None:
-            collated, collate_faults = self._collator.collate(batch, forms, positions, is_real)
+            collated, collate_faults = self._collator.collate(batch, forms, positions, has_loaders_size)
         if collated is None and samples:
             collated = Collated(samples)
         if collated is not None:

@@ -59,6 +59,8 @@ def as_numpy(value: Any) -> np.ndarray[Any, Any] | None:
         tensor = tensor.detach().to_dense()
     if tensor.is_floating_point() and tensor.dtype not in (torch.float16, *_WIDE):
         tensor = tensor.detach().float()  # NumPy has no bfloat16 or float8.
+    if tensor.dtype is torch.complex32:
+        tensor = tensor.detach().to(torch.complex64)
     if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
         return tensor.numpy(force=True)
     return array_on(tensor)

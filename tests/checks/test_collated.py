@@ -190,3 +190,9 @@ def test_a_batch_of_one_has_no_deviation_and_its_sample_is_not_to_blame():
     (scanned,) = scan(DataLoader(rows, 4, collate_fn=collate), progress=False).findings
     assert (finding.blame, scanned.blame) == ("nothing", "nothing")
     assert "drop_last=True" in finding.help[0]
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_a_dtype_that_numpy_lacks_is_searched_too():
+    dataset = Made(8, lambda i: torch.full((2,), math.nan if i == 5 else 1.0).to(torch.complex32))
+    assert [finding.index for finding in warnings_of(dataset)] == [5]

@@ -170,6 +170,31 @@ def test_a_substitute_from_an_earlier_batch_is_changed_just_once(as_stream):
         assert [batch.tolist() for batch in loader] == [[[4, 4, 4]]] * 3
 
 
+class Recording:
+    def __init__(self):
+        self.wave = torch.full((2,), 8.0)
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+@pytest.mark.parametrize("bad", [0, 3])
+@pytest.mark.parametrize("make", [Recording, lambda: torch.full((5_000_000,), 8.0)], ids=["an object", "20 MB"])
+def test_a_substitute_that_cannot_be_copied_is_changed_just_once(make, bad, batch_size):
+    def collate(samples):
+        return [float(getattr(sample, "wave", sample).div_(2)[0]) for sample in samples]
+
+    dataset = Made(4, lambda index: 1 / 0 if index == bad else make())
+    with warned():
+        batches = list(SafeDataLoader(dataset, batch_size, collate_fn=collate, on_error="replace"))
+    assert batches == [[4] * batch_size] * (4 // batch_size)
+
+
+def test_a_healthy_run_copies_no_large_sample(monkeypatch):
+    frames = [torch.zeros(10_000) for _ in range(100)]
+    monkeypatch.setattr(torch.Tensor, "clone", lambda tensor: pytest.fail("a frame was copied"))
+    loader = SafeDataLoader(Made(4, lambda index: (frames, index)), 2, collate_fn=len, mode="warn")
+    assert (list(loader), loader.indices) == ([2, 2], [2, 3])
+
+
 def test_the_collate_runs_once_on_a_batch_with_a_nan():
     calls, samples = [], [torch.full((1 + number % 3,), torch.nan if number == 5 else 1.0) for number in range(8)]
     with warned() as findings:
