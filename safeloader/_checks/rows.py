@@ -195,8 +195,6 @@ def _order_by_labels(columns: list[Column], fields: list[Any]) -> Order:
 def _matched(of_samples: Sequence[Hashable], of_rows: Sequence[Hashable]) -> Order:
     """Tie each row to the sample with its key, where just one sample and one row have that key."""
     places = {key: place for place, key in enumerate(of_samples)}
-    if len(places) == len(of_samples) == len(set(of_rows)):
-        return list(map(places.get, of_rows))
     sample_counts = collections.Counter(of_samples)
     row_counts = collections.Counter(of_rows)
     return [places[key] if sample_counts[key] == row_counts[key] == 1 else None for key in of_rows]
@@ -212,6 +210,8 @@ def _order_by_padded_field(columns: list[Column], batch: Any, padding: _Padding)
         of_samples, of_rows = _values_to_compare(column, rows.swapaxes(0, padding.batch_axis), padding.direction)
     except (TypeError, ValueError, LookupError, AttributeError, RuntimeError):  # The field is not made in this way.
         return []
+    if of_samples == of_rows and len(set(of_rows)) == len(of_rows):  # Most collates keep the order.
+        return list(range(len(of_rows)))
     without_a_row = set(of_samples).difference(of_rows)
     if without_a_row <= {None}:
         return _matched(of_samples, of_rows)
@@ -227,7 +227,7 @@ def _values_to_compare(column: Column, rows: Values, direction: int) -> tuple[li
     while rows.ndim > 2:
         rows = rows[:, edge]
         column = [value[edge] for value in column]
-    lengths = _lengths(column)
+    joined, lengths = _joined(column)
     common_length = min(min(filter(None, lengths)), rows.shape[1])
     places = np.arange(common_length - 1, -1, -1 - common_length // _COMPARED)
     # The samples are joined end to end, so that one `take` reads from all of them.
@@ -237,7 +237,7 @@ def _values_to_compare(column: Column, rows: Values, direction: int) -> tuple[li
     else:
         places_in_all = bounds[1:] - 1 - places
         rows = rows[:, ::-1]
-    values = _joined(column).take(places_in_all, mode="clip")
+    values = joined.take(places_in_all, mode="clip")
     if values.dtype != rows.dtype:
         with np.errstate(invalid="ignore", over="ignore"):
             values = values.astype(rows.dtype)
@@ -247,22 +247,24 @@ def _values_to_compare(column: Column, rows: Values, direction: int) -> tuple[li
     return of_samples, _bytes_of_rows(rows.take(places, axis=1))
 
 
-def _joined(column: Column) -> Values:
-    """Return the sequences of a column end to end. It raises unless they are all flat sequences of numbers."""
+def _joined(column: Column) -> tuple[Values, list[int]]:
+    """Return the sequences of a column end to end, and their lengths. It raises unless all are flat and of numbers."""
     joined: Values
     if isinstance(column[0], torch.Tensor):
         joined = torch.cat(tuple(column)).numpy()
+        lengths = list(map(torch.Tensor.numel, column))
     else:
         joined = np.concatenate(column)
+        lengths = list(map(len, column))
     if joined.ndim != 1 or joined.dtype.kind not in "biuf":
         raise TypeError("the values are no sequences of numbers")
-    return joined
+    return joined, lengths
 
 
 def _bytes_of_rows(values: Values) -> list[bytes]:
     """Return each row of a table as one bytes object, which can be a key of a dict."""
     row_type = f"V{values.shape[1] * values.itemsize}"
-    rows: list[bytes] = np.ascontiguousarray(values).view(row_type).ravel().tolist()
+    rows: list[bytes] = np.frombuffer(values.tobytes(), row_type).tolist()
     return rows
 
 
