@@ -251,8 +251,11 @@ class EntryHooks(Hooks):
         is_batched = False
         is_unbatched = False
         if self.unbatched_rank is not None and arguments:
-            is_batched = arguments[0].dim() > self.unbatched_rank
-            is_unbatched = arguments[0].dim() == self.unbatched_rank
+            # torch 2.4 makes the rank symbolic once it has seen two. Only a branch then gives a constant.
+            if arguments[0].dim() > self.unbatched_rank:
+                is_batched = True
+            elif arguments[0].dim() == self.unbatched_rank:
+                is_unbatched = True
 
         if torch.compiler.is_dynamo_compiling():
             token = self.token

@@ -62,8 +62,8 @@ def test_a_kept_batch_never_changes(dataset, keeper, workers):
 
 @pytest.mark.parametrize("keeper", ["view", "numpy", "dlpack", "autograd"])
 def test_that_test_catches_a_planted_lifetime_bug(keeper, workers, monkeypatch):
-    if keeper == "numpy" and not workers:
-        pytest.skip("with no workers, a storage that NumPy has seen is never reused")
+    if not workers and (keeper == "numpy" or not compat.can_move_storages()):
+        pytest.skip("with no workers, this memory is never reused")
     monkeypatch.setattr(compat, "has_tensors", lambda storage: False)
     monkeypatch.setattr(compat, "share_until_written", lambda storage: storage)
     monkeypatch.setattr(buffers.Buffer, "lease_to", lambda self, storage: setattr(self, "state", buffers.FREE))
