@@ -17,7 +17,7 @@ from typing import Any
 
 from .._core.faults import Fault
 from .._core.fields import FieldPath
-from .._core.findings import Finding, amend
+from .._core.findings import Finding, with_detail
 from .._core.text import count
 
 IN_A_ROW = 4  # NaN in so many batches in a row is taken as meant.
@@ -214,4 +214,4 @@ def _as_the_first(finding: Finding, others: int) -> Finding:
         f"this batch has {count(others, 'more sample')} like it; if {IN_A_ROW} batches in a row have one, "
         "that is taken as meant and not reported again"
     )
-    return amend(finding, details=(*finding.details, detail))
+    return with_detail(finding, detail)

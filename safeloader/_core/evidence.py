@@ -10,7 +10,7 @@ import os
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from .findings import Finding, amend
+from .findings import Finding, amend, with_detail
 from .text import cut
 
 EvidenceKind = Literal[
@@ -58,7 +58,7 @@ def choose_file(finding: Finding, evidence: Evidence, load_failed: bool = False)
         chosen = evidence.read[0]
         if len(evidence.read) > 1:
             chosen = Source(chosen.path)
-            finding = _with_detail(finding, f"it reads {_member_names(evidence.read)}")
+            finding = with_detail(finding, f"it reads {_member_names(evidence.read)}")
 
     if chosen is not None:
         member = chosen.member and cut(chosen.member)
@@ -75,10 +75,6 @@ def _member_names(sources: Sequence[Source]) -> str:
     return ", ".join(source.member or "" for source in sources[:_MOST_MEMBERS])
 
 
-def _with_detail(finding: Finding, line: str) -> Finding:
-    return amend(finding, details=(*finding.details, line))
-
-
 def _with_files(finding: Finding, chosen: Source | None, read: Sequence[Source], load_failed: bool) -> Finding:
     """Return the finding with its list of files: the chosen one, and then the likeliest of the others."""
     first = []
@@ -89,7 +85,7 @@ def _with_files(finding: Finding, chosen: Source | None, read: Sequence[Source],
 
     total = len(first) + len(others)
     if total > MOST_FILES:
-        finding = _with_detail(finding, f"it reads {total:,} files, of which the likeliest {MOST_FILES} are listed")
+        finding = with_detail(finding, f"it reads {total:,} files, of which the likeliest {MOST_FILES} are listed")
         if load_failed:
             others.reverse()  # a load most likely fails on what it has read last
     return amend(finding, files=(*first, *others)[:MOST_FILES])

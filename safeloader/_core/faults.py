@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from .fields import FieldPath, FieldType, field_name
-from .findings import Finding, amend
+from .findings import Finding, amend, with_detail
 from .frames import line_of
 from .outside_causes import causes_of, machine_advice
 from .text import error_text
@@ -42,7 +42,7 @@ class Fault:
         self.finding = amend(self.finding, **changes)
 
     def add_detail(self, line: str) -> None:
-        self.amend(details=(*self.finding.details, line))
+        self.finding = with_detail(self.finding, line)
 
     def advise(self, *lines: str) -> None:
         """Add those of these help lines that the finding does not have yet."""

@@ -82,6 +82,11 @@ def amend(finding: Finding, **changes: Any) -> Finding:
     return amended
 
 
+def with_detail(finding: Finding, line: str) -> Finding:
+    """Return the finding with one more line of detail at the end."""
+    return amend(finding, details=(*finding.details, line))
+
+
 def with_others(finding: Finding, others: Sequence[Finding]) -> Finding:
     """Return one finding for a sample that has several. The others become lines of its details."""
     if not others:

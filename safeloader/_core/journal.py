@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from . import log
 from .errors import OriginalError, SafeLoaderError, sample_error, warn
 from .evidence import with_listed_file
-from .findings import Finding, amend, headline, names_a_sample
+from .findings import Finding, amend, headline, names_a_sample, with_detail
 from .options import LEFT_OUT, Options
 from .text import count
 
@@ -32,7 +32,7 @@ def with_source(finding: Finding, source: Callable[[Any], Any] | None) -> Findin
             return finding
         file = os.fsdecode(path) if isinstance(path, (bytes, os.PathLike)) else str(path)
     except Exception as error:
-        return amend(finding, details=(*finding.details, f"source= raised {type(error).__name__} for this index"))
+        return with_detail(finding, f"source= raised {type(error).__name__} for this index")
     return with_listed_file(finding, file, "source")
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from .._core.boundary import Boundary, not_checked
 from .._core.errors import sample_error
-from .._core.findings import Finding, amend
+from .._core.findings import Finding, amend, with_detail
 from .._diagnose.workers import WorkerWatch
 from .._workers import status
 from .._workers.status import Activity
@@ -263,7 +263,7 @@ class SupervisedIterator(CheckedIterator):
             finding = self._watch.death(worker, exit_code, known_good)
         if self._recorder is not None:
             self._recorder.epoch.record(boundary.take())
-        return amend(finding, details=(*finding.details, _as_torch_says(process.pid, exit_code)))
+        return with_detail(finding, _as_torch_says(process.pid, exit_code))
 
     def _with_why_it_ends(self, finding: Finding) -> Finding:
         """Return the finding with a line on how the epoch could have gone on, or on why it cannot."""
@@ -276,7 +276,7 @@ class SupervisedIterator(CheckedIterator):
             reason = _STREAM
         else:
             reason = f"safeloader cannot restart this loader's {type(self).__name__}"
-        return amend(finding, details=(*finding.details, f"the epoch cannot go on: {reason}"))
+        return with_detail(finding, f"the epoch cannot go on: {reason}")
 
     def _end_with(self, finding: Finding) -> Exception:
         """End the epoch, whose workers have been killed, with this finding. Return the exception to raise."""

@@ -86,7 +86,7 @@ class Attempts:
             return Fault(error.finding, entry=entry, deliverable=False, is_settled=True)
         fault = load_fault(error, entry)
         if self.has_retried(fault):
-            fault.amend(details=(*fault.finding.details, f"it was tried {self._retries + 1} times"))
+            fault.add_detail(f"it was tried {self._retries + 1} times")
         return fault
 
     def has_retried(self, fault: Fault) -> bool:

@@ -16,7 +16,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from ..._core.findings import Finding, amend
+from ..._core.findings import Finding, amend, with_detail
 from .. import compat
 from ..modules import weights_of
 from ..reporter import Reporter
@@ -275,5 +275,5 @@ class BackwardPass:
             return
         facts.has_reported_a_loss = True
         if self._has_reached_a_weight is False:
-            finding = amend(finding, details=(*finding.details, _FINITE_GRADIENTS))
+            finding = with_detail(finding, _FINITE_GRADIENTS)
         step.reporter.journal.warn_once(amend(finding, action="delivered"), step.reporter.options, (CHECK, LOSS))

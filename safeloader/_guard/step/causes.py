@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..._core.fields import dtype_name
-from ..._core.findings import Finding, amend
+from ..._core.findings import Finding, amend, with_detail
 from ..._core.history import Batch, Field, tensors_in
 from ..._core.text import count, error_text
 from .. import compat
 from . import lengths
 from .limits import LimitedInput, frames_of
 from .matching import listed_tensors, only_row
-from .naming import LayerName, about, name_of_field, with_detail
+from .naming import LayerName, about, name_of_field
 from .ranges import range_finding
 from .rerun import ModuleCall, rows_that_fail_alone
 from .rows import RowMap, find_samples, stand_out

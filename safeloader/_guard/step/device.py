@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from ..._core import history
 from ..._core.fields import FieldPath
-from ..._core.findings import Finding, amend
+from ..._core.findings import Finding, amend, with_detail
 from ..._core.history import Batch, Field
 from ..._core.sketch import INDICES, sketch_of
 from .. import compat
 from .limits import Limit, LimitedInput, limited_input_of
 from .matching import find_batch
-from .naming import LayerName, about, name_of_module, with_detail
+from .naming import LayerName, about, name_of_module
 from .ranges import earlier_values, kept_values, range_finding
 from .record import Step
 

@@ -21,7 +21,7 @@ from ..reporter import Reporter, guards
 from ..stack import line_among
 from . import device
 from .causes import THE_STEP, Failure
-from .limits import LimitedInput, frames_of, package_of, refused_input
+from .limits import LimitedInput, frames_of, module_name_of, refused_input
 from .matching import find_batch, map_listed_rows, map_rows
 from .naming import THE_MODEL, LayerName, name_of_module
 from .record import MOST_INPUTS, Step
@@ -105,7 +105,7 @@ def attach(error: BaseException, finding: Finding, reporter: Reporter) -> Findin
 
 def _has_left(error: BaseException, *packages: str) -> bool:
     """Return True if the exception has come through code of any of these packages."""
-    return any(package_of(frame).startswith(packages) for frame, _ in frames_of(error))
+    return any(module_name_of(frame).startswith(packages) for frame, _ in frames_of(error))
 
 
 def _module_calls(error: BaseException) -> list[ModuleCall]:
@@ -132,7 +132,9 @@ def _prechecks() -> list[tuple[nn.Module, device.Precheck]]:
 
 def _name_of_what_failed(error: BaseException, calls: list[ModuleCall], step: Step | None) -> LayerName:
     """Return the name of the innermost module or function of torch's that has failed, or else of the whole step."""
-    functions = (frame.f_code.co_name for frame, _ in frames_of(error) if package_of(frame) == "torch.nn.functional")
+    functions = (
+        frame.f_code.co_name for frame, _ in frames_of(error) if module_name_of(frame) == "torch.nn.functional"
+    )
     function = next(functions, None)
     if calls:
         module = calls[0].module

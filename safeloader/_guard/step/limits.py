@@ -105,7 +105,7 @@ def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
     return frames[::-1]
 
 
-def package_of(frame: FrameType) -> str:
+def module_name_of(frame: FrameType) -> str:
     """Return the full name of the Python module whose code the frame runs."""
     name: str = frame.f_globals.get("__name__", "")
     return name
@@ -125,7 +125,7 @@ def refused_input(error: BaseException) -> LimitedInput | None:
 def _limited_input_in(frame: FrameType) -> LimitedInput | None:
     """Return what the frame holds to a limit, if it is one of `torch.nn.functional` or of `Precheck.check`."""
     variables = frame.f_locals
-    if package_of(frame) != "torch.nn.functional":
+    if module_name_of(frame) != "torch.nn.functional":
         limited = variables.get("limited")
         return limited if isinstance(limited, LimitedInput) else None
     function = frame.f_code.co_name

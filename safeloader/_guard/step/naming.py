@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..._core import log
 from ..._core.evidence import Evidence, Source, choose_file, with_listed_file
 from ..._core.fields import field_name
-from ..._core.findings import Finding, amend
+from ..._core.findings import Finding, amend, with_detail
 from ..._core.history import Batch, Field
 from ..._core.journal import with_source
 from ..._core.listing import listed_file
@@ -52,10 +52,6 @@ def about(finding: Finding, batch: Batch | None, entries: Sequence[int] = ()) ->
     if start is not None:
         return with_detail(finding, f"the batch holds the stream's samples from position {start} on")
     return finding
-
-
-def with_detail(finding: Finding, detail: str) -> Finding:
-    return amend(finding, details=(*finding.details, detail))
 
 
 def _with_samples(finding: Finding, batch: Batch, entries: Sequence[int]) -> Finding:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from ..._core.findings import Finding, amend
+from ..._core.findings import Finding, amend, with_detail
 from ..._core.history import Batch, Field
 from ..._core.sketch import extremes_of_rows, sketch_of
 from ..._core.text import brief, count
@@ -18,7 +18,7 @@ from ..._core.unwrap import without_subsets
 from . import lengths
 from .limits import Limit, LimitedInput
 from .matching import map_rows
-from .naming import LayerName, about, name_of_field, with_detail
+from .naming import LayerName, about, name_of_field
 from .rows import find_samples, has_samples_first, own_rows, stand_out
 
 _COMMON = 0.02  # a value that this share of the samples so far has is no slip
