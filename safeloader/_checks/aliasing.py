@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from .._core.arrays import as_numpy
 from .._core.datasets import length
 from .._core.faults import Fault, new_fault
 from .._core.fields import ARRAYS, NUMBERS, FieldPath, field_name, is_numbers, leaves, type_of
 from .._core.unwrap import has_parts, innermost
-from .._schema.values import as_numpy
 from .._workers.batch import MISSING, LoadedBatch
 
 HUGE = 1 << 30  # A batch of more bytes than this may exhaust the memory, so it is not stacked from faulty samples.

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .._schema.values import as_numpy
+from .._core.arrays import as_numpy
 
 Array = np.ndarray[Any, Any]
 

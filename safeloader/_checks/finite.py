@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, float32, int64, strided  # A name in the torch module is slow to look up.
 
+from .._core.arrays import as_numpy
 from .._core.checksum import checksum
 from .._core.faults import Fault, new_fault
 from .._core.fields import WIDEST, Attribute, FieldPath, family, field_name, leaves, read_out, type_of, value_at
 from .._core.text import function_name
-from .._schema.values import as_numpy, describe, non_finite
+from .._schema.values import describe, non_finite
 from .._workers.batch import MISSING
 from .bad_rows import Array, bad_rows, samples_of, with_rows_first
 from .nan_history import FieldKey, NanHistory, field_key

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .._core.arrays import as_numpy
 from .._core.fields import ARRAYS, FieldPath, children, is_wide, value_at, walk
-from .._schema.values import as_numpy
 from .columns import Column
 
 Values = np.ndarray[Any, Any]

@@ -8,10 +8,10 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+from .._core.arrays import as_numpy
 from .._core.faults import Fault, new_fault
 from .._core.fields import ARRAYS, family, is_wide, walk
 from .._core.user_code import may_fail
-from .._schema.values import as_numpy
 from .evidence import WorkerEvidence
 
 COMPARED_SAMPLES = 32

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._core.arrays import as_numpy
 from .._core.fields import family, leaves
 from .._core.user_code import may_fail
-from .._schema.values import as_numpy
 
 Array = np.ndarray[Any, Any]
 

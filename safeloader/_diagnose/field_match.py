@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._core.arrays import as_numpy
 from .._core.datasets import holdings, length
 from .._core.evidence import Source, same_file
 from .._core.faults import Fault
 from .._core.fields import ARRAYS, LONGEST_RECORD, FieldPath, family, leaves, type_of
 from .._core.unwrap import innermost
 from .._core.user_code import may_fail
-from .._schema.values import as_numpy
 from . import contents, files, sources
 from .contents import Array
 

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._core.arrays import as_numpy
 from .._core.datasets import holdings, is_table, length
 from .._core.faults import Fault
 from .._core.fields import ARRAYS, value_at
 from .._core.outside_causes import causes_of, is_transient
 from .._core.text import cut, shape_text
 from .._core.unwrap import row_order
-from .._schema.values import as_numpy
 from .contents import Array
 from .patterns import Tail
 from .sources import frames_of

@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from .._core.arrays import as_numpy
 from .._core.faults import Aspect
 from .._core.fields import FieldType, family, leaves, type_of
 from .._core.user_code import may_fail
-from .._schema.values import as_numpy
 from .contents import Array
 
 _MOST_LEAVES = 50

@@ -19,8 +19,8 @@ import torch
 from torch.utils.data import default_collate
 
 from .._checks.columns import CollateRun, Column, Field, Splitter
+from .._core.arrays import array_on
 from .._core.fields import TooDeep, walk
-from .._schema.values import array_on
 from .._workers.buffers import LARGE, BufferPool
 from .._workers.recycling import Recycler
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from .._core.arrays import as_numpy
 from .._core.fields import ARRAYS, family, leaves
 from .._core.user_code import may_fail
 from .._diagnose.sources import keyed_source
-from .._schema.values import as_numpy
 from .._workers.batch import LoadedBatch
 from .forms import ScannedForm
 from .results import ScanResults

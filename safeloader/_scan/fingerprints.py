@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._core.arrays import as_numpy, without_masked
 from .._core.checksum import checksum_of_fields
 from .._core.evidence import Source
 from .._core.fields import ARRAYS, Children, FieldPath, children, family, is_wide, leaves
@@ -21,7 +22,6 @@ from .._core.unwrap import innermost
 from .._core.user_code import may_fail
 from .._diagnose.files import is_label, reads_in_c
 from .._diagnose.sources import existing
-from .._schema.values import as_numpy, without_masked
 from .._workers.batch import MISSING, LoadedBatch
 
 # The six numbers that are kept of each sample. A fingerprint of 0 means that the sample has none of that sort.

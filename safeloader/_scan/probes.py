@@ -9,6 +9,7 @@ from typing import Any
 
 from .._checks.events import changed_in_place
 from .._checks.streams import digest
+from .._core.arrays import as_numpy
 from .._core.datasets import holdings, length
 from .._core.fields import ARRAYS, FieldPath, field_name
 from .._core.findings import Finding
@@ -16,7 +17,6 @@ from .._core.randomness import random_state_kept
 from .._core.unwrap import innermost
 from .._diagnose import child, patterns
 from .._diagnose.isolation import protect_files
-from .._schema.values import as_numpy
 
 _LARGEST_STORED_SAMPLE = 256 << 20  # In bytes.
 _MOST_FIELDS = 4  # Each costs a child process.

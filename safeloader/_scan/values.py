@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch.masked import MaskedTensor
 
+from .._core.arrays import as_numpy, without_masked
 from .._core.user_code import may_fail
 from .._schema.specs import Array
-from .._schema.values import as_numpy, extremes, without_masked
+from .._schema.values import extremes
 
 Numbers = np.ndarray[Any, Any]
 

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import cmath
-import functools
 import math
-import types
 from typing import Any
 
 import numpy as np
 import torch
-from torch.masked import MaskedTensor
 
-from .._core.fields import NUMBERS, dtype_name, is_numbers
+from .._core.arrays import as_numpy, without_masked, without_subclass
+from .._core.fields import NUMBERS, is_numbers
 from .specs import Array
 
 FINITE = Array((), finite=True)
@@ -20,66 +18,6 @@ FINITE = Array((), finite=True)
 _NARROW = (torch.float16, torch.bfloat16)
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)  # Their sums seldom overflow.
 _ORDERED = (*_NARROW, torch.float32, torch.float64, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-
-
-@functools.cache
-def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
-    return np.dtype(dtype_name(dtype))
-
-
-def array_on(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
-    """Return a NumPy view of a plain CPU tensor. `tensor.numpy()` would forbid its storage to be resized, for good."""
-    dtype = _numpy_dtype(tensor.dtype)
-    if not tensor.numel():
-        return np.empty(tuple(tensor.shape), dtype)
-    strides = None
-    if not tensor.is_contiguous():
-        strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
-    interface = {
-        "version": 3,
-        "typestr": dtype.str,
-        "shape": tuple(tensor.shape),
-        "strides": strides,
-        "data": (tensor.data_ptr(), False),
-    }
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=tensor))
-
-
-def as_numpy(value: Any) -> np.ndarray[Any, Any] | None:
-    """Return the numbers in a field, or None if it has none that can be read."""
-    if not isinstance(value, torch.Tensor):
-        array = np.asarray(value)
-        if array.dtype.kind not in "biufc":
-            return None
-        return array
-    if value.is_meta or value.is_nested or value.is_quantized:
-        return None
-    tensor = _plain(value)
-    if tensor.layout is not torch.strided:
-        tensor = tensor.detach().to_dense()
-    if tensor.is_floating_point() and tensor.dtype not in (torch.float16, *_WIDE):
-        tensor = tensor.detach().float()  # NumPy has no bfloat16 or float8.
-    if tensor.dtype is torch.complex32:
-        tensor = tensor.detach().to(torch.complex64)
-    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
-        return tensor.numpy(force=True)
-    return array_on(tensor)
-
-
-def without_masked(value: Any) -> Any:
-    """Return the values of a masked array that are not masked. Any other value is returned as it is."""
-    if isinstance(value, np.ma.MaskedArray):
-        return value.compressed()
-    if isinstance(value, MaskedTensor):
-        return value.get_data().to_dense()[value.get_mask().to_dense()]
-    return value
-
-
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a dense tensor without its subclass, in which every attribute goes through `__torch_function__`."""
-    if type(tensor) is torch.Tensor or tensor.layout is not torch.strided:
-        return tensor
-    return tensor.as_subclass(torch.Tensor)
 
 
 def extremes(tensor: torch.Tensor) -> tuple[float, float]:
@@ -121,7 +59,7 @@ def offenders(value: Any, spec: Array) -> np.ndarray[Any, Any] | None:
     """Return the values of a field that `spec` refuses, or None if there are none or they cannot be read."""
     value = without_masked(value)
     if isinstance(value, torch.Tensor):
-        value = _plain(value)
+        value = without_subclass(value)
         if value.is_meta or value.is_nested or value.is_quantized:
             return None
         if value.layout is torch.strided and surely_fits(value.detach(), spec):
@@ -147,7 +85,7 @@ def non_finite(value: Any) -> np.ndarray[Any, Any] | None:
     """Return a field's NaN and infinite values, or None. It needs no schema, and reads only floats on the CPU."""
     value = without_masked(value)
     if isinstance(value, torch.Tensor):
-        value = _plain(value)
+        value = without_subclass(value)
         is_dense_on_the_cpu = value.is_cpu and value.layout is torch.strided
         is_worth_reading = is_dense_on_the_cpu and (value.is_floating_point() or value.is_complex())
     elif isinstance(value, np.ndarray):
