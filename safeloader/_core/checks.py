@@ -16,7 +16,7 @@ from .options import suggestion
 from .text import brief
 
 DataScope = Literal["sample", "layout", "batch", "collated", "workers"]
-GuardScope = Literal["axis", "step", "training", "evaluation"]
+GuardScope = Literal["axis", "step", "training", "evaluation", "dropped-samples"]
 Scope = DataScope | GuardScope | Literal["event"]
 
 # These are named and not imported, as a table is needed here only to word an error.

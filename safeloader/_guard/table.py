@@ -13,13 +13,17 @@ training, evaluation:
            `pipeline/watch.py` calls the function with an `EpochStart` at the first batch of each training epoch, or of
            each new evaluation. It returns None, a `PipelineFault`, or a `Watcher` that is then shown the epoch's
            batches. All of these are in `pipeline/epochs.py`.
+
+dropped-samples:
+           `pipeline/watch.py` calls the function with the `Batching` of an evaluation that `drop_last` has cut short.
+           It returns a `PipelineFault`.
 """
 
 from __future__ import annotations
 
 from .._core.checks import NOT_CHECKED, Check
 from .axis import checks as axis
-from .pipeline import evaluation, training
+from .pipeline import evaluation, training, unscored
 from .step import causes, nonfinite
 
 TABLE = (
@@ -88,6 +92,13 @@ TABLE = (
         "evaluation",
         evaluation.InputScale,
         "The model's inputs are scaled otherwise in evaluation than in training.",
+    ),
+    Check(
+        "unscored-samples",
+        "warning",
+        "dropped-samples",
+        unscored.dropped_samples,
+        "`drop_last` leaves over 1% of an evaluation's samples out.",
     ),
     Check(
         "same-order", "warning", "training", training.same_order, "A training `DistributedSampler` repeats its order."

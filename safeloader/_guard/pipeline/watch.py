@@ -20,6 +20,7 @@ from ..step.record import Step
 from .epochs import Epoch, EpochStart, PipelineFault, Split, Training, Watcher, signature_of
 from .inputs import KEPT_BATCHES
 from .peers import Peers, data_parallel_wrapper
+from .unscored import UnscoredSamples
 
 _MOST_SPLITS = 64
 _MOST_KNOWN = 1024
@@ -86,6 +87,8 @@ class PipelineWatch:
         self._reporter = reporter
         self._training_checks = reporter.checks_of("training")
         self._evaluation_checks = reporter.checks_of("evaluation")
+        self._dropped_samples_checks = reporter.checks_of("dropped-samples")
+        self._unscored = UnscoredSamples()
         self._weight = _LastWeight()
         self._serial = history.yielded  # of the last batch that a call has been counted for
         self._judged: set[Hashable] = set()  # each evaluation that was checked, with the training before it
@@ -108,6 +111,8 @@ class PipelineWatch:
         event = self._weight.follow(step, trains)
         if event is not None:
             self._forget_the_training(event)
+        if not module.training and step.newest is not None:
+            self._look_for_dropped_samples(step.newest)
 
         if step.yielded == self._serial:
             if not trains and step.newest is not None and tensors:
@@ -163,6 +168,7 @@ class PipelineWatch:
         if split is None:
             split = Split(facts, training.splits.values())
         epoch = Epoch(facts, split)
+        self._unscored.note_training(facts)
 
         if self._has_evaluated:
             training.latest = {}
@@ -229,6 +235,14 @@ class PipelineWatch:
         self._evaluation = Epoch(facts, Split(facts))
         is_new = bool(training.latest) and _add_if_absent(signature.data, self._scored)
         self._start_checks(self._evaluation_checks, self._evaluation, batch, step, is_new, is_alone=True)
+
+    def _look_for_dropped_samples(self, batch: Batch) -> None:
+        """Show a call in eval mode to the check of `drop_last`, which needs no training before it."""
+        batching = self._unscored.see(batch, self._weight.version)
+        if batching is None:
+            return
+        for check in self._dropped_samples_checks:
+            self._report(check, check.function(batching), batch)
 
     # Running the checks
 
