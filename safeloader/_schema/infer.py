@@ -10,13 +10,14 @@ from .specs import REST, Array, Dimension, Instance, Keyed, Positional, Spec, fa
 
 _FreeAxes = tuple[int, ...] | None
 _DTYPES_WITHOUT_A_WORD = ("float8", "float128", "complex32")  # in the schema language
+_RARE = 0.1  # of the samples
 
 
 def spec_of(census: Census, path: FieldPath = (), free: _FreeAxes = ()) -> Spec:
     """Return the spec that most samples fit in the field at `path`, or None if they agree on nothing.
 
     An axis is fixed where it has a usual size, unless it is one of the `free` axes. With `free=None` the spec leaves
-    open whatever varies at all: the size of an axis, the length of a sequence, or the presence of a key.
+    open the size of an axis or a sequence that varies at all, and a key unless nearly all samples have it.
     """
     field = census.fields.get(path)
     if field is None:
@@ -61,10 +62,10 @@ def _positional(census: Census, path: FieldPath, usual: FieldType, free: _FreeAx
 def _keyed(census: Census, path: FieldPath, free: _FreeAxes) -> Keyed:
     """Return the spec of a mapping or a dataclass, with the keys that enough samples have."""
     field = census.fields[path]
+    enough = field.count * 2 // 3 + 1
     if free is None:
-        enough = field.keys.total()
-    else:
-        enough = field.count * 2 // 3 + 1
+        may_lack_it = max(1, int(_RARE * field.count))
+        enough = max(enough, field.count - may_lack_it)
     specs = []
     for child in _paths_below(census, path):
         key = child[-1]
