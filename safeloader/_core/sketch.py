@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,7 +14,6 @@ INDICES = (torch.int64, torch.int32)
 _MOST_FLOATS = 4096  # a tensor with more values is not copied whole
 _MOST_INTEGERS = 32768
 _VALUES_PER_ROW = 16
-_CHANNELS_LAST = (0, 2, 3, 1)
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 
@@ -70,26 +67,30 @@ def _view_to_copy(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtyp
     if shape.numel() <= most:
         return _ALL_VALUES
 
-    is_channels_last = len(shape) == 4 and shape[1] <= 3 and _is_dense(shape, strides, _CHANNELS_LAST)
-    if not is_channels_last and not _is_dense(shape, strides, range(len(shape))):
-        return None
-
     # The first third of each row is one channel of an image in either memory format, and is seldom padding.
     row_size = shape.numel() // shape[0]
-    stride = max(row_size // (3 * _VALUES_PER_ROW + 2), 1)
-    if is_channels_last:
-        stride *= shape[1]
+    values = min(row_size, _VALUES_PER_ROW)
+    step = max(row_size // (3 * _VALUES_PER_ROW + 2), 1)
+    length, spacing = _evenly_spaced_start(shape[1:], strides[1:])
+    if (values - 1) * step >= length:
+        return None
     may_be_a_mask = dtype is torch.uint8 and len(shape) < 4
-    return _View((shape[0], min(row_size, _VALUES_PER_ROW)), (row_size, stride), dtype in INDICES or may_be_a_mask)
+    return _View((shape[0], values), (strides[0], step * spacing), dtype in INDICES or may_be_a_mask)
 
 
-def _is_dense(shape: torch.Size, strides: tuple[int, ...], axes: Sequence[int]) -> bool:
-    """Return True if the values lie in memory with no gaps, in the order of `axes`."""
-    for number, axis in enumerate(axes):
-        dense_stride = math.prod(shape[later] for later in axes[number + 1 :])
-        if shape[axis] != 1 and strides[axis] != dense_stride:
-            return False
-    return True
+def _evenly_spaced_start(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, int]:
+    """Return how many of a row's first values lie evenly spaced in memory, and how far apart they are."""
+    length = 1
+    spacing = 1
+    for size, stride in zip(reversed(shape), reversed(strides)):
+        if size == 1:
+            continue
+        if length == 1:
+            spacing = stride
+        elif stride != length * spacing:
+            break
+        length *= size
+    return length, spacing
 
 
 def extremes_of_rows(tensor: Tensor) -> Tensor:

@@ -81,6 +81,9 @@ def _newest_if_it_fits(newest: Batch | None, sketches: Sequence[Sketch]) -> Batc
         return newest
     if any(newest.size in sketch.shape[:2] for sketch in sketches):
         return newest
+    shapes_in_lists = {field.shape for field in newest.fields if field.single is not None}
+    if any(sketch.shape in shapes_in_lists for sketch in sketches):  # no axis of a list's item counts the samples
+        return newest
     return None
 
 
