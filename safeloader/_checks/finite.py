@@ -6,6 +6,7 @@ Padding, masks and missing labels show in nearly every batch from the first, and
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,19 +19,21 @@ from .._core.checksum import checksum
 from .._core.faults import Fault, new_fault
 from .._core.fields import WIDEST, Attribute, FieldPath, family, field_name, leaves, read_out, type_of, value_at
 from .._core.text import function_name
-from .._schema.values import describe, non_finite
+from .._schema.values import describe, non_finite, with_place_of_nan
 from .._workers.batch import MISSING
 from .bad_rows import Array, bad_rows, samples_of, with_rows_first
 from .nan_history import FieldKey, NanHistory, field_key
+from .nan_places import IF_MEANT, SharedNan
 from .rows import RowFinder, columns_of
 
-_ADVICE = (
-    'with enforce="non-finite" this is an error: strict mode stops at it, and on_error="replace" replaces the sample',
-    'if this is meant (a missing label, an additive mask), pass ignore="non-finite"',
+ENFORCE = (
+    'with enforce="non-finite" this is an error: strict mode stops at it, and on_error="replace" replaces the sample'
 )
+_ADVICE = (ENFORCE, IF_MEANT)
 _IN_THE_COLLATE = "look in the collate for a 0/0 or a log(0)"
 _ALONE = "it is alone in its batch: if the collate uses a batch's deviation or range, pass drop_last=True"
 
+_FEWEST_ALIKE = 4  # Fewer samples may have NaN in the same place by chance.
 _ITEMS_PER_SAMPLE = 256  # How far the quick test looks into a batch.
 _CLOSE_LOOK = 64  # In a batch that is known to hold NaN, each sample is searched this many times as far as usual.
 _ALWAYS_FINITE = frozenset({int, bool, str, bytes, type(None)})
@@ -59,7 +62,8 @@ def non_finite_faults(collated: Collated) -> list[Fault]:
     if collated.collate is not None:
         return _under_a_custom_collate(collated, history)
     if any(_is_non_finite(value) for _, value in leaves(read_out(collated.batch))):
-        return _in_the_samples(collated.samples, history, is_stacked=True)
+        faults = _in_the_samples(collated.samples, history, is_stacked=True)
+        return _once_for_the_batch(faults, len(collated.samples), history)
     return []
 
 
@@ -70,6 +74,7 @@ def _under_a_custom_collate(collated: Collated, history: NanHistory) -> list[Fau
     if not bad_fields:
         return []  # The collate may have mended the samples' NaN, or have left it unread.
     faults = _in_the_samples(collated.samples, history, is_stacked=False)
+    faults = _once_for_the_batch(faults, len(collated.samples), history)
     came_with_the_samples = bool(faults)
     for path, value in bad_fields:
         key = field_key("batch", path, collated.batch, size)
@@ -90,13 +95,40 @@ def _in_the_samples(samples: Mapping[int, Any], history: NanHistory, is_stacked:
             bad_values = non_finite(value)
             if bad_values is None:
                 continue
-            fault = _fault(f"has {describe(bad_values)}", bad_values, entry, path)
+            fault = _fault(f"has {with_place_of_nan(describe(bad_values), value)}", bad_values, entry, path)
             fault.aspect = "values"
             fault.got = type_of(value)
             fault.violates = _is_non_finite
             fault.nan_key = key
+            fault.nan_holder = value
             faults.append(fault)
             history.note(key)
+    return faults
+
+
+def _once_for_the_batch(faults: list[Fault], size: int, history: NanHistory) -> list[Fault]:
+    """Return the faults, with one that names no sample for NaN that all samples have in the same place of a field."""
+    if size < _FEWEST_ALIKE:
+        return faults
+    by_path = collections.defaultdict(list)
+    for fault in faults:
+        by_path[fault.path].append(fault)
+
+    for path, of_the_field in by_path.items():
+        key = field_key("sample", path)
+        if len(of_the_field) < size or not history.may_speak_for_a_batch(key):
+            continue
+        shared = SharedNan()
+        for fault in of_the_field:
+            assert fault.entry is not None
+            shared.add(fault.entry, fault.nan_holder)
+        explained = shared.samples_with_no_other()
+        if not explained:
+            continue
+        of_the_batch = shared.fault(f"all {size} samples of this batch have", path)
+        of_the_batch.nan_key = key
+        others = [fault for fault in faults if fault.path != path or fault.entry not in explained]
+        faults = [of_the_batch, *others]
     return faults
 
 

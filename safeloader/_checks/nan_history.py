@@ -17,7 +17,7 @@ from typing import Any
 
 from .._core.faults import Fault
 from .._core.fields import FieldPath
-from .._core.findings import Finding, with_detail
+from .._core.findings import Finding, names_a_sample, with_detail
 from .._core.text import count
 
 IN_A_ROW = 4  # NaN in so many batches in a row is taken as meant.
@@ -88,6 +88,15 @@ class NanHistory:
         if self._searches_always:
             return ()
         return self.meant
+
+    def may_speak_for_a_batch(self, key: FieldKey) -> bool:
+        """Return True if one finding may stand for all samples of a batch, since the field has never been finite.
+
+        A scan and `enforce=` need a finding for each sample.
+        """
+        if self._searches_always:
+            return False
+        return self._counts.get(key, _BatchesWithNan()).total == self._batches
 
     def note(self, key: FieldKey) -> None:
         """Note that the present batch holds NaN in this field."""
@@ -184,6 +193,11 @@ class NanReports:
             reported.append(_as_the_first(finding, others=findings_of_the_field - 1))
         return reported
 
+    def in_finite_fields(self, findings: Sequence[Finding], nan_fields: Mapping[int, list[FieldKey]]) -> list[Finding]:
+        """Return those of a batch's findings that are about NaN in a field that has been finite."""
+        has_been_finite = self.history.has_been_finite
+        return [findings[place] for place, fields in nan_fields.items() if any(map(has_been_finite, fields))]
+
     def finish_batch(self, keys: Collection[FieldKey]) -> list[Finding]:
         """Count a batch that held NaN in these fields. Return the held findings of the fields that it had finite."""
         for key in keys:
@@ -200,10 +214,13 @@ class NanReports:
         return released
 
     def take_held(self) -> list[Finding]:
-        """Return the findings that are still held back at the end of an epoch."""
+        """Return the samples' findings that are still held back at the end of an epoch.
+
+        One about a whole batch would only repeat the first, since no batch in between has been finite.
+        """
         held = [finding for findings in self._held.values() for finding in findings]
         self._held.clear()
-        return held
+        return [finding for finding in held if names_a_sample(finding) or finding.entry is not None]
 
 
 def _as_the_first(finding: Finding, others: int) -> Finding:

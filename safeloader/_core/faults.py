@@ -36,6 +36,7 @@ class Fault:
     listed: str | None = None  # the sample's file in its dataset's listing
     rivals: dict[int, FieldType] | None = None  # where it is not known which samples are odd: each entry's type
     nan_key: tuple[Any, ...] | None = None  # for NaN or infinity: its field, as the history of such values knows it
+    nan_holder: Any = None  # and the value of that field, if it is the sample's own
 
     def amend(self, **changes: Any) -> None:
         """Change some fields of the finding."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from .._core.findings import Finding, names_a_sample
+from .._core.findings import Finding, location, names_a_sample
 from .._core.text import clean, count
 
 _SAMPLE_DID_NOT_LOAD = ("load", "worker-died", "worker-stalled")
@@ -15,6 +15,9 @@ _SAMPLE_DID_NOT_LOAD = ("load", "worker-died", "worker-stalled")
 _PARTICULARS = re.compile(r"'[^']*'|\"[^\"]*\"|\S*[/\\]\S*|[\w.+-]*\d[\w.+-]*|\w+\.\w{2,4}\b")
 _MOST_LINES_COMPARED = 100
 _MOST_HELP_LINES = 3
+_EXAMPLES = 5
+
+Line = tuple[str, str]  # a label, such as "origin", and its text
 
 
 class FaultKind(NamedTuple):
@@ -76,6 +79,14 @@ class FindingGroup(NamedTuple):
     """Findings that a report shows under one heading. The report calls it a cause."""
 
     findings: list[Finding]
+    is_of_every_sample: bool = False  # that loads
+
+    @property
+    def examples(self) -> list[Finding]:
+        """The findings that a report shows in full. One is enough where every sample has the same fault."""
+        if self.is_of_every_sample:
+            return self.findings[:1]
+        return self.findings[:_EXAMPLES]
 
     @property
     def names_samples(self) -> bool:
@@ -99,16 +110,40 @@ class FindingGroup(NamedTuple):
             title += f" in {first.field}"
         return clean(title)
 
-    def shared_lines(self) -> list[tuple[str, str]]:
-        """Return the commonest origin, source line, detail and help lines, each with its label."""
-        findings = self.findings
-        lines_by_label = {
-            "origin": _commonest((finding.origin for finding in findings if finding.origin), 1),
-            "at": _commonest((finding.at for finding in findings if finding.at), 1),
-            "detail": _commonest((line for finding in findings for line in finding.details), 1),
-            "help": _commonest((line for finding in findings for line in finding.help), _MOST_HELP_LINES),
-        }
-        return [(label, line) for label, lines in lines_by_label.items() for line in lines]
+    def shared_facts(self) -> dict[Line, int]:
+        """Return the facts that are said once for the whole group, each with the number of findings that have it.
+
+        Those are the ones that every example has. Where no example has an origin, the commonest origin is one too.
+        """
+        counts = collections.Counter(line for finding in self.findings for line in facts_of(finding))
+        first, *others = map(facts_of, self.examples)
+        least = min(2, len(self.findings))
+        shared = [line for line in first if counts[line] >= least and all(line in other for other in others)]
+        if not any(finding.origin for finding in self.examples):
+            shared += [line for line, _ in counts.most_common() if line[0] == "origin"][:1]
+        return {line: counts[line] for line in shared}
+
+    def shared_lines(self) -> list[Line]:
+        """Return the shared facts and the commonest help lines. A fact that only some have says how many do."""
+        total = len(self.findings)
+        lines = []
+        for (label, text), number in self.shared_facts().items():
+            if number < total:
+                text += f" ({number:,} of the {total:,})"
+            lines.append((label, text))
+        advice = _commonest((line for finding in self.findings for line in finding.help), _MOST_HELP_LINES)
+        return lines + [("help", line) for line in advice]
+
+
+def facts_of(finding: Finding) -> list[Line]:
+    """Return what a finding knows beyond its headline and its help, with the labels that a loader's message has."""
+    lines = [("inside", finding.inner)]
+    if not names_a_sample(finding) and finding.check != "load":  # Any other has its file in its headline.
+        lines.append(("file", location(finding)))
+    lines += [("reads", file) for file in finding.files if file != finding.file]
+    lines += [("origin", finding.origin), ("at", finding.at)]
+    lines += [("detail", line) for line in finding.details]
+    return list(dict.fromkeys((label, clean(text)) for label, text in lines if text))
 
 
 def _commonest(lines: Iterable[str], most: int) -> list[str]:
@@ -119,12 +154,24 @@ def _commonest(lines: Iterable[str], most: int) -> list[str]:
     return list(by_wording.values())[:most]
 
 
-def group_findings(findings: Iterable[Finding]) -> list[FindingGroup]:
-    """Return the groups in the order in which a report shows them.
+def group_findings(findings: Sequence[Finding], scanned: int) -> list[FindingGroup]:
+    """Return the groups in the order in which a report shows them. `scanned` is 0 for the findings of a log.
 
     Those about the whole dataset come first, as they may explain the rest. Then come errors, and then the largest.
     """
-    groups: dict[Hashable, FindingGroup] = {}
+    by_key = collections.defaultdict(list)
     for finding in findings:
-        groups.setdefault(group_key(finding), FindingGroup([])).findings.append(finding)
-    return sorted(groups.values(), key=lambda group: (group.names_samples, not group.is_error, -len(group.findings)))
+        by_key[group_key(finding)].append(finding)
+    groups = []
+    for alike in by_key.values():
+        groups.append(FindingGroup(alike, _is_of_every_sample(alike, findings, scanned)))
+    return sorted(groups, key=lambda group: (group.names_samples, not group.is_error, -len(group.findings)))
+
+
+def _is_of_every_sample(alike: list[Finding], findings: Sequence[Finding], scanned: int) -> bool:
+    """Return True if every sample that loads has one of the findings that are `alike`."""
+    if not scanned or 2 * len(alike) <= scanned:
+        return False
+    kind = kind_of(alike[0])
+    others = [finding for finding in findings if kind_of(finding) != kind]
+    return kind in kinds_that_all_have([*alike, *others], scanned)

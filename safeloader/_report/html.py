@@ -5,16 +5,16 @@ from __future__ import annotations
 import base64
 import html
 import math
+from collections.abc import Collection, Iterable
 from importlib import resources
 
 from .._core.findings import Finding, headline, location
 from .._core.text import brief, clean, count
 from . import summary
 from .data import Chart, FieldSummary, Picture, ReportData
-from .groups import FindingGroup, group_findings
+from .groups import FindingGroup, Line, facts_of, group_findings
 
 _MOST_GROUPS = 50
-_EXAMPLES = 5  # the rows of a table that show before it is unfolded
 _PICTURES = 4
 _ROWS_IN_A_PAGE = 10_000
 _ROWS_IN_A_NOTEBOOK = 200
@@ -37,7 +37,7 @@ def page(report: ReportData) -> str:
 
 def fragment(report: ReportData, most_rows: int = _ROWS_IN_A_NOTEBOOK) -> str:
     """Return the style and the body of the page, as a notebook shows them. About `most_rows` findings are listed."""
-    groups = group_findings(report.findings)
+    groups = group_findings(report.findings, report.scanned)
     parts = [
         *_heading(report, groups),
         *_causes(report, groups, most_rows),
@@ -88,7 +88,7 @@ def _causes(report: ReportData, groups: list[FindingGroup], most_rows: int) -> l
     if other_groups:
         findings = [finding for group in other_groups for finding in group.findings]
         title = count(len(other_groups), "more cause")
-        parts.append(f"<section><h3>{title}</h3>{_folded_table(findings, most_rows)}</section>")
+        parts.append(f"<section><h3>{title}</h3>{_folded_table(FindingGroup(findings), (), most_rows)}</section>")
     return parts
 
 
@@ -108,39 +108,51 @@ def _pictures_by_finding(report: ReportData) -> dict[int, Picture]:
 
 def _section_of_group(group: FindingGroup, bad: list[Picture], good: list[Picture], most_rows: int) -> str:
     parts = [f"<h3>{_escape(group.title)}</h3>"]
+    shared = group.shared_facts()
     if group.names_samples:
-        parts.append(_folded_table(group.findings, most_rows))
+        parts.append(_folded_table(group, shared, most_rows))
     else:
-        parts.append(f"<p>{_escape(headline(group.findings[0]))}</p>")
-    shared = "".join(f"<dt>{label}</dt><dd>{_escape(line)}</dd>" for label, line in group.shared_lines())
-    parts.append(f"<dl>{shared}</dl>")
+        for finding in group.findings[:most_rows]:
+            parts.append(f"<p>{_escape(headline(finding))}</p>{_own_facts(finding, shared)}")
+    parts.append(_labelled(group.shared_lines()))
     if bad:
         parts.append(f'<div class="row">{_figures(bad, "bad")}{_figures(good, "good")}</div>')
     level = "error" if group.is_error else "warning"
     return f'<section class="{level}">{"".join(parts)}</section>'
 
 
-def _folded_table(findings: list[Finding], most_rows: int) -> str:
-    """Return a table of the first few findings, with up to `most_rows` more folded away below it."""
-    examples = _table(findings[:_EXAMPLES])
-    rest = findings[_EXAMPLES:]
+def _labelled(lines: Iterable[Line]) -> str:
+    items = "".join(f"<dt>{label}</dt><dd>{_escape(text)}</dd>" for label, text in lines)
+    if not items:
+        return ""
+    return f"<dl>{items}</dl>"
+
+
+def _own_facts(finding: Finding, shared: Collection[Line]) -> str:
+    return _labelled(line for line in facts_of(finding) if line not in shared)
+
+
+def _folded_table(group: FindingGroup, shared: Collection[Line], most_rows: int) -> str:
+    """Return a table of the examples, with up to `most_rows` more folded away below it. No row has a `shared` fact."""
+    examples = _table(group.examples, shared)
+    rest = group.findings[len(group.examples) :]
     if not rest:
         return examples
-    folded = _table(rest[:most_rows])
+    folded = _table(rest[:most_rows], shared)
     if len(rest) > most_rows:
         folded += f'<p class="soft">{len(rest) - most_rows:,} more are in the JSON report.</p>'
     return f"{examples}<details><summary>{len(rest):,} more</summary>{folded}</details>"
 
 
-def _table(findings: list[Finding]) -> str:
-    has_files = any(finding.file or finding.files for finding in findings)
+def _table(findings: list[Finding], shared: Collection[Line]) -> str:
+    has_files = any(finding.file for finding in findings)
     rows = []
     for finding in findings:
         cells = f'<td class="index">{_escape(_sample_label(finding))}</td>'
         if has_files:
-            files = location(finding) or ", ".join(finding.files)
-            cells += f'<td class="file">{_escape(files)}</td>'
-        rows.append(f"<tr>{cells}<td>{_escape(finding.problem)}</td></tr>\n")
+            file = location(finding) or ""
+            cells += f'<td class="file">{_escape(file)}</td>'
+        rows.append(f"<tr>{cells}<td>{_escape(finding.problem)}{_own_facts(finding, shared)}</td></tr>\n")
     return f"<table>{''.join(rows)}</table>"
 
 

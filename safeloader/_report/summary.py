@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._core.findings import headline, names_a_sample
+from .._core.findings import Finding, headline, names_a_sample
 from .._core.text import clean, count
 from .._schema.specs import source_of
 from .data import ReportData, indices_in
-from .groups import FindingGroup, group_findings
+from .groups import FindingGroup, Line, facts_of, group_findings, kind_of, kinds_that_all_have
 
 LONGEST_SCHEMA = 20_000  # characters
 
 _MOST_ITEMS = 12  # of groups, of outliers and of notes
-_EXAMPLES = 5
 
 
 def text(report: ReportData) -> str:
@@ -22,7 +21,7 @@ def text(report: ReportData) -> str:
     if report.partial:
         lines.append(partial_notice(report))
 
-    groups = group_findings(report.findings)
+    groups = group_findings(report.findings, report.scanned)
     for group in groups[:_MOST_ITEMS]:
         lines += ["", *_lines_of_group(group)]
     if len(groups) > _MOST_ITEMS:
@@ -46,11 +45,19 @@ def text(report: ReportData) -> str:
 
 def _lines_of_group(group: FindingGroup) -> list[str]:
     lines = [group.title]
-    lines += [f"  {headline(finding)}" for finding in group.findings[:_EXAMPLES]]
-    if len(group.findings) > _EXAMPLES:
-        lines.append(f"  and {len(group.findings) - _EXAMPLES:,} more")
-    lines += [f"  {label + ':':7} {line}" for label, line in group.shared_lines()]
+    shared = group.shared_facts()
+    for finding in group.examples:
+        lines.append(f"  {headline(finding)}")
+        lines += [f"    {_labelled(line)}" for line in facts_of(finding) if line not in shared]
+    if len(group.findings) > len(group.examples):
+        lines.append(f"  and {len(group.findings) - len(group.examples):,} more")
+    lines += [f"  {_labelled(line)}" for line in group.shared_lines()]
     return lines
+
+
+def _labelled(line: Line) -> str:
+    label, words = line
+    return f"{label + ':':7} {words}"
 
 
 def dataset_name(report: ReportData) -> str:
@@ -61,14 +68,23 @@ def dataset_name(report: ReportData) -> str:
 
 def overview(report: ReportData) -> str:
     """Return the result in a few words, such as "2 of 100 samples are bad"."""
-    in_streams = {(finding.worker, finding.position) for finding in report.findings if finding.position is not None}
-    blamed = len(_blamed_indices(report))
+    common = set()
+    if report.scanned:  # A log does not say how many samples were good.
+        common = kinds_that_all_have(report.findings, report.scanned)
+    of_samples = [finding for finding in report.findings if names_a_sample(finding)]
+    of_all = [finding for finding in of_samples if kind_of(finding) in common]
+    of_some = [finding for finding in of_samples if kind_of(finding) not in common]
+
+    in_streams = {(finding.worker, finding.position) for finding in of_some if finding.position is not None}
+    blamed = len(indices_in(finding for finding in of_some if finding.blame != "nothing"))
     bad = blamed + len(in_streams)
-    not_blamed = len(report.bad_indices) - blamed
-    general = sum(not names_a_sample(finding) for finding in report.findings)
+    not_blamed = len(indices_in(of_some)) - blamed
+    general = len(report.findings) - len(of_samples)
     scanned = count(report.scanned, "sample")
 
     parts = []
+    if of_all:
+        parts.append(_what_all_have(of_all, report.scanned))
     if bad == 1:
         parts.append(f"1 of {scanned} is bad")
     elif bad:
@@ -86,6 +102,16 @@ def overview(report: ReportData) -> str:
     return result
 
 
+def _what_all_have(findings: list[Finding], scanned: int) -> str:
+    """Return the words for a fault that every sample has, if it loads at all."""
+    subject = f"all {len(findings):,} samples"
+    if len(findings) < scanned:
+        subject += " that load"
+    if all(finding.level == "warning" for finding in findings):
+        return f"{subject} get the same warning"
+    return f"{subject} fail in the same way, so look at the code or the settings"
+
+
 def _blamed_indices(report: ReportData) -> list[Any]:
     return indices_in(finding for finding in report.findings if finding.blame != "nothing")
 
@@ -93,10 +119,10 @@ def _blamed_indices(report: ReportData) -> list[Any]:
 def partial_notice(report: ReportData) -> str:
     """Return the sentence that says how far a partial scan came, and why."""
     assert report.stopped is not None
-    scanned = f"{report.scanned:,}"
+    scanned = count(report.scanned, "sample")
     if report.total:
-        scanned += f" of {report.total:,}"
-    return f"This report is partial ({scanned} samples): {clean(report.stopped)}."
+        scanned = f"{report.scanned:,} of {count(report.total, 'sample')}"
+    return f"This report is partial ({scanned}): {clean(report.stopped)}."
 
 
 def schema_source(report: ReportData) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from .._checks.finite import ENFORCE
 from .._core.census import FieldCensus
 from .._core.fields import FieldPath, field_name
 from .._core.findings import Finding, amend, headline, with_others
@@ -67,7 +68,7 @@ def compose_report(scan_input: ScanInput, results: ScanResults, oddities: Odditi
 def _all_findings(dataset: Any, results: ScanResults, oddities: Oddities) -> list[tuple[int, Finding]]:
     """Return every finding of the scan with its position, which is `NOWHERE` if it is about the whole dataset."""
     placed = [(NOWHERE, finding) for finding in oddities.general]
-    placed += results.findings
+    placed += _with_shared_nan_as_one(results)
     if results.first_retried is not None:
         problem = f"{count(results.retried, 'load')} succeeded only after a transient error"
         details = (f"the first: {headline(results.first_retried)}",)
@@ -78,6 +79,23 @@ def _all_findings(dataset: Any, results: ScanResults, oddities: Oddities) -> lis
     return placed
 
 
+def _with_shared_nan_as_one(results: ScanResults) -> list[tuple[int, Finding]]:
+    """Return the results' findings, with one about the dataset for NaN that all samples have in the same place."""
+    general = []
+    explained: dict[str | None, set[int]] = {}  # The positions of the samples that have no other NaN, by field.
+    for path, shared in results.shared_nans.items():
+        positions = shared.samples_with_no_other()
+        if positions and shared.samples == results.census.fields[()].count > 1:
+            general.append((NOWHERE, shared.fault("every sample has", path).finding))
+            explained[field_name(path)] = positions
+
+    others = []
+    for position, finding in results.findings:
+        if finding.check != "non-finite" or position not in explained.get(finding.field, ()):
+            others.append((position, finding))
+    return general + others
+
+
 def _one_finding_for_each_sample(placed: list[tuple[int, Finding]], scan_input: ScanInput) -> list[tuple[int, Finding]]:
     """Return the distinct findings about the whole dataset, and then one for each sample, by position.
 
@@ -86,7 +104,8 @@ def _one_finding_for_each_sample(placed: list[tuple[int, Finding]], scan_input: 
     by_position: dict[int, dict[Hashable, Finding]] = collections.defaultdict(dict)
     for position, finding in sorted(placed, key=_reporting_order):
         if finding.check not in scan_input.settings.options.ignore:
-            by_position[position].setdefault(group_key(finding), finding)
+            file = finding.file if position == NOWHERE else None  # The streams of two workers may each fail.
+            by_position[position].setdefault((group_key(finding), file), finding)
 
     merged = [(NOWHERE, finding) for finding in by_position.pop(NOWHERE, {}).values()]
     for position, findings in by_position.items():
@@ -121,12 +140,13 @@ def _complete(finding: Finding, position: int, scan_input: ScanInput) -> Finding
 
 
 def _without_blame_for_common_faults(findings: list[Finding], scanned: int) -> list[Finding]:
-    """Blame no sample for a fault that every sample has."""
+    """Blame no sample for a fault that every sample has, and give no advice to leave one out."""
     common = kinds_that_all_have(findings, scanned)
     cleared = []
     for finding in findings:
         if kind_of(finding) in common:
-            finding = amend(finding, blame="nothing")
+            advice = tuple(line for line in finding.help if line != ENFORCE)
+            finding = amend(finding, blame="nothing", help=advice)
         cleared.append(finding)
     return cleared
 

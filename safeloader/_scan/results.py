@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from .._checks.nan_history import CollateNanCount
+from .._checks.nan_places import SharedNan
 from .._checks.workers import WorkerSnapshot
 from .._core.census import Census
 from .._core.evidence import Source
@@ -56,9 +57,10 @@ class ScanResults:
     pictures: dict[int, bytes] = field(default_factory=dict)
     sources: dict[int, Source] = field(default_factory=dict)
 
-    # For the checks between workers, NaN that the collate makes, the remarks and charts, and `against=`.
+    # For the checks between workers, NaN that the collate makes or all samples have, the outliers, and `against=`.
     snapshots: list[tuple[int, WorkerSnapshot]] = field(default_factory=list)
     collate_nans: CollateNanCount = field(default_factory=CollateNanCount)
+    shared_nans: dict[FieldPath, SharedNan] = field(default_factory=dict)  # It knows samples by their positions.
     outliers: Outliers = field(default_factory=Outliers)
     fingerprints: array.array[int] = field(default_factory=lambda: array.array("Q"))
 
@@ -89,6 +91,8 @@ class ScanResults:
 
         self.snapshots += other.snapshots
         self.collate_nans.merge(other.collate_nans)
+        for path, shared in other.shared_nans.items():
+            self.shared_nans.setdefault(path, SharedNan()).merge(shared)
         self.outliers.merge(other.outliers)
         self.fingerprints += other.fingerprints
 

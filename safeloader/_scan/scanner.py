@@ -11,12 +11,15 @@ from torch.utils.data import default_collate
 
 from .._checks.checker import Checker
 from .._checks.finite import Collated
+from .._checks.nan_places import SharedNan
 from .._checks.workers import WorkerProbe
 from .._core.boundary import Boundary
+from .._core.census import MOST_FIELDS
 from .._core.faults import Fault
 from .._core.fields import TooDeep
 from .._core.findings import Blame, Finding
 from .._core.outside_causes import CUDA_IN_A_FORK, machine_advice
+from .._core.streams import blame_the_stream
 from .._core.text import error_text
 from .._diagnose.advice import conclude
 from .._diagnose.diagnoser import BadSample, Diagnoser
@@ -150,6 +153,7 @@ class Scanner:
             forms = list(map(self._counter.form_of, batch.samples))
             if forms:
                 collate_faults = self._check(batch, forms, positions, results, has_loaders_size)
+                _note_places_of_nan(batch, positions, results)
 
         self._status.set_stage(DIAGNOSING)
         own_faults = batch.faults
@@ -265,6 +269,9 @@ class Scanner:
         findings = []
         for fault in faults:
             position = NOWHERE if fault.entry is None else positions[fault.entry]
+            if self._settings.stream and position != NOWHERE and blame_the_stream(fault, position % STREAM):
+                position = NOWHERE
+                results.scanned -= 1  # It was counted as the sample that was due.
             findings.append((position, self._concluded(fault)))
         return findings
 
@@ -313,6 +320,16 @@ def _too_deep(samples: list[Any], forms: list[ScannedForm | None]) -> list[Fault
         if form is None and samples[entry] is not MISSING:
             faults.append(Fault(Finding("collate", f"{TooDeep()}, so it cannot be checked"), entry=entry))
     return faults
+
+
+def _note_places_of_nan(batch: LoadedBatch, positions: Sequence[int], results: ScanResults) -> None:
+    """Note where the batch's samples hold NaN or infinity, to tell at the end if all have it in the same place."""
+    for fault in batch.faults:
+        if fault.nan_holder is None or fault.entry is None:
+            continue
+        if fault.path in results.shared_nans or len(results.shared_nans) < MOST_FIELDS:
+            shared = results.shared_nans.setdefault(fault.path, SharedNan())
+            shared.add(positions[fault.entry], fault.nan_holder)
 
 
 def _stop_for_the_machine(fault: Fault, results: ScanResults) -> bool:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from .._core.faults import Aspect, Fault
 from .._core.fields import (
     ARRAY_KINDS,
@@ -21,7 +23,7 @@ from .._core.fields import (
 from .._core.findings import Finding
 from .._core.text import brief, count, shape_text
 from .specs import Array, Dimension, Instance, Keyed, Positional, Spec, family_of
-from .values import describe, offenders
+from .values import describe, offenders, with_place_of_nan
 
 
 def array_type(value: Any, depth: int = 0) -> FieldType | None:
@@ -243,6 +245,8 @@ class Match:
         if spec.ranges:
             expected += f" in {spec.ranges_text}"
         fault = self._add_fault(path, "values", "has", describe(refused), expected, found)
+        if not np.isfinite(refused).any():
+            fault.amend(problem=f"has {with_place_of_nan(describe(refused), value)}, expected {expected}")
         fault.wanted_ranges = spec.ranges
         fault.violates = lambda array: offenders(array, spec) is not None
 

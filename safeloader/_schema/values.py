@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.masked import MaskedTensor
 
 from .._core.arrays import as_numpy, without_masked, without_subclass
 from .._core.fields import NUMBERS, is_numbers
+from .._core.summary import summarize
 from .specs import Array
 
 FINITE = Array((), finite=True)
@@ -112,6 +114,31 @@ def describe(values: np.ndarray[Any, Any]) -> str:
     if lo == hi:
         return " and ".join([f"the value {lo}", *parts])
     return " and ".join([f"values from {lo} to {hi}", *parts])
+
+
+def with_place_of_nan(words: str, value: Any) -> str:
+    """Return `words` followed by where the field's NaN and infinity are, as in "1 NaN value in column 13"."""
+    return with_place_of(words, ~np.isfinite(filled(value)))
+
+
+def with_place_of(words: str, is_marked: np.ndarray[Any, Any]) -> str:
+    """Return `words` followed by where a mask in the shape of one sample's field is true."""
+    places = summarize(np.where(is_marked, np.float32(np.nan), np.float32(0))).nan
+    if places is None or not places.where:
+        return words
+    return f"{words} {places.where}"
+
+
+def filled(value: Any) -> np.ndarray[Any, Any]:
+    """Return the numbers of a field in its own shape, with 0 for each that is masked."""
+    if isinstance(value, np.ma.MaskedArray):
+        return np.asarray(value.filled(0))
+    if isinstance(value, MaskedTensor):
+        value = value.get_data().to_dense().masked_fill(~value.get_mask().to_dense(), 0)
+    numbers = as_numpy(value)
+    if numbers is None:
+        return np.zeros(0)
+    return numbers
 
 
 def _number_text(number: float) -> str:

@@ -135,14 +135,21 @@ def test_labels_that_are_missing_in_every_batch_give_one_warning(size, collate, 
     with warned() as findings:
         for _ in range(3):
             list(loader)
-    assert [(finding.index, finding.field) for finding in findings] == [(0, "sample[1]")]
-    assert "3 more samples" in str(findings[0])
+    assert [(finding.index, finding.field) for finding in findings] == [(None, "sample[1]")]
+    assert "all 4 samples of this batch have NaN in column 1" in str(findings[0])
+
+
+def test_labels_that_some_samples_of_every_batch_lack_give_one_warning():
+    inputs, labels = missing_labels()
+    labels[3::4] = 1
+    (finding,) = warnings_of(TensorDataset(inputs, labels))
+    assert finding.index == 0 and "2 more samples" in str(finding)
 
 
 def test_a_nan_in_the_inputs_is_found_beside_missing_labels():
     inputs, labels = missing_labels()
     inputs[[2, 37]] = math.nan
-    assert [finding.index for finding in warnings_of(TensorDataset(inputs, labels))] == [0, 2, 37]
+    assert [finding.index for finding in warnings_of(TensorDataset(inputs, labels))] == [None, 2, 37]
 
 
 def test_bad_samples_in_the_first_batches_are_all_reported_once_a_batch_is_finite(workers):
