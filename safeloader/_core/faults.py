@@ -65,7 +65,7 @@ def load_fault(error: BaseException, entry: int | None = None, stream: bool = Fa
     root = causes_of(error)[-1]
     finding = Finding("load", f"failed to load: {error_text(root)}", cause=type(root).__name__, at=line_of(root, error))
     fault = Fault(finding, "raised", error=error, entry=entry, deliverable=False, fatal=stream)
-    if root is not error:
+    if error_text(root) != error_text(error):
         fault.add_detail(f"raised again as {error_text(error)}")
     advice = machine_advice(error)
     if advice is not None:

@@ -16,6 +16,7 @@ from .text import cut
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _DEMO = os.path.join(_PACKAGE, "_cli", "demo")  # The demo plays the user's part.
 _STANDARD = os.path.dirname(os.__file__) + os.sep
+_CYTHON = (".pyx", ".pxi", ".pxd", ".pxi.in", ".pyx.tp", "<stringsource>")
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}", sysconfig.get_path("purelib"))
 
 
@@ -42,7 +43,7 @@ def is_standard(filename: str) -> bool:
 
 def is_users(filename: str) -> bool:
     """Return True for a file that the user wrote, as far as its path tells."""
-    if filename.endswith(".pyx"):  # Compiled extensions report the relative paths of their sources.
+    if filename.endswith(_CYTHON):  # Compiled extensions report the relative paths of their sources.
         return False
     return not (is_ours(filename) or is_standard(filename) or is_installed(filename))
 

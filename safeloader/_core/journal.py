@@ -236,6 +236,8 @@ class EpochReport:
             return None
         bound = f"max_errors={self._options.max_errors}"
         problem = f"too many bad samples: {left_out:,} of the {self.seen:,} seen in this epoch ({bound})"
+        if left_out >= self.seen:
+            return self._giving_up(f"no sample so far is good; {problem}", batch, None)
         return self._giving_up(problem, batch, None, "raise max_errors if so many are expected")
 
     def _giving_up(self, problem: str, batch: int | None, original: OriginalError | None, *advice: str) -> Exception:

@@ -17,6 +17,15 @@ _ROTATED = (
     "use ImageOps.exif_transpose(Image.open(path))"
 )
 
+_RESTORE = "the file does not exist: restore it, or take its sample off the dataset's list"
+_REPAIR = "repair or remove the file"
+_REPAIR_A_PART = "repair or remove this part of the file"
+_REPAIR_ONE_OF_SEVERAL = (
+    "repair the file, or leave out the sample with safeloader.exclude; deleting it could mispair the others"
+)
+_REPLACE = 'to train on past bad samples, pass on_error="replace"'
+ADVICE_TO_LEAVE_OUT = frozenset({_RESTORE, _REPAIR, _REPAIR_A_PART, _REPAIR_ONE_OF_SEVERAL, _REPLACE})
+
 
 def conclude(fault: Fault, scan_advice: str | None = SCAN_DATASET, offer_replay: bool = False) -> None:
     """Settle the file and blame of a finding about one sample, and give it a next step if it has no help line."""
@@ -45,7 +54,7 @@ def _general_advice(fault: Fault, scan_advice: str | None) -> list[str]:
     finding = fault.finding
     lines = [line for line in (_about_the_file(finding), scan_advice) if line]
     if finding.action == "raised" and not fault.fatal and finding.check != "worker-died":
-        lines.append('to train on past bad samples, pass on_error="replace"')
+        lines.append(_REPLACE)
     return lines
 
 
@@ -65,12 +74,12 @@ def _about_the_file(finding: Finding) -> str | None:
         folder = os.path.dirname(finding.file) or os.curdir
         if not os.path.isdir(folder):
             return "neither the file nor its folder exists: check the path, the working directory and the mount"
-        return "the file does not exist: restore it, or take its sample off the dataset's list"
+        return _RESTORE
 
     if finding.blame != "file":
         return None
     if finding.member:
-        return "repair or remove this part of the file"
+        return _REPAIR_A_PART
     if len(finding.files) > 1:
-        return "repair the file, or leave out the sample with safeloader.exclude; deleting it could mispair the others"
-    return "repair or remove the file"
+        return _REPAIR_ONE_OF_SEVERAL
+    return _REPAIR

@@ -11,6 +11,7 @@ from .._core.evidence import Evidence, Source, same_file
 from .._core.findings import Blame
 from .._core.frames import is_users
 from . import child, sources
+from .outlines import outline_of
 from .replay_files import own_files
 from .trace import Read, Trace, Tracer, trace_of
 
@@ -105,7 +106,7 @@ class _ReportingTracer(Tracer):
     """Sends each thing that it sees at once, since the process may not live to return a trace."""
 
     def __init__(self, send: child.Send) -> None:
-        super().__init__()
+        super().__init__(outline_of)
         self._send = send
         self._frames_given_a_file: list[FrameType] = []
         self._seen: set[Source] = set()

@@ -18,6 +18,7 @@ from .._core.findings import names_a_sample
 from .._core.listing import listed_file
 from .._core.outside_causes import machine_advice
 from .._core.randomness import random_state_kept
+from .._core.streams import blame_the_stream
 from .._core.text import brief
 from .._core.unwrap import innermost, part_number
 from .._workers.batch import MISSING, LoadedBatch
@@ -103,6 +104,10 @@ class Diagnoser:
         job = functools.partial(patterns.survey, self._dataset, example_key, self._known_good(batch))
         return child.stream_from_child(job).messages
 
+    @property
+    def has_seen_a_good_sample(self) -> bool:
+        return bool(self._first_good)
+
     def diagnose(self, batch: LoadedBatch, faults: Sequence[Fault], batch_size: int, replays: bool) -> None:
         """Name the sample, file and origin of some of the faults of a batch."""
         batch.faulty = {fault.entry for fault in batch.faults}
@@ -127,6 +132,11 @@ class Diagnoser:
         if replays and bad_samples:
             known_good = self._known_good(batch)
         self.investigate(bad_samples, known_good)
+
+        if self._is_stream and batch.start is not None and not self._thorough:  # a scan does this by itself
+            for fault in faults:
+                if fault.entry is not None:
+                    blame_the_stream(fault, batch.start + fault.entry)
 
     def note(self, fault: Fault, key: Any = None, sample: Any = None, batch_size: int | None = None) -> None:
         """Add what is known without another load, and a help line. This is cheap, and every fault gets it."""

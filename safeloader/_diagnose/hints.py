@@ -19,6 +19,7 @@ from .._core.outside_causes import causes_of, is_transient
 from .._core.text import cut, shape_text
 from .._core.unwrap import row_order
 from .contents import Array
+from .missing_paths import backslash_advice, paths_in
 from .patterns import Tail
 from .sources import frames_of
 
@@ -238,6 +239,10 @@ def _stop_iteration(context: FaultContext) -> str | None:
     return None
 
 
+def _backslashes(context: FaultContext) -> str | None:
+    return backslash_advice(paths_in(context.fault.error))
+
+
 def _filtered_table(context: FaultContext) -> str | None:
     """Recognise a position that is looked up as a label in a table of pandas, some of whose rows were dropped."""
     pandas = sys.modules.get("pandas")
@@ -278,6 +283,7 @@ _HINTS = (
     _unknown_object,
     _mixed_types,
     _stop_iteration,
+    _backslashes,
     _filtered_table,
 )
 

@@ -18,6 +18,9 @@ _DEPTHS = {"I;16": "16-bit", "I;16B": "16-bit", "I;16L": "16-bit", "I": "16-bit 
 # By the number of channels.
 _KINDS = {1: "grayscale", 2: "grayscale with alpha", 4: "RGBA or CMYK"}
 
+# These move the channels to the front, and keep as many as the image has.
+_CONVERTERS = ("ToTensor", "ToTensorV2", "PILToTensor", "ToImage", "to_tensor", "pil_to_tensor", "to_image")
+
 _CONVERT = 'open it with Image.open(path).convert("RGB")'
 _AS_STORED = "read it with np.array(Image.open(path)), which gives the values as they are stored"
 _EXIF_ORIENTATION = 0x0112
@@ -40,10 +43,17 @@ def advise_on_the_image(fault: Fault) -> None:
         fault.amend(blame="nothing", help=(f"the file is sound: {change}; {_AS_STORED}",))
         return
 
-    channels = _channels_instead_of_three(fault)
-    if channels in _KINDS and mode != "RGB":
+    channels = channels_instead_of_three(fault)
+    if channels not in _KINDS:
+        return
+    transform = fault.finding.transform
+    if transform is not None and transform not in _CONVERTERS:
+        advice = f"{transform} does not give three channels here: mend that step, or give every sample the same steps"
+    elif mode != "RGB":
         advice = _colour_advice(channels, mode, fault.got.dtype)
-        fault.amend(help=(advice, *fault.finding.help))
+    else:
+        return
+    fault.amend(help=(advice, *fault.finding.help))
 
 
 def _what_the_reader_changed(fault: Fault, image: Any) -> str | None:
@@ -105,7 +115,7 @@ def _has_colours_instead_of_one_channel(fault: Fault) -> bool:
     return False
 
 
-def _channels_instead_of_three(fault: Fault) -> int | None:
+def channels_instead_of_three(fault: Fault) -> int | None:
     """Return the number of the image's channels, if three are wanted and its sides are right."""
     got, wanted = _shapes(fault)
     if fault.aspect != "shape" or len(wanted) != 3 or "..." in wanted:

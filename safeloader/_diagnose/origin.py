@@ -12,20 +12,20 @@ from typing import NamedTuple
 
 from .._core.evidence import Source
 from .._core.faults import Fault
-from . import files, transforms
-from .summaries import ValueSummary, is_odd, properties
+from . import files, images, pairs, steps, transforms
+from .outlines import Outline, is_odd, properties
 from .trace import Trace, TransformCall
 
 _TOLERANCE = 0.1  # a spectrogram's length follows its recording's only roughly
 
-_Summaries = Sequence[ValueSummary | None]
+_Outlines = Sequence[Outline | None]
 
 
 class _AsRead(NamedTuple):
     """The array that came out of one of the bad sample's files, and out of the corresponding file of each good one."""
 
-    ours: ValueSummary | None
-    usual: _Summaries
+    ours: Outline | None
+    usual: _Outlines
 
 
 def _as_read(source: Source | None, bad: Trace, good_traces: Sequence[Trace]) -> _AsRead:
@@ -35,7 +35,7 @@ def _as_read(source: Source | None, bad: Trace, good_traces: Sequence[Trace]) ->
     for number, read in enumerate(bad.distinct_reads()):
         if read.source.path == source.path and source.member in (None, read.source.member):
             their_reads = [good.distinct_reads() for good in good_traces]
-            return _AsRead(read.summary, [reads[number].summary for reads in their_reads if number < len(reads)])
+            return _AsRead(read.output, [reads[number].output for reads in their_reads if number < len(reads)])
     return _AsRead(None, [])
 
 
@@ -45,25 +45,23 @@ def was_odd_as_read(fault: Fault, source: Source, bad: Trace, good_traces: Seque
     return _is_odd_as_reported(fault, as_read.ours, as_read.usual)
 
 
-def _is_odd_as_reported(fault: Fault, ours: ValueSummary | None, usual: _Summaries) -> bool:
+def _is_odd_as_reported(fault: Fault, ours: Outline | None, usual: _Outlines) -> bool:
     """Return True if a value from earlier in the load is odd, and that explains what is wrong with the sample."""
     if ours is None or not is_odd(ours, usual, fault.aspect):
         return False
     if fault.got is None:
         return True
     if fault.got.keys is not None:
-        return False  # a summary holds arrays, and says nothing of keys
+        return False  # an outline holds arrays, and says nothing of keys
 
     got, wanted = fault.got.shape, fault.wanted_shape
     if fault.aspect != "shape" or not got or wanted is None or "..." in wanted:
         return True
-    theirs = next(summary for summary in usual if summary is not None)
+    theirs = next(outline for outline in usual if outline is not None)
     return _explains_the_shape(ours, theirs, got, wanted)
 
 
-def _explains_the_shape(
-    ours: ValueSummary, theirs: ValueSummary, got: tuple[int, ...], wanted: tuple[int | str, ...]
-) -> bool:
+def _explains_the_shape(ours: Outline, theirs: Outline, got: tuple[int, ...], wanted: tuple[int | str, ...]) -> bool:
     """Return True if `ours` differs from `theirs` as the sample's shape does from the wanted one."""
     reported_ratios = _ratios(got, wanted)
     for our_type, their_type in zip(ours.field_types, theirs.field_types):
@@ -85,15 +83,15 @@ def _ratios(shape: Sequence[int], usual: Sequence[int | str]) -> list[float]:
     return [size / want for size, want in zip(shape, usual) if isinstance(want, int) and want not in (0, size)]
 
 
-def _about_the_others(usual: _Summaries) -> str:
+def _about_the_others(usual: _Outlines) -> str:
     """Return a clause on what the good samples were like, if they were all alike."""
-    texts = {str(summary._replace(value_range=None)) for summary in usual if summary is not None}
+    texts = {str(outline._replace(value_range=None)) for outline in usual if outline is not None}
     if len(texts) != 1:
         return ""
     return f"; other samples are {texts.pop()}"
 
 
-def _usual_inputs(call: TransformCall, good_traces: Sequence[Trace]) -> _Summaries:
+def _usual_inputs(call: TransformCall, good_traces: Sequence[Trace]) -> _Outlines:
     """Return what the same transform was given in the loads of the good samples."""
     return [other.before for good in good_traces for other in good.calls if other.position == call.position]
 
@@ -111,6 +109,13 @@ def add_origin_of_exception(fault: Fault, source: Source | None, bad: Trace, goo
 
     if last_call is not None and fault.finding.transform == transforms.name_of(last_call.transform):
         fault.amend(origin=_raised_in(last_call, good_traces))
+    elif bad.failed_chain is not None and not files.failed_in_a_decoder(bad.error):
+        fault.amend(origin=fault.finding.origin or steps.raised_in(bad.failed_chain))
+
+    if not good_traces:
+        fault.amend(details=(*fault.finding.details, *steps.lines_of(bad)))
+        return
+    pairs.add_sizes_of_files(fault, bad, good_traces)
 
     as_read = _as_read(source, bad, good_traces)
     if not is_odd(as_read.ours, as_read.usual, "raised"):
@@ -123,10 +128,9 @@ def add_origin_of_exception(fault: Fault, source: Source | None, bad: Trace, goo
 
 
 def _raised_in(call: TransformCall, good_traces: Sequence[Trace]) -> str:
-    text = f"raised in {transforms.describe(call.entries)}"
+    text = steps.raised_in(call)
     if call.before is None:
         return text
-    text += f" on {call.before}"
     others = _about_the_others(_usual_inputs(call, good_traces))
     if others.endswith(str(call.before)):
         return text
@@ -177,7 +181,12 @@ def feeds_the_odd_chain(fault: Fault, source: Source, bad: Trace, good_traces: S
 def add_origin_of_odd_sample(fault: Fault, source: Source | None, bad: Trace, good_traces: Sequence[Trace]) -> None:
     """Say where a sample that has loaded became odd. The transforms are walked backwards, as far as its file."""
     calls = _calls_behind(fault, bad, good_traces)
-    usual_inputs: _Summaries = []
+    colourless = _call_that_drops_the_colours(fault, calls, good_traces)
+    if colourless is not None:
+        _name_the_transform(fault, colourless)
+        return
+
+    usual_inputs: _Outlines = []
     for call in reversed(calls):
         # A transform under RandomApply may have no counterpart, and then the good samples were as at the next one.
         usual_inputs = _usual_inputs(call, good_traces) or usual_inputs
@@ -197,13 +206,60 @@ def add_origin_of_odd_sample(fault: Fault, source: Source | None, bad: Trace, go
     elif _is_odd_as_reported(fault, first_input, usual_inputs):
         fault.amend(origin=_odd_before_the_transforms(first_input, as_read.ours))
     elif as_read.ours is not None and fault.got is not None and fault.got.shape:  # no label comes out of an image
-        origin = f"read from the file as {as_read.ours}"
-        if any(as_read.usual) and fault.got not in as_read.ours.field_types:
-            origin += "; it became odd after that, in __getitem__"
-        fault.amend(origin=origin)
+        fault.amend(origin=_as_it_was_read(fault, as_read.ours, as_read.usual))
 
 
-def _had_a_fine_input(call: TransformCall, fault: Fault, usual_inputs: _Summaries) -> bool:
+def _call_that_drops_the_colours(
+    fault: Fault, calls: Sequence[TransformCall], good_traces: Sequence[Trace]
+) -> TransformCall | None:
+    """Return the call that took the three channels which the field lacks, unless good samples lose theirs too."""
+    if images.channels_instead_of_three(fault) in (None, 3):
+        return None
+    if any(_drops_the_colours(call) for good in good_traces for call in good.calls):
+        return None
+    return next(filter(_drops_the_colours, reversed(calls)), None)
+
+
+def _drops_the_colours(call: TransformCall) -> bool:
+    if call.before is None or call.after is None:
+        return False
+    return _has_three_channels(call.before) and not _has_three_channels(call.after)
+
+
+def _has_three_channels(outline: Outline) -> bool:
+    shape = outline.field_types[0].shape or ()
+    return len(shape) == 3 and 3 in (shape[0], shape[-1])
+
+
+def _as_it_was_read(fault: Fault, ours: Outline, usual: _Outlines) -> str:
+    """Return the origin where comparing files shows nothing. They may vary in the very respect that is at fault."""
+    text = f"read from the file as {ours}"
+    theirs = [properties(other, fault.aspect) for other in usual if other is not None]
+    if not theirs or fault.got in ours.field_types:
+        return text
+    is_like_a_good_one = properties(ours, fault.aspect) in theirs
+    if fault.aspect == "shape" and not is_like_a_good_one:
+        if _has_the_sizes_of_the_field(fault, ours):
+            return f"already {ours} when read from the file"
+        return text
+    return f"{text}; it became odd after that, in __getitem__"
+
+
+def _has_the_sizes_of_the_field(fault: Fault, as_read: Outline) -> bool:
+    """Return True if a file's array has the field's wrong shape. If the rank is right, axes of size 1 do not count."""
+    assert fault.got is not None
+    got = fault.got.shape or ()
+    shapes = [field_type.shape or () for field_type in as_read.field_types]
+    if len(got) != len(fault.wanted_shape or ()):
+        return got in shapes
+    return _squeezed(got) in map(_squeezed, shapes)
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _had_a_fine_input(call: TransformCall, fault: Fault, usual_inputs: _Outlines) -> bool:
     if call.before is None or call.after is None:
         return False
     if any(usual_inputs):
@@ -228,7 +284,7 @@ def _odd_in_the_file(fault: Fault, as_read: _AsRead) -> str:
     return text + _about_the_others(as_read.usual)
 
 
-def _odd_before_the_transforms(first_input: ValueSummary | None, as_read: ValueSummary | None) -> str:
+def _odd_before_the_transforms(first_input: Outline | None, as_read: Outline | None) -> str:
     if as_read == first_input:
         return f"already {first_input} when read from the file"
     if as_read is None:

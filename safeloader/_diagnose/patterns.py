@@ -77,7 +77,8 @@ def opinion(dataset: Any, surveyed: Survey, path: FieldPath, batch: _KeyedTypes)
         if usual is not None:
             return Opinion(usual)
 
-    if not others:
+    holds_every_sample = bool(surveyed) and len(in_batch) == length(dataset)
+    if not others and not holds_every_sample:
         return None
     census = FieldCensus.of(field_type for _, field_type in everyone)
     return Opinion(census.settle(field_type for _, field_type in batch))

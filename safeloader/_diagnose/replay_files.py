@@ -16,7 +16,7 @@ from .._core.faults import Fault
 from .._core.outside_causes import causes_of
 from .._core.text import error_text
 from . import child, field_match, files, origin, patterns, sources
-from .summaries import summarize
+from .outlines import outline_of
 from .trace import Read, Trace, trace_of
 
 _LOADS_FOR_AN_OWN_FILE = 12
@@ -47,7 +47,7 @@ def own_files(bad: Trace, good_traces: Sequence[Trace]) -> Candidates:
     own = [source for source in ours if source not in common]
     if own:
         # If only labels were seen to be read, the array may have come from a file that was read in C.
-        read_only_labels = all(read.summary is None or files.is_label(read.source) for read in bad.reads)
+        read_only_labels = all(read.output is None or files.is_label(read.source) for read in bad.reads)
         if bad.error is None and read_only_labels:
             own += named
         return Candidates(own, may_be_named=True)
@@ -302,8 +302,8 @@ def _kind(source: Source) -> tuple[str, str]:
 
 def _is_too_small(source: Source, good: Trace) -> bool:
     """Return True for a file that holds no more than one sample does, such as a mean, and so cannot hold them all."""
-    stored = next((read.summary for read in good.reads if read.source == source), None)
-    sample = summarize(good.sample, None)
+    stored = next((read.output for read in good.reads if read.source == source), None)
+    sample = outline_of(good.sample)
     if stored is None or sample is None:
         return False
     return stored.size <= sample.size

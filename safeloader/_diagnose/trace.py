@@ -13,10 +13,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 import torch
+from typing_extensions import TypeVar
 
 from .._core.datasets import holdings
 from .._core.evidence import Source
@@ -24,8 +25,8 @@ from .._core.frames import is_ours, is_standard, is_users
 from .._core.randomness import is_seeded_generator
 from .._core.user_code import may_fail
 from . import child, sources, transforms
+from .outlines import Outline, Violates, arrays_by_path, outline_of
 from .sources import GETTERS
-from .summaries import ValueSummary, Violates, summarize
 from .transforms import ChainEntry
 
 _DECODING_FUNCTIONS = ("open", "load", "imread", "decode_image", "decode_jpeg", "decode_png")
@@ -35,25 +36,27 @@ _WINDOW_PARAMETERS = (
 )
 _MOST_READS = 200
 
+Kept = TypeVar("Kept", default=Outline)  # what a trace holds of each value, which may be changed in place later on
+
 
 @dataclasses.dataclass
-class Read:
+class Read(Generic[Kept]):
     """One attempt to read a file or a member of one."""
 
     source: Source
     exists: bool
     windowed: bool = False  # only a part of it was asked for
-    summary: ValueSummary | None = None  # of the array that came out of it
+    output: Kept | None = None  # of the array that came out of it
 
 
 @dataclasses.dataclass
-class TransformCall:
-    """One call of a transform, with summaries of what went in and what came out."""
+class TransformCall(Generic[Kept]):
+    """One call of a transform, with what is kept of what went in and what came out."""
 
     entries: tuple[ChainEntry, ...]  # the chains around it, outermost first, and then the transform itself
     chain: int  # the number of its outermost chain: an image and its mask each pass through one of their own
-    before: ValueSummary | None
-    after: ValueSummary | None = None
+    before: Kept | None
+    after: Kept | None = None
     finished: bool = False
 
     @property
@@ -67,12 +70,14 @@ class TransformCall:
 
 
 @dataclasses.dataclass
-class Trace:
+class Trace(Generic[Kept]):
     """What happened in one load of one sample."""
 
-    reads: list[Read] = dataclasses.field(default_factory=list)
+    reads: list[Read[Kept]] = dataclasses.field(default_factory=list)
     seen: list[Source] = dataclasses.field(default_factory=list)  # the files that the user's variables named
-    calls: list[TransformCall] = dataclasses.field(default_factory=list)
+    calls: list[TransformCall[Kept]] = dataclasses.field(default_factory=list)
+    steps: list[Read[Kept] | TransformCall[Kept]] = dataclasses.field(default_factory=list)  # both, as they began
+    failed_chain: TransformCall[Kept] | None = None  # a chain that has raised by itself, outside its transforms
     key: Any = None
     lists_a_folder: bool = False  # so that its variables may name the files of other samples
     sample: Any = None
@@ -89,7 +94,7 @@ class Trace:
     def paths(self) -> set[str]:
         return {read.source.path for read in self.reads}
 
-    def distinct_reads(self) -> list[Read]:
+    def distinct_reads(self) -> list[Read[Kept]]:
         """Return one read of each source, without the extensions that were tried in vain before the right one."""
         found = {_stem(read) for read in self.reads if read.exists}
         reads = [read for read in self.reads if read.exists or _stem(read) not in found]
@@ -97,7 +102,7 @@ class Trace:
         distinct = []
         for source in sources.narrowest(read.source for read in reads):
             repeats = [read for read in reads if read.source == source]
-            with_an_array = (read for read in repeats if read.summary is not None)
+            with_an_array = (read for read in repeats if read.output is not None)
             distinct.append(next(with_an_array, repeats[0]))
         return distinct
 
@@ -106,13 +111,22 @@ class Trace:
         return [read.source for read in self.distinct_reads()]
 
 
-def _stem(read: Read) -> str:
+def _stem(read: Read[Any]) -> str:
     return os.path.splitext(read.source.path)[0]
 
 
 def trace_of(dataset: Any, key: Any, violates: Violates = None) -> Trace:
-    """Load one sample again, and return what happened. An exception of the load is part of the trace."""
-    tracer = Tracer(violates)
+    """Load one sample again, and return what happened, with the outlines by which loads are compared."""
+    return trace_keeping(functools.partial(outline_of, violates=violates), dataset, key)
+
+
+def trace_keeping(keep: Callable[[Any], Kept | None], dataset: Any, key: Any) -> Trace[Kept]:
+    """Load one sample again, and return what happened. An exception of the load is part of the trace.
+
+    `keep` is called at once with what each read gives, and with what each transform is given and returns. The trace
+    holds its results. Several arguments of one transform come as a tuple.
+    """
+    tracer = Tracer(keep)
     tracer.draws.watch(value for _, _, value in holdings(dataset))
     trace = tracer.run(functools.partial(child.load_again, dataset, key))
     trace.key = key
@@ -173,7 +187,7 @@ def _state_of(generator: Any) -> Any:
 
 
 _this_thread = threading.local()  # its `tracer` is None while the tracer's own code runs, and after a trace
-_running_traces: list[Trace] = []
+_running_traces: list[Trace[Any]] = []
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -213,23 +227,24 @@ class _RunningChain(NamedTuple):
 class _RunningTransform(NamedTuple):
     frame: FrameType | None  # None for a function that is written in C
     entry: ChainEntry
-    call: TransformCall | None  # None for a chain, of which only the parts are recorded
+    call: TransformCall[Any] | None  # None for a chain, of which only the parts are recorded
 
 
-class Tracer:
+class Tracer(Generic[Kept]):
     """Makes the trace of one load, as a profile function. It must never raise into the code that it watches."""
 
-    def __init__(self, violates: Violates = None) -> None:
-        self.trace = Trace()
+    def __init__(self, keep: Callable[[Any], Kept | None]) -> None:
+        self.trace: Trace[Kept] = Trace()
         self.draws = DrawWatch()
-        self._violates = violates
+        self._keep = keep
         self._reading_frames: list[FrameType] = []  # the stack of the last read, innermost first
         self._chains: list[_RunningChain] = []
         self._running: list[_RunningTransform] = []
         self._chain_number = 0
+        self._chain_calls: dict[FrameType, TransformCall[Kept]] = {}  # of those that have not returned a value
         self._after_a_seek: set[int] = set()  # the ids of the open files whose next read has a position of its own
 
-    def run(self, load: Callable[[], Any]) -> Trace:
+    def run(self, load: Callable[[], Any]) -> Trace[Kept]:
         """Call `load`, and return its trace."""
         _install_audit_hook()
         with self._watching_opencv():
@@ -245,6 +260,7 @@ class Tracer:
                 _running_traces.pop()
                 _this_thread.tracer = None
         self._note_draws()
+        self.trace.failed_chain = self._chain_that_raised()
         return self.trace
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
@@ -270,23 +286,22 @@ class Tracer:
 
         chain = transforms.chain_run_by(frame)
         if chain:
-            self._note_draws()
-            if not self._chains:
-                self._chain_number += 1
-            self._chains.append(_RunningChain(frame, chain))
+            self._begin_chain(frame, chain)
 
     def on_return(self, frame: FrameType, value: Any) -> None:
         """Handle the end of a Python function. `value` is None if it has raised."""
         if self._is_innermost_chain(frame):
             self._note_draws()
             self._chains.pop()
-            self._end_c_transform(summarize(value, self._violates))
+            self._end_c_transform(self._keep(value))
+            if value is not None:
+                del self._chain_calls[frame]
 
         if self._running and frame is self._running[-1].frame:
             self._note_draws()
             call = self._running.pop().call
             if call is not None:
-                call.after = summarize(value, self._violates)
+                call.after = self._keep(value)
                 call.finished = value is not None
 
         if is_users(frame.f_code.co_filename) and len(self.trace.seen) < _MOST_READS:
@@ -294,9 +309,8 @@ class Tracer:
             self.trace.seen += [Source(path) for path in paths]
 
         if self.trace.reads and value is not None and self._returns_the_last_read(frame):
-            summary = summarize(value, self._violates, arrays_only=True)
-            if summary is not None:
-                self.trace.reads[-1].summary = summary
+            if arrays_by_path(value):
+                self.trace.reads[-1].output = self._keep(value)
 
     def on_c_call(self, frame: FrameType, function: Any) -> None:
         """Handle a call from `frame` of a function that is written in C, whose arguments are not shown."""
@@ -319,6 +333,7 @@ class Tracer:
         is_a_repeat = bool(reads) and reads[-1].source == source
         if len(reads) < _MOST_READS and not is_a_repeat:
             reads.append(Read(source, os.path.exists(source.path)))
+            self.trace.steps.append(reads[-1])
 
         self._reading_frames = []
         while frame is not None and not is_ours(frame.f_code.co_filename):
@@ -361,7 +376,7 @@ class Tracer:
         """
         name = frame.f_code.co_name
         is_the_users = is_users(frame.f_code.co_filename)
-        has_an_array = self.trace.reads[-1].summary is not None
+        has_an_array = self.trace.reads[-1].output is not None
         if frame not in self._reading_frames:
             # The bytes may be decoded after the call that read them has returned.
             return name in _DECODING_FUNCTIONS and not is_the_users and not has_an_array
@@ -388,7 +403,7 @@ class Tracer:
                 return original(filename, *rest, **options)
             self.on_read(Source(path), None)
             image = original(filename, *rest, **options)
-            self.trace.reads[-1].summary = summarize(image, self._violates)
+            self.trace.reads[-1].output = self._keep(image)
             return image
 
         cv2.imread = imread
@@ -402,6 +417,32 @@ class Tracer:
     def _is_innermost_chain(self, frame: FrameType) -> bool:
         return bool(self._chains) and frame is self._chains[-1].frame
 
+    def _begin_chain(self, frame: FrameType, chain: list[Any]) -> None:
+        self._note_draws()
+        if not self._chains:
+            self._chain_number += 1
+        owner = frame.f_locals.get("self")
+        given = self._input_of(frame, owner)
+        self._chain_calls[frame] = TransformCall((ChainEntry(owner, 0, 0),), self._chain_number, given)
+        self._chains.append(_RunningChain(frame, chain))
+
+    def _chain_that_raised(self) -> TransformCall[Kept] | None:
+        """Return the call of the innermost chain that the load's exception has left, unless a transform raised it."""
+        if self.trace.error is None or not all(call.finished for call in self.trace.calls):
+            return None
+        for frame in sources.frames_of(self.trace.error):
+            if frame in self._chain_calls:
+                return self._chain_calls[frame]
+        return None
+
+    def _is_between_transforms(self) -> bool:
+        """Return True if a chain is running, and none of its transforms is. MONAI's calls them through helpers."""
+        if not self._chains:
+            return False
+        if not self._running:
+            return True
+        return self._running[-1].entry.transform is self._chains[-1].frame.f_locals.get("self")
+
     def _note_transform(self, frame: FrameType, caller: FrameType) -> None:
         """Begin a transform's call, if this is the next of a chain, or an object that the dataset calls itself."""
         if self._is_innermost_chain(caller):
@@ -409,6 +450,12 @@ class Tracer:
             if entry is not None and transforms.is_call_of(frame, entry.transform):
                 self._begin_transform(frame, entry)
             return
+
+        if self._is_between_transforms():
+            entry = transforms.entry_called_by(frame, self._chains[-1].transforms)
+            if entry is not None:
+                self._begin_transform(frame, entry)
+                return
 
         dataset_calls_an_object = caller.f_code.co_name in GETTERS and frame.f_code.co_name in transforms.CALLS
         if dataset_calls_an_object and not self._running:
@@ -421,7 +468,7 @@ class Tracer:
         """Record that a transform is called. `frame` is None if it is written in C."""
         given = None
         if frame is not None:
-            given = self._summarize_arguments(frame, entry.transform)
+            given = self._input_of(frame, entry.transform)
         self._end_c_transform(given)
         self._note_draws()
 
@@ -432,28 +479,28 @@ class Tracer:
             outer_entries = [running.entry for running in self._running]
             call = TransformCall((*outer_entries, entry), self._chain_number, given)
             self.trace.calls.append(call)
+            self.trace.steps.append(call)
         self._running.append(_RunningTransform(frame, entry, call))
 
-    def _summarize_arguments(self, frame: FrameType, transform: Any) -> ValueSummary | None:
-        """Return the summary of the arrays that a transform is given, or else of its first argument that is no flag."""
+    def _input_of(self, frame: FrameType, transform: Any) -> Kept | None:
+        """Return what is kept of a transform's arguments that hold arrays, or else of its first that is no flag."""
         given = [value for value in sources.arguments(frame) if value is not transform]
-        summary = summarize(given, self._violates, arrays_only=True)
-        if summary is not None:
-            return summary
-        for value in given:
+        with_arrays = [value for value in given if arrays_by_path(value)]
+        if len(with_arrays) > 1:
+            return self._keep(tuple(with_arrays))
+        for value in (*with_arrays, *given):
             if not isinstance(value, bool):
-                return summarize(value, None)
+                return self._keep(value)
         return None
 
-    def _input_of_c_transform(self) -> ValueSummary | None:
+    def _input_of_c_transform(self) -> Kept | None:
         """Return what the transform before it has made, or for the first one what its chain was given."""
         calls = self.trace.calls
         if calls and calls[-1].chain == self._chain_number:
             return calls[-1].after
-        after_self = sources.arguments(self._chains[-1].frame)[1:]
-        return summarize(after_self, self._violates, arrays_only=True)
+        return self._chain_calls[self._chains[-1].frame].before
 
-    def _end_c_transform(self, result: ValueSummary | None) -> None:
+    def _end_c_transform(self, result: Kept | None) -> None:
         """End a running transform that is written in C. What it has returned shows only in what comes next."""
         if not self._running or self._running[-1].frame is not None:
             return

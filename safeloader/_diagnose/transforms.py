@@ -72,15 +72,31 @@ def current_entry(frame: FrameType, chain: Sequence[Any]) -> ChainEntry | None:
     return None
 
 
+def entry_called_by(frame: FrameType, chain: Sequence[Any]) -> ChainEntry | None:
+    """Return the transform of a chain whose call begins with `frame`, for a chain that has no loop of its own."""
+    for number, transform in enumerate(chain, 1):
+        if is_call_of(frame, transform):
+            return ChainEntry(transform, number, len(chain))
+    return None
+
+
 def running_entries(frames: Sequence[FrameType]) -> list[ChainEntry]:
     """Return the transforms that were running in a traceback, outermost first. `frames` has the innermost first."""
     entries = []
+    awaited: list[Any] = []  # a chain whose running transform shows only in a later frame
     for frame in reversed(frames):
+        entry = entry_called_by(frame, awaited)
+        if entry is not None:
+            entries.append(entry)
+            awaited = []
+
         chain = chain_run_by(frame)
         if not chain:
             continue
         entry = current_entry(frame, chain)
-        if entry is not None:
+        if entry is None:
+            awaited = chain
+        else:
             entries.append(entry)
     return entries
 

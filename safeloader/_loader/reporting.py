@@ -5,11 +5,12 @@ from __future__ import annotations
 from .._checks.nan_history import FieldKey
 from .._core.datasets import plain_key
 from .._core.faults import Fault
-from .._core.findings import Action, with_others
+from .._core.findings import Action, with_detail, with_others
 from .._core.options import LEFT_OUT, Options
 from .._core.text import brief
 from .._diagnose.advice import SCAN_DATASET, SCAN_LOADER, conclude
-from .._workers.batch import LoadedBatch
+from .._diagnose.every_sample import CommonFailure, common_failure
+from .._workers.batch import MISSING, LoadedBatch
 from .context import FetchContext
 from .groups import Rivals
 from .result import BatchResult
@@ -24,6 +25,10 @@ def report_faults(context: FetchContext, batch: LoadedBatch, result: BatchResult
         if batch.keys and _is_about_the_batch(fault):
             fault.add_detail(f"the batch holds samples {brief(plain_key(batch.keys))}")
     is_raising = any(fault.finding.action == "raised" for fault in faults)
+    if is_raising and _report_if_every_sample_fails(context, batch, faults, result):
+        _clear_faults(batch, is_raising)
+        return
+
     rivals = {place: Rivals(fault) for place, fault in enumerate(faults) if fault.rivals}
     rival_faults = [fault for its_rivals in rivals.values() for fault in its_rivals.faults()]
 
@@ -34,6 +39,38 @@ def report_faults(context: FetchContext, batch: LoadedBatch, result: BatchResult
     if not context.enforces_values:
         result.nan_findings = _nan_findings(by_sample)
     _clear_faults(batch, is_raising)
+
+
+def _report_if_every_sample_fails(
+    context: FetchContext, batch: LoadedBatch, faults: list[Fault], result: BatchResult
+) -> bool:
+    """If no sample loads at all, put the one finding that says so into `result`, and return True."""
+    failure = None
+    with context.boundary.around("the search for a sample that loads"):
+        failure = _common_failure(context, batch, faults)
+    if failure is None:
+        return False
+
+    finding = failure.finding
+    if result.stuck:
+        finding = with_detail(finding, "no replacement loads, so the epoch cannot go on")
+    result.findings = [finding]
+    result.stuck = False
+    result.common_failure = failure
+    return True
+
+
+def _common_failure(context: FetchContext, batch: LoadedBatch, faults: list[Fault]) -> CommonFailure | None:
+    """Return the failure that all samples share. Others are tried only while none has loaded in this epoch."""
+    fault = faults[0]
+    if not batch.keys or fault.entry is None or fault.aspect != "raised":
+        return None
+    if fault.finding.blame is not None or fault.finding.check in context.options.ignore:
+        return None
+    has_loaded = any(sample is not MISSING for sample in batch.samples)
+    if has_loaded or context.diagnoser.has_seen_a_good_sample or not context.may_replay(raising=True):
+        return None
+    return common_failure(fault, context.dataset, batch.keys[fault.entry], batch.keys)
 
 
 def _reportable(batch: LoadedBatch, options: Options) -> list[Fault]:

@@ -16,6 +16,7 @@ from .._core.errors import OriginalError
 from .._core.findings import Finding, amend
 from .._core.history import FetchNotes
 from .._core.text import error_text
+from .._diagnose.every_sample import CommonFailure
 from . import compat
 from .groups import FieldGroup
 
@@ -39,6 +40,7 @@ class BatchResult:
     notes: FetchNotes | None = None
     retried: Sequence[Finding] = ()  # Loads that have succeeded, though not at once.
     nan_fields: Collection[FieldKey] = ()  # The fields in which this batch holds NaN or infinity, or is taken to.
+    common_failure: CommonFailure | None = None  # Every sample that was tried fails to load.
     # These two are by a finding's place in `findings`.
     nan_findings: dict[int, list[FieldKey]] | None = None  # The fields of each finding that is about NaN alone.
     groups: dict[int, list[FieldGroup]] | None = None  # The groups of each finding whose odd samples are not known.

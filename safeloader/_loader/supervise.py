@@ -21,10 +21,11 @@ from .._workers.status import Activity
 from .._workers.transport import Receiver
 from . import compat
 from .iterators import CheckedIterator
-from .result import from_worker
+from .result import BatchResult, from_worker
 from .settings import FetchSettings
 from .state import LoaderState
 from .trainers import EpochStart
+from .worker_only import try_in_the_main_process
 
 STALL_SECONDS = 60.0  # with no batch, before a warning
 _POLL_SECONDS = 0.1  # between looks at the workers while no batch comes
@@ -166,6 +167,8 @@ class SupervisedIterator(CheckedIterator):
             # A trainer may stop at `len(loader)`, so this does not wait for the end of the iterator.
             if self._settings.persistent and self._watching and not self._task_info and self._recorder is not None:
                 self._receiver.release_buffers()
+            if type(result) is BatchResult and result.common_failure is not None:
+                try_in_the_main_process(result, self._dataset)
             return result
 
     def _try_get_data(self, timeout: float = 5.0) -> tuple[bool, Any]:

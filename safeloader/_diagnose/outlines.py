@@ -7,11 +7,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .._core.arrays import as_numpy
 from .._core.faults import Aspect
-from .._core.fields import FieldType, family, leaves, type_of
+from .._core.fields import FieldPath, FieldType, family, leaves, type_of
+from .._core.summary import FieldSummary, numbers_of, summarize
 from .._core.user_code import may_fail
-from .contents import Array
 
 _MOST_LEAVES = 50
 _MOST_ARRAYS = 4
@@ -19,7 +18,7 @@ _MOST_ARRAYS = 4
 Violates = Callable[[Any], bool] | None  # for a fault of values: does this array show it?
 
 
-class ValueSummary(NamedTuple):
+class Outline(NamedTuple):
     """The first few arrays in a value, without their data. A value that holds no array counts as one itself."""
 
     field_types: tuple[FieldType, ...]
@@ -38,32 +37,38 @@ class ValueSummary(NamedTuple):
         return sum(math.prod(field_type.shape or ()) for field_type in self.field_types)
 
 
-def summarize(value: Any, violates: Violates, arrays_only: bool = False) -> ValueSummary | None:
-    """Return the summary of a value. It is None if it cannot be read, or with `arrays_only` if it holds no array."""
-    with may_fail():  # it may contain itself, or hold an image that does not decode
+def arrays_by_path(value: Any) -> dict[FieldPath, Any]:
+    """Return the first few arrays, images and tables in a value. There are none if it cannot be walked."""
+    with may_fail():  # it may contain itself
         first_leaves = itertools.islice(leaves(value), _MOST_LEAVES)
-        arrays = [leaf for _, leaf in first_leaves if _is_array(leaf)]
-        if arrays:
-            return _summarize_arrays(arrays[:_MOST_ARRAYS], violates)
-        if not arrays_only:
-            return ValueSummary((type_of(value),), (False,))
-    return None
+        arrays = [(path, leaf) for path, leaf in first_leaves if _is_array(leaf)]
+        return dict(arrays[:_MOST_ARRAYS])
+    return {}
 
 
 def _is_array(value: Any) -> bool:
     return family(value) in ("tensor", "ndarray", "image") or type(value).__name__ in ("DataFrame", "Series")
 
 
-def _summarize_arrays(arrays: Sequence[Any], violates: Violates) -> ValueSummary:
+def outline_of(value: Any, violates: Violates = None) -> Outline | None:
+    """Return the outline of a value, or None if it cannot be read. Its numbers are read only for `violates`."""
+    with may_fail():  # it may hold an image that does not decode
+        arrays = list(arrays_by_path(value).values())
+        if not arrays:
+            return Outline((type_of(value),), (False,))
+        return _outline_of_arrays(arrays, violates)
+    return None
+
+
+def _outline_of_arrays(arrays: Sequence[Any], violates: Violates) -> Outline:
     field_types = tuple(map(_array_type, arrays))
     if violates is None:
-        return ValueSummary(field_types, (False,) * len(arrays))
+        return Outline(field_types, (False,) * len(arrays))
 
-    numbers = [as_numpy(array) for array in arrays]
-    violating = tuple(array is not None and violates(array) for array in numbers)
-    if len(numbers) > 1:
-        return ValueSummary(field_types, violating)
-    return ValueSummary(field_types, violating, _range_text(numbers[0]))
+    violating = tuple(numbers is not None and violates(numbers) for numbers in map(numbers_of, arrays))
+    if len(arrays) > 1:
+        return Outline(field_types, violating)
+    return Outline(field_types, violating, _values_text(summarize(arrays[0])))
 
 
 def _array_type(array: Any) -> FieldType:
@@ -72,19 +77,21 @@ def _array_type(array: Any) -> FieldType:
     return type_of(array)
 
 
-def _range_text(array: Array | None) -> str | None:
-    if array is None or not array.size or array.dtype.kind == "c":
-        return None
-    lowest, highest = array.min(), array.max()
-    if math.isnan(lowest):
+def _values_text(summary: FieldSummary) -> str | None:
+    """Return the range in the words by which `_report/contents.py` finds it, to keep it out of a saved report."""
+    if summary.nan is not None:
         return "NaN"
-    return f"values from {lowest:.6g} to {highest:.6g}"
+    if summary.infinite is not None:
+        return "infinity"
+    if summary.lowest is None:
+        return None
+    return f"values from {summary.lowest:.6g} to {summary.highest:.6g}"
 
 
-def properties(summary: ValueSummary, aspect: Aspect) -> dict[Any, Any]:
+def properties(outline: Outline, aspect: Aspect) -> dict[Any, Any]:
     """Return the properties of a value that bear on one kind of fault, by name."""
-    found: dict[Any, Any] = {"count": len(summary.field_types)}
-    for number, field_type in enumerate(summary.field_types):
+    found: dict[Any, Any] = {"count": len(outline.field_types)}
+    for number, field_type in enumerate(outline.field_types):
         if aspect in ("shape", "raised") and field_type.shape is not None:
             found[number, "rank"] = len(field_type.shape)
             for axis, size in enumerate(field_type.shape):
@@ -96,17 +103,17 @@ def properties(summary: ValueSummary, aspect: Aspect) -> dict[Any, Any]:
         if aspect == "stride":
             found[number, "flipped"] = field_type.flipped
         if aspect == "values":
-            found[number, "violating"] = summary.violating[number]
+            found[number, "violating"] = outline.violating[number]
     return found
 
 
-def is_odd(summary: ValueSummary | None, usual: Sequence[ValueSummary | None], aspect: Aspect) -> bool:
-    """Return True if `summary` differs in a property on which all the `usual` ones agree."""
+def is_odd(outline: Outline | None, usual: Sequence[Outline | None], aspect: Aspect) -> bool:
+    """Return True if `outline` differs in a property on which all the `usual` ones agree."""
     theirs = [properties(other, aspect) for other in usual if other is not None]
-    if summary is None or not theirs:
+    if outline is None or not theirs:
         return False
 
-    ours = properties(summary, aspect)
+    ours = properties(outline, aspect)
     for name, value in theirs[0].items():
         is_shared = all(other.get(name) == value for other in theirs)
         if is_shared and ours.get(name) != value:
