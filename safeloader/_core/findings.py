@@ -63,6 +63,11 @@ class Finding:
     batch_indices: tuple[Any, ...] = ()
     checksum: str | None = None
 
+    # The facts of a step that has failed.
+    built: str | None = None
+    inputs: tuple[str, ...] = ()
+    other_fields: tuple[str, ...] = ()
+
     def __str__(self) -> str:
         return render(self)
 
@@ -129,7 +134,7 @@ def _has_the_right_type(name: str, value: Any) -> bool:
         return True
     if name == "batch_indices":
         return isinstance(value, tuple)
-    if name in ("files", "details", "help"):
+    if name in ("files", "details", "help", "inputs", "other_fields"):
         return isinstance(value, tuple) and all(isinstance(item, str) for item in value)
     if name in ("position", "entry", "epoch", "batch", "worker", "rank"):
         return isinstance(value, int)
@@ -172,8 +177,12 @@ def one_line(finding: Finding) -> str:
 def render(finding: Finding) -> str:
     """Return the whole message: the headline, and a labelled line for each thing that is known."""
     rows: list[tuple[str, str | None]] = []
-    if finding.field != "sample":
+    is_a_fault_of_every_step = finding.blame == "nothing" and bool(finding.inputs)
+    if finding.field != "sample" and not is_a_fault_of_every_step:
         rows.append(("field", finding.field))
+    rows.append(("layer", finding.built))
+    rows += [("got", line) for line in finding.inputs]
+    rows += [("also", line) for line in finding.other_fields]
     if finding.layer:  # Other findings have it in their headline.
         rows.append(("got", finding.got))
     rows.append(("inside", finding.inner))
@@ -182,7 +191,7 @@ def render(finding: Finding) -> str:
     rows.append(("at", finding.at))
     rows += [("detail", line) for line in finding.details]
     rows.append(("where", _where_text(finding)))
-    if finding.index is None:
+    if finding.index is None and not is_a_fault_of_every_step:
         rows.append(("batch", _indices_text(finding.batch_indices)))
     rows.append(("action", _action_text(finding)))
     rows.append(("repeat", _code_to_repeat(finding)))

@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 from torch import _C, Tensor, strided  # a name in the torch module is slow to look up, and these are, at every step
 
 from .fields import Attribute, FieldPath, value_at
+from .findings import Finding
 from .sketch import Sketch, extremes_of_rows, sketch_of
 
 NOTHING: Callable[[], Any] = type(None)  # stands for a weak reference that is dead
@@ -151,6 +152,7 @@ class Samples:
     number: int  # of the batch, in its epoch
     worker: int | None
     notes: FetchNotes
+    with_new_nan: Sequence[Finding] = ()  # the loader's findings of NaN in a field that has been finite
 
     @property
     def is_not_the_first(self) -> bool:
@@ -264,7 +266,7 @@ class LoaderHistory:
         global loaders_started, yielded
         keeps_values = samples is not None
         fields = []
-        for path, tensor in _named_tensors(batch):
+        for path, tensor in named_tensors(batch):
             field = Field(path, tensor, keeps_values)
             fields.append(field)
             if size and not stacked:
@@ -421,10 +423,10 @@ def tensors_in(value: Any) -> list[Tensor]:
                 break
         else:
             return list(value)
-    return [tensor for _, tensor in _named_tensors(value)]
+    return [tensor for _, tensor in named_tensors(value)]
 
 
-def _named_tensors(value: Any, path: FieldPath = ()) -> list[tuple[FieldPath, Tensor]]:
+def named_tensors(value: Any, path: FieldPath = ()) -> list[tuple[FieldPath, Tensor]]:
     """Return the first few ordinary tensors in `value`, each with its path.
 
     This runs for every batch and every guarded call, so it does not use the walker of `fields.py`. That one takes 3
@@ -449,7 +451,7 @@ def _named_tensors(value: Any, path: FieldPath = ()) -> list[tuple[FieldPath, Te
         if type(item) is Tensor and _is_ordinary(item):
             found.append((path + (key,), item))  # noqa: RUF005
         elif type(item) not in _ATOMS:
-            found += _named_tensors(item, (*path, key))
+            found += named_tensors(item, (*path, key))
         if len(found) >= _MOST_TENSORS:
             break
     return found

@@ -70,7 +70,7 @@ def _hide_values(finding: Finding) -> Finding:
         return _RANGE_OF_VALUES.sub(f"the values {_HIDDEN}", text)
 
     details = tuple(line for line in finding.details if not line.startswith(_ROW_EXCERPT))
-    return _rewrite(amend(finding, details=details), ("problem", "got", "origin"), hide)
+    return _rewrite(amend(finding, details=details, inputs=(), other_fields=()), ("problem", "got", "origin"), hide)
 
 
 def _hide_quotations(text: str, exception_name: str | None = None, files: Collection[str | None] = ()) -> str:

@@ -58,7 +58,7 @@ def test_debug_raises_it(monkeypatch):
         list(SafeDataLoader(Numbers(), 4))
 
 
-@pytest.mark.parametrize("name", ["_loader.stack.Stacker.stack", "_core.history._named_tensors"])
+@pytest.mark.parametrize("name", ["_loader.stack.Stacker.stack", "_core.history.named_tensors"])
 def test_a_fault_anywhere_on_a_batchs_path_leaves_stocks_batch(name, monkeypatch, workers):
     monkeypatch.setattr(f"safeloader.{name}", lambda *arguments: 1 / 0)
     stock_batches_and_one_notice(SafeDataLoader(Numbers(), 4, num_workers=workers))

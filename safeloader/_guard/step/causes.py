@@ -19,6 +19,8 @@ from ..._core.history import Batch, Field, tensors_in
 from ..._core.text import count, error_text
 from .. import compat
 from . import lengths
+from .facts import Facts, Fix
+from .fixes import with_fixes
 from .limits import LimitedInput, frames_of
 from .matching import listed_tensors, only_row
 from .naming import LayerName, about, name_of_field
@@ -46,6 +48,14 @@ class Failure(NamedTuple):
     row_map: RowMap | None  # the batch, if it is known, with the rows of that call
     refused: LimitedInput | None  # the values that are out of range, if the exception is about such
     may_rerun: bool
+    facts: Facts | None = None
+    fixes: Sequence[Fix] = ()  # those that the facts call for
+
+    @property
+    def batch(self) -> Batch | None:
+        if self.row_map is None:
+            return None
+        return self.row_map.batch
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -57,13 +67,12 @@ class Failure(NamedTuple):
 
 def out_of_range(failure: Failure) -> Finding | None:
     """Return the finding if a table or a loss has refused a value."""
-    if failure.refused is None:
+    if failure.refused is None or failure.fixes:
         return None
     name = failure.name
     if name.spoken == THE_STEP:
         name = name._replace(spoken="the tensor that it indexes")
-    batch = None if failure.row_map is None else failure.row_map.batch
-    finding = range_finding(failure.refused, batch, name)
+    finding = range_finding(failure.refused, failure.batch, name)
     if finding is None:
         return None
     return amend(about(finding, None), cause=failure.base.cause, at=failure.base.at)
@@ -71,9 +80,13 @@ def out_of_range(failure: Failure) -> Finding | None:
 
 def failing_step(failure: Failure) -> Finding:
     """Return the finding of any exception: with its cause or its sample if one is proven, and else with its batch."""
-    failure = failure._replace(base=with_detail(failure.base, error_text(failure.error)))
+    if not failure.fixes:
+        failure = failure._replace(base=with_detail(failure.base, error_text(failure.error)))
     row_map = failure.row_map
     if row_map is None:
+        of_a_fix = _usual_fix(failure, None)
+        if of_a_fix is not None:
+            return of_a_fix
         return about(amend(failure.base, problem=f"{failure.name.spoken} fails", help=(_NO_BATCH,)), None)
     for cause in CAUSES:
         finding = cause(failure, row_map)
@@ -88,21 +101,35 @@ def _without_a_cause(failure: Failure, row_map: RowMap) -> Finding:
     size = len(row_map.rows)
     problem = f"{failure.name.spoken} fails on this batch of {count(batch.sample_count, 'sample')}"
     finding = amend(failure.base, problem=problem)
-    if failure.call is None or size < 2:
-        return about(finding, batch)
-    if not failure.may_rerun:
-        return about(amend(finding, help=(_RERUN,)), batch)
-
-    rows = rows_that_fail_alone(failure.call, size, failure.error)
+    may_run_alone = failure.call is not None and size > 1
+    if may_run_alone and not failure.may_rerun:
+        finding = amend(finding, help=(_RERUN,))
+    rows = None
+    if failure.call is not None and failure.may_rerun:
+        rows = rows_that_fail_alone(failure.call, size, failure.error)
     if rows is None:
-        return about(finding, batch)
+        return about(_with_how_far_the_loader_came(finding, batch), batch)
     if not rows:
         return about(with_detail(finding, "no sample fails alone"), batch)
+    if len(rows) == size:
+        finding = with_detail(finding, "every sample fails alone too, so no one sample is at fault")
+        return about(amend(finding, blame="nothing"), batch)
     entries = find_samples(row_map, rows)
     if entries and stand_out(batch, entries):
         failure = failure._replace(base=with_detail(failure.base, "it fails alone, and others pass"))
         return _blame_samples(failure, batch, entries)
     return about(with_detail(finding, f"{len(rows)} of its {size} samples fail alone"), batch)
+
+
+def _with_how_far_the_loader_came(finding: Finding, batch: Batch) -> Finding:
+    """Return the finding with what the batch's place says of whether all samples have the fault."""
+    if batch.samples is None:
+        return finding
+    if batch.samples.is_not_the_first:
+        return with_detail(
+            finding, "the loop has come past earlier batches, so the fault is unlikely to be in every sample"
+        )
+    return with_detail(finding, "it is the loader's first batch, so every sample may have the fault")
 
 
 def _blame_samples(failure: Failure, batch: Batch, entries: list[int]) -> Finding:
@@ -120,11 +147,18 @@ def _numbers_in(message: str) -> set[int]:
 # The causes
 
 
+def _usual_fix(failure: Failure, row_map: RowMap | None) -> Finding | None:
+    """Return the finding of the rows of `fixes.py` that fit, if any does."""
+    if failure.facts is None or not failure.fixes:
+        return None
+    return with_fixes(failure.base, failure.facts, failure.fixes, failure.batch)
+
+
 def _refused_dtype(failure: Failure, row_map: RowMap) -> Finding | None:
-    """Find a field with the dtype that the message complains of."""
+    """Find a field with the dtype that the message complains of. It serves for ops whose inputs no frame shows."""
     batch = row_map.batch
     message = str(failure.error)
-    if not re.search("type|not implemented for", message):
+    if failure.fixes or not re.search("type|not implemented for", message):
         return None
     for field in batch.fields:
         if field.sketch is None:
@@ -163,21 +197,10 @@ def _in_a_loop_over_samples(failure: Failure, row_map: RowMap) -> Finding | None
     return _blame_samples(failure, batch, entries)
 
 
-def _no_sigmoid(failure: Failure, row_map: RowMap) -> Finding | None:
-    """Find that a binary loss is given logits, where it takes probabilities."""
-    if "of input should be between" not in str(failure.error):
-        return None
-    frames = [frame for frame, _ in frames_of(failure.error) if frame.f_code.co_name == "binary_cross_entropy"]
-    if not frames or frames[0].f_locals["input"].isnan().any():
-        return None
-    problem = f"{failure.name.spoken} is given predictions outside 0..1; no sample is at fault"
-    return _blame_no_sample(failure, row_map.batch, problem, "use BCEWithLogitsLoss, or end the model with a sigmoid")
-
-
 def _longer_than_any_before(failure: Failure, row_map: RowMap) -> Finding | None:
     """Find a sample whose length is in the message, beside a smaller number that no earlier batch has exceeded."""
     batch = row_map.batch
-    if batch.stacked and batch.size != 1:  # its samples are equally long
+    if failure.fixes or (batch.stacked and batch.size != 1):  # stacked samples are equally long
         return None
     numbers = _numbers_in(str(failure.error))
     for field in batch.fields:
@@ -246,9 +269,9 @@ def _only_sample(failure: Failure, row_map: RowMap) -> Finding | None:
 CAUSES: tuple[Callable[[Failure, RowMap], Finding | None], ...] = (
     _refused_dtype,
     _in_a_loop_over_samples,
-    _no_sigmoid,
     _longer_than_any_before,
     _short_batch,
+    _usual_fix,
     _only_sample,
 )
 

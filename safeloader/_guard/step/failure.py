@@ -21,7 +21,10 @@ from ..reporter import Reporter, guards
 from ..stack import line_among
 from . import device
 from .causes import THE_STEP, Failure
+from .facts import gather
+from .fixes import fixes_for
 from .limits import LimitedInput, frames_of, module_name_of, refused_input
+from .lines import with_facts
 from .matching import find_batch, map_listed_rows, map_rows
 from .naming import THE_MODEL, LayerName, name_of_module
 from .record import MOST_INPUTS, Step
@@ -29,6 +32,7 @@ from .rerun import ModuleCall
 from .rows import RowMap
 
 _NOTE = "safeloader: "
+_FACTS = "the description of a failing step"
 # torch's ops leave no frame in a traceback, so their errors are known by their words.
 _OF_AN_OP = re.compile(r"tensor|shape|dimension|\bsize|dtype|scalar type|\bgrad|class values|in self", re.IGNORECASE)
 _OUT_OF_MEMORY = re.compile("out of memory|allocate memory", re.IGNORECASE)
@@ -73,19 +77,45 @@ def diagnose(error: BaseException, step: Step | None, may_rerun: bool) -> Findin
     name = _name_of_what_failed(error, calls, step)
     line = line_among(frames_of(error))
     base = Finding("step", layer=name.layer, action="raised", cause=type(error).__name__, at=line)
+    reporter = reporter_of(step)
+    assert reporter is not None
     if device.is_device_assert(error):
-        return device.after_an_assert(base, step, _prechecks())
+        finding = device.after_an_assert(base, step, _prechecks())
+        with reporter.boundary.around(_FACTS):
+            finding = with_facts(finding, gather(error, calls, name, _batch_named_by(finding), can_read=False))
+        return finding
 
     outermost = calls[-1] if calls else None
     failure = Failure(error, base, name, outermost, None, refused_input(error), may_rerun)
     failure = failure._replace(row_map=_row_map(step, failure.arguments, failure.refused))
-    reporter = reporter_of(step)
-    assert reporter is not None
+    with reporter.boundary.around(_FACTS):
+        facts = gather(error, calls, name, failure.batch, can_read=True)
+        failure = failure._replace(facts=facts)
+        failure = failure._replace(fixes=fixes_for(facts))
+
+    finding = _first_finding(failure, reporter)
+    if failure.facts is not None:
+        with reporter.boundary.around(_FACTS):
+            finding = with_facts(finding, failure.facts)
+    return finding
+
+
+def _first_finding(failure: Failure, reporter: Reporter) -> Finding:
     for check in reporter.checks_of("step"):
         finding = check.function(failure)
         if finding is not None:
             return amend(finding, check=check.id, level=check.level)
     raise AssertionError("the last check of a step has a finding for any exception")
+
+
+def _batch_named_by(finding: Finding) -> Batch | None:
+    """Return the newest batch on record that has the finding's epoch, number and samples."""
+    for batch in reversed(history.traced.copy()):
+        samples = batch.known_samples
+        is_at_its_place = (samples.epoch, samples.number) == (finding.epoch, finding.batch)
+        if is_at_its_place and tuple(samples.keys or ()) == finding.batch_indices:
+            return batch
+    return None
 
 
 def attach(error: BaseException, finding: Finding, reporter: Reporter) -> Finding | None:
@@ -157,6 +187,8 @@ def _row_map(step: Step | None, arguments: tuple[Any, ...], refused: LimitedInpu
     tensors = tensors_in(arguments)[:MOST_INPUTS]
     batch = _batch(step, [sketch_of(tensor) for tensor in tensors], refused)
     if batch is None:
+        batch = _batch_without_a_record(step)
+    if batch is None:
         return None
     listed = map_listed_rows(batch, arguments)
     if listed is not None:
@@ -168,6 +200,16 @@ def _row_map(step: Step | None, arguments: tuple[Any, ...], refused: LimitedInpu
         else:
             inputs.append(sketch_among(tensor, batch.fields))
     return map_rows(batch, inputs)
+
+
+def _batch_without_a_record(step: Step | None) -> Batch | None:
+    """Return the newest batch if no tensor of it is on record, as of a graph, and the loop has never been behind."""
+    if step is None or step.yielded != history.yielded:
+        return None
+    newest = step.newest
+    if newest is None or newest.fields or newest.may_be_prefetched:
+        return None
+    return newest
 
 
 def _batch(step: Step | None, sketches: list[Sketch], refused: LimitedInput | None) -> Batch | None:

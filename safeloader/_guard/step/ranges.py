@@ -23,6 +23,8 @@ from .rows import find_samples, has_samples_first, own_rows, stand_out
 
 _COMMON = 0.02  # a value that this share of the samples so far has is no slip
 _MOST_LABELS = 100_000
+_WHITE = 255
+_OF_A_MASK = "if 255 is the mask's white, divide it by 255 with //; if it means unlabelled, pass ignore_index=255"
 _FEWEST_POSITIONS = 8  # fewer ids may count upwards by chance
 _HIGHEST_FIRST_POSITION = 2  # some models keep the first rows for padding
 
@@ -83,19 +85,72 @@ def _with_blame(finding: Finding, batch: Batch, refused: LimitedInput, value: fl
         return about(amend(finding, problem=problem, help=(general.advice,), blame="nothing"), batch)
 
     finding = amend(finding, help=(_advice(limit, value),))
-    if holder.entries and _is_a_slip(batch, holder.entries, limit, value):
+    may_count_from_one = _may_count_from_one(batch, holder.field, refused)
+    if may_count_from_one:
+        finding = amend(finding, help=(_advice_on_counting(limit),))
+    elif limit.kind == "classes" and set(refused.values.unique().tolist()) == {0, _WHITE}:
+        finding = amend(finding, help=(_OF_A_MASK,))
+    is_systematic = may_count_from_one and _has_every_number_but_zero(batch, holder.field, refused)
+    if holder.entries and not is_systematic and _is_a_slip(batch, holder.entries, limit, value):
         if holder.position:
             finding = with_detail(finding, f"it is at position {', '.join(map(str, holder.position))} of that field")
         if holder.is_computed:
             finding = with_detail(finding, "the loop computes that value from this field")
         return about(amend(finding, problem=f"has the value {value}, but {allowed}"), batch, holder.entries)
 
+    if batch.sample_count > 2 and len(holder.entries or ()) == batch.sample_count:
+        problem = f"every sample of this batch has a value such as {value}, but {allowed}"
+        return about(amend(finding, problem=problem, blame="nothing"), batch)
+    if is_systematic and len(holder.entries or ()) > 1:
+        problem = f"the values so far run from 1 to {value}, but {allowed}; no one sample is at fault"
+        return about(amend(finding, problem=problem, blame="nothing"), batch)
+    if may_count_from_one:
+        finding = with_detail(finding, f"no value so far is 0, and the largest is {value}")
     if holder.entries:
-        share = f"{len(holder.entries)} of its {count(batch.sample_count, 'sample')}"
-        finding = with_detail(
-            finding, f"it is in {share}, and so early in the run it may be a proper value and no slip"
-        )
+        share = f"{len(holder.entries)} of the batch's {count(batch.sample_count, 'sample')}"
+        finding = with_detail(finding, f"it is in {share}, and may be a value that many samples have")
     return about(amend(finding, problem=f"this batch has a value such as {value}, but {allowed}"), batch)
+
+
+def _values_so_far(batch: Batch, field: Field | None, refused: LimitedInput) -> Tensor:
+    """Return the refused labels or ids and those of the earlier batches, without any that the loss ignores."""
+    seen = [refused.values]
+    if field is not None:
+        seen += earlier_values(batch, field)
+    values = torch.cat([each.flatten().long() for each in seen])
+    if refused.limit.ignored is None:
+        return values
+    return values[values != refused.limit.ignored]
+
+
+def _may_count_from_one(batch: Batch, field: Field | None, refused: LimitedInput) -> bool:
+    """Return True if all the labels or ids so far lie from 1 to the number of classes or rows."""
+    if refused.limit.kind == "probability":
+        return False
+    if refused.limit.kind == "classes":
+        dataset = without_subsets(batch.known_samples.loader.dataset())
+        labels = _all_labels(dataset, field if batch.stacked else None)
+        if labels is not None and (labels == 0).any():
+            return False
+    values = _values_so_far(batch, field, refused)
+    return int(values.min()) >= 1 and int(values.max()) == refused.limit.size
+
+
+def _has_every_number_but_zero(batch: Batch, field: Field | None, refused: LimitedInput) -> bool:
+    """Return True if each sample has one number, all from 1 on have come up, and the refused one is not rare."""
+    if refused.values.numel() != batch.sample_count:
+        return False
+    numbers, counts = _values_so_far(batch, field, refused).unique(return_counts=True)
+    return len(numbers) == refused.limit.size and int(counts[-1]) >= int(counts.median()) / 4
+
+
+def _advice_on_counting(limit: Limit) -> str:
+    assert limit.size is not None
+    if limit.kind == "classes":
+        return f"if the labels count from 1, subtract 1; if 0 is a class too, give the head {limit.size + 1} outputs"
+    return (
+        f"if the ids count from 1, subtract 1; if 0 is an id or the padding, enlarge the table to {limit.size + 1} rows"
+    )
 
 
 def _range(limit: Limit) -> str:
@@ -108,6 +163,8 @@ def _allowed(limit: Limit, subject: str) -> str:
     """Return a clause that says what `subject` allows."""
     if limit.kind == "probability":
         return f"a target of {subject} must be from 0 to 1"
+    if limit.kind == "classes" and limit.size == 1:
+        return f"{subject} has only 1 class"
     if limit.kind == "classes":
         return f"{subject} has {limit.size:,} classes ({_range(limit)})"
     return f"{subject} has {limit.size:,} rows"

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..._core.history import tensors_in
 from ..._core.log import is_distributed
 from ..._core.randomness import random_state_kept
 from .. import compat
@@ -51,9 +52,18 @@ def rows_that_fail_alone(call: ModuleCall, size: int, error: BaseException) -> l
             has_passed = True
         elif type(again) is type(error) and _raised_at(again) == _raised_at(error):
             rows.append(row)
-    if has_passed or len(rows) == size:
+    if has_passed or (len(rows) == size and _has_the_rows_first(call, size)):
         return rows
     return None
+
+
+def _has_the_rows_first(call: ModuleCall, size: int) -> bool:
+    """Return True if the call's first input can be cut into samples. If not, each run was one on the whole batch."""
+    values = (*call.arguments, *call.keywords.values())
+    if any(type(value) is list and len(value) == size for value in values):
+        return True
+    tensors = tensors_in(values)
+    return bool(tensors) and tensors[0].shape[:1] == (size,)
 
 
 def _error_alone(call: ModuleCall, row: int, size: int) -> Exception | None:

@@ -107,6 +107,8 @@ def test_explain_answers_after_an_assert_elsewhere(through, device):
         train(mlp(), rows(lambda x, y: (x, 17)), F.cross_entropy, lambda batches: device.batches(through(batches)))
     finding = explain(caught.value)
     assert (finding.check, finding.index) == ("out-of-range", ODD)
+    assert finding.inputs == ("input  float32[8, 4]", "target  int64[8]")
+    assert "batch[1]  int64[8]  values 0, 1, 2, 3, 17" in finding.other_fields
 
 
 def test_an_assert_that_no_field_explains(device):
