@@ -11,6 +11,7 @@ the runner fills in the row's id and level.
     batch     `function(dataset, is_stacked)` once, and what that returns with each `LoadedBatch`, until it is `.done`
     collated  `function(collated)`, after the collate
     workers   `function(evidence)`, in the main process, whenever a worker has added to the `WorkerEvidence`
+    setup     `function(setup)`, in the main process of a loader, with its `LoaderSetup` at the start of each epoch
 
 The scope "event" has no runner. The code that meets the event calls the function, which makes the fault or finding.
 """
@@ -23,12 +24,15 @@ from .._workers.attempts import retried_finding
 from .aliasing import SameObject
 from .collating import collate_raised
 from .drift import drift_fault
+from .empty import no_batches
 from .events import changed_in_place, in_both_splits, transfer_failed, worker_died, worker_stalled
 from .finite import non_finite_faults
 from .generators import shared_generators
 from .handles import shared_handles
 from .mismatch import mismatch_fault
+from .samplers import sharded_twice, too_few_weights
 from .samples import schema_faults, transposed_lists, validate_faults
+from .stale import stale_workers
 from .streams import duplicate_streams
 
 TABLE = (
@@ -48,6 +52,10 @@ TABLE = (
     Check("duplicate-stream", "warning", "workers", duplicate_streams, "Workers yield the same samples.", once=True),
     Check("shared-rng", "warning", "workers", shared_generators, "Workers draw the same random numbers.", once=True),
     Check("shared-handle", "warning", "workers", shared_handles, "Workers share a position in a file.", once=True),
+    Check("no-batches", "warning", "event", no_batches, "The dataset is empty, or an epoch has no batch.", once=True),
+    Check("few-weights", "warning", "setup", too_few_weights, "A sampler has fewer weights than samples.", once=True),
+    Check("sharded-twice", "warning", "setup", sharded_twice, "Accelerate shards what is sharded already.", once=True),
+    Check("stale-workers", "warning", "event", stale_workers, "Persistent workers miss a dataset's change.", once=True),
     Check("in-place", "warning", "event", changed_in_place, "`scan` finds that a load changes the stored data."),
     NOT_CHECKED,
 )

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader, Dataset, default_collate, default_convert
 
+from .._checks.main_guard import missing_main_guard
 from .._core.checks import MisplacedCheckError
 from .._core.errors import OriginalError, sample_error
 from .._core.findings import Finding
@@ -19,6 +20,7 @@ from .._diagnose.workers import unpicklable
 from .collate import CheckedCollate
 from .options import NAMES, read_options, start_log
 from .settings import or_torchs
+from .setup_watch import refused_as_empty, start_method_of
 from .state import LoaderState
 from .trainers import innermost_loader, sampler_id, share_on_rebuild, shuffles
 
@@ -110,17 +112,26 @@ class CheckedLoader(DataLoader[_T_co]):
         _apply_options(self)
 
     def __iter__(self) -> Any:
-        """Begin an epoch. If something cannot be pickled for a spawned worker, the error says what it is."""
+        """Begin an epoch. If a worker that is not forked cannot be started, the error says why."""
         if getattr(getattr(self, "_iterator", None), "has_lost_workers", False):
             self._iterator = None  # torch would use it again, for its persistent workers.
         try:
             return super().__iter__()
         except (pickle.PicklingError, AttributeError, TypeError) as error:
-            finding = _pickling_finding(self, error)
-            if finding is None:
-                raise
-            (finding,) = self._safe_state.journal.record([finding], self._safe_options)
-            raise sample_error(finding, OriginalError.of(error, keep_class=True)) from error
+            self._raise_explained(error, _pickling_finding(self, error))
+            raise
+        except (ConnectionError, EOFError) as error:  # A new worker has died before it has read its arguments.
+            if self.num_workers:
+                self._raise_explained(error, missing_main_guard(start_method_of(self)))
+            raise
+
+    def _raise_explained(self, error: Exception, finding: Finding | None) -> None:
+        """Raise the finding as an error that is also of this one's class, unless there is none or its check is off."""
+        options = self._safe_options
+        if finding is None or options.mode == "off" or finding.check in options.ignore:
+            return
+        (finding,) = self._safe_state.journal.record([finding], options)
+        raise sample_error(finding, OriginalError.of(error, keep_class=True)) from error
 
     def __getstate__(self) -> dict[str, Any]:
         """Return the attributes for a copy or a pickle, which starts with a state of its own."""
@@ -226,6 +237,9 @@ class SafeDataLoader(CheckedLoader[_T_co]):
             )
         except TypeError:
             _refuse_unknown_arguments(others)
+            raise
+        except ValueError as error:
+            self._raise_explained(error, refused_as_empty(dataset, error))
             raise
         share_on_rebuild(self)
 

@@ -13,6 +13,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
+from .._checks.samplers import largest_integer
+from .._checks.stale import changed_in_this_copy
 from .._checks.workers import WorkerProbe, WorkerSnapshot
 from .._core.boundary import Boundary
 from .._core.copies import copy_of
@@ -26,7 +28,7 @@ from .._core.user_code import may_fail
 from .._workers.attempts import Attempts
 from .._workers.batch import MISSING, LoadedBatch
 from .._workers.readers import BulkReader, MapReader
-from .._workers.status import COLLATING, ENTRY, IDLE, INTERRUPTED, LOADING, STAGE, WorkerStatus
+from .._workers.status import COLLATING, ENTRY, IDLE, INTERRUPTED, IS_ASKED, LOADING, STAGE, WorkerStatus
 from .._workers.stream import SavedIterator, StreamReader, is_stateful
 from .._workers.transport import Sender
 from .assemble import assemble, assemble_rows
@@ -77,6 +79,15 @@ class Fetcher:
         if self._context.workers > 1:
             with self._context.boundary.around("the checks between workers"):
                 self._probe = WorkerProbe(dataset, settings.handles, settings.options.ignore)
+        self._own_changes: set[int] | None = None  # None unless the main process is waiting for them
+        if self._context.status.words[IS_ASKED]:
+            self._own_changes = self._changes_of_the_dataset()
+
+    def _changes_of_the_dataset(self) -> set[int]:
+        """Return what has changed in this worker's copy. If that cannot be told, everything may have."""
+        with self._context.boundary.around("the stale-workers check"):
+            return changed_in_this_copy(self.dataset, self._settings.first_checksums)
+        return set(self._settings.first_checksums)
 
     def _make_context(self) -> FetchContext:
         """Return this fetcher's state. In a worker it has a watched status, shared buffers and a sender."""
@@ -184,6 +195,9 @@ class Fetcher:
             result.keys = plain_key(result.keys)
         if context.sender is None:
             return result
+        if self._own_changes is not None:  # At one look alone, a value that loading changes may happen to be as it was.
+            result.own_changes = self._own_changes | self._changes_of_the_dataset()
+            self._own_changes = None
         return context.sender.send(contents_of(result))
 
 
@@ -256,6 +270,9 @@ class MapFetcher(Fetcher):
         if self._gather is not None:  # It has declined this batch, and the dataset may have new tensors.
             with self._lock:
                 self._gather = make_gather(self._context)
+        if result.findings and batch.keys:
+            loaded = [key for key, sample in zip(batch.keys, batch.samples) if sample is not MISSING]
+            result.largest_loaded = largest_integer(plain_key(loaded))
         if batch.retried:
             result.retried = [amend(finding, worker=self._context.worker) for finding in batch.retried]
         if self._takes_states:

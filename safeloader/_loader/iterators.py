@@ -20,6 +20,7 @@ from . import compat
 from .recorder import EpochRecorder
 from .result import BatchResult
 from .settings import FetchSettings
+from .setup_watch import SetupWatch
 from .state import LoaderState
 from .trainers import EPOCH_KEY, EpochStart, ahead_test, sampler_id, start_of
 
@@ -35,6 +36,7 @@ class CheckedIterator:
 
     _stock_class: Any  # the class of torch's that this mixin is in front of
     _dataset: Any
+    _setup: SetupWatch
     _resuming_loader: weakref.ref[DataLoader[Any]] | None  # set until the first batch after a resume
     _recorder: EpochRecorder | None  # None between two epochs
 
@@ -90,13 +92,15 @@ class CheckedIterator:
         self._resuming_loader = None
         if start.resumed:
             self._resuming_loader = weakref.ref(loader)
+        self._setup = SetupWatch(loader, state, settings.options.ignore)
         self._recorder = None
         self._begin(start)
 
     def _begin(self, start: EpochStart) -> None:
         """Begin an epoch. With persistent workers one iterator runs many."""
         in_order = not self._settings.shuffles and not isinstance(self._dataset, IterableDataset)
-        self._recorder = EpochRecorder(self._state, self._settings.options, self._dataset, start, in_order)
+        self._recorder = EpochRecorder(self._state, self._settings.options, self._dataset, start, in_order, self._setup)
+        self._setup.begin_epoch()
         self._epoch = self._recorder.epoch.number
 
     def _end(self, finished: bool) -> None:

@@ -20,6 +20,7 @@ from .._core.log import is_distributed
 from .._core.options import LEFT_OUT, Options
 from . import groups
 from .result import BatchResult
+from .setup_watch import SetupWatch
 from .state import LoaderState
 from .trainers import EpochStart
 
@@ -41,12 +42,18 @@ _NO_NOTES = history.FetchNotes()
 class EpochRecorder:
     """Passes the findings of one epoch of one loader to its journal, and the batches to its history.
 
-    `dataset` is None for a collate that is called directly. `in_order` means that the training loop may take a batch's
-    place in the epoch for its samples' indices.
+    `dataset` and `setup` are None for a collate that is called directly. `in_order` means that the training loop may
+    take a batch's place in the epoch for its samples' indices.
     """
 
     def __init__(
-        self, state: LoaderState, options: Options, dataset: Any, start: EpochStart, in_order: bool = False
+        self,
+        state: LoaderState,
+        options: Options,
+        dataset: Any,
+        start: EpochStart,
+        in_order: bool = False,
+        setup: SetupWatch | None = None,
     ) -> None:
         self._journal = state.journal
         self._history = state.history
@@ -57,7 +64,9 @@ class EpochRecorder:
         self._comparison = Comparison()
         self._has_finalizer = False
         self._batches = start.batch  # how many results the epoch has had
-        self.boundary = Boundary()
+        self._is_resumed = start.resumed
+        self._setup = setup
+        self.boundary = Boundary() if setup is None else setup.boundary
 
         self._stop_being_live: Callable[[], object] = history.NOTHING
         if dataset is not None:
@@ -84,6 +93,8 @@ class EpochRecorder:
         if result.snapshot is not None and result.worker is not None:
             with self.boundary.around("the checks between workers"):
                 self.warn(self._comparison.add(result.worker, result.snapshot))
+        if result.own_changes is not None and self._setup is not None:
+            self._setup.add_answer(result)
         findings = []
         if result.findings:
             findings = self._beside_other_batches(result)
@@ -128,6 +139,8 @@ class EpochRecorder:
             usual_shapes = self._steadiness.shapes
             for position, its_groups in result.groups.items():
                 findings[position] = groups.settled(findings[position], its_groups, usual_shapes, self._options.source)
+        if self._setup is not None:
+            findings = self._setup.explain(findings, result)
         return self._nans.sift(findings, result.nan_findings or {})
 
     def _report_batch(self, findings: list[Finding], result: BatchResult) -> None:
@@ -173,6 +186,8 @@ class EpochRecorder:
         self._stop_being_live()
         history.note_end()
         self.epoch.record(self._nans.take_held())
+        if self._setup is not None:
+            self._setup.end_epoch(was_empty=not self._batches and not self._is_resumed)
         self.warn([*self._comparison.at_end(), *self.boundary.take()])
         self.epoch.close()
 

@@ -184,6 +184,8 @@ class RestartingIterator(SupervisedIterator):
 
     def _handle_death(self, worker: int) -> Exception:
         """Stop the other workers, and return the exception that leads to a restart."""
+        if self._missing_main_guard(worker) is not None:  # New workers would die in the same way.
+            return super()._handle_death(worker)
         self._let_the_others_finish(worker)
         dead = self._dead_workers()  # Others may have died meanwhile.
         if not dead:
@@ -292,6 +294,7 @@ class RestartingIterator(SupervisedIterator):
             handle.descriptor for handle in open_handles(self._dataset) if handle not in settings.handles
         ]
         self._connect(settings)
+        self._setup.before_workers_start(settings)
 
         loader = copy.copy(self._loader_copy)
         loader.collate_fn = settings

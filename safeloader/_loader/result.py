@@ -41,6 +41,8 @@ class BatchResult:
     retried: Sequence[Finding] = ()  # Loads that have succeeded, though not at once.
     nan_fields: Collection[FieldKey] = ()  # The fields in which this batch holds NaN or infinity, or is taken to.
     common_failure: CommonFailure | None = None  # Every sample that was tried fails to load.
+    largest_loaded: int | None = None  # Where there are findings: the largest key that has loaded, or -1.
+    own_changes: Collection[int] | None = None  # If it was asked: what has changed in the worker's copy of the dataset.
     # These two are by a finding's place in `findings`.
     nan_findings: dict[int, list[FieldKey]] | None = None  # The fields of each finding that is about NaN alone.
     groups: dict[int, list[FieldGroup]] | None = None  # The groups of each finding whose odd samples are not known.

@@ -56,6 +56,7 @@ class FetchSettings:
     batches_to_load_singly: frozenset[Hashable] = frozenset()  # in which a worker was lost, on no known sample
     reopened: Sequence[int] = ()  # files that the main process has opened since the first workers were forked
     nans: NanHistory = dataclasses.field(default_factory=NanHistory)  # of the loader's earlier epochs
+    first_checksums: Sequence[int] = ()  # of the dataset's attributes, as persistent workers were given them
     _status: WorkerStatus | None = None  # in a worker, its own
 
     def __call__(self, samples: Any) -> Any:

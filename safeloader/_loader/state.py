@@ -31,6 +31,7 @@ class LoaderState:
         self.crashed_samples: dict[Hashable, Finding] = {}  # by key: those that have crashed or hung a worker
         self.own_attributes: dict[str, Any] = {}  # what the program has set under the name of an option
         self.has_delivered = False  # True once a loader that restarts its workers has yielded a batch
+        self.has_finished_an_epoch = False  # True once an epoch with batches has run to its end
         self.counted = False  # True once `safeloader run` has counted this loader
         self._next_epoch = 0
         self._last_set_epoch = 0

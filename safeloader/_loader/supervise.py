@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from .._checks.main_guard import missing_main_guard
 from .._core.boundary import Boundary, not_checked
 from .._core.errors import sample_error
 from .._core.findings import Finding, amend, with_detail
@@ -23,6 +24,7 @@ from . import compat
 from .iterators import CheckedIterator
 from .result import BatchResult, from_worker
 from .settings import FetchSettings
+from .setup_watch import start_method_of
 from .state import LoaderState
 from .trainers import EpochStart
 from .worker_only import try_in_the_main_process
@@ -82,6 +84,7 @@ class SupervisedIterator(CheckedIterator):
         may_fork = context is None or context.get_start_method() == "fork"
         replays = may_fork and settings.options.replays(raising=True)
         self._watch = WorkerWatch(settings.table, loader.dataset, loader.num_workers, loader.worker_init_fn, replays)
+        self._start_method = start_method_of(loader)
         self._device = loader.pin_memory_device or None
         self._connect(settings)
         self._ignore = settings.options.ignore
@@ -94,6 +97,7 @@ class SupervisedIterator(CheckedIterator):
         if "worker-died" not in self._ignore:
             compat.never_signal(self)
         super()._adopt(loader, state, settings, start, is_plain)
+        self._setup.before_workers_start(settings)
 
     def _connect(self, settings: FetchSettings) -> None:
         """Get ready for the statuses and the batches of the workers that are about to start with these settings."""
@@ -111,6 +115,9 @@ class SupervisedIterator(CheckedIterator):
             self._reset_for_new_workers(loader, *arguments, **options)
             return
         self._set_turns(status.NEVER)  # A persistent worker may be waiting with a fault of the last epoch.
+        is_asked = self._setup.has_changes_to_ask_about()
+        for worker_status in self._statuses:
+            worker_status.words[status.IS_ASKED] = is_asked
         super()._reset(loader, first_iter, *arguments, **options)
 
     def _reset_for_new_workers(self, loader: DataLoader[Any], *arguments: Any, **options: Any) -> None:
@@ -123,6 +130,7 @@ class SupervisedIterator(CheckedIterator):
             with boundary.around("the worker-died check"):
                 compat.stop_signalling(self)
         super()._reset(loader, True, *arguments, **options)
+        self._setup.after_workers_start()
         reason = compat.why_not_watchable(self)
         self._watching = reason is None
         if reason is not None:
@@ -252,8 +260,21 @@ class SupervisedIterator(CheckedIterator):
         The caller raises it without naming it: in a local variable it would form a cycle with that frame.
         """
         self._kill_workers()
-        finding = self._diagnose_death(worker)
-        return self._end_with(self._with_why_it_ends(finding))
+        finding = self._missing_main_guard(worker)
+        if finding is None:
+            finding = self._with_why_it_ends(self._diagnose_death(worker))
+        return self._end_with(finding)
+
+    def _missing_main_guard(self, worker: int) -> Finding | None:
+        """Return the finding for a worker that has died of running the script again, if this one has."""
+        process = self._workers[worker]
+        if process.exitcode != 1 or self._stage_of(worker) != status.STARTING:
+            return None
+        with self._setup.boundary.around("the diagnosis of a dead worker"):
+            finding = missing_main_guard(self._start_method)
+            if finding is not None:
+                return with_detail(finding, _as_torch_says(process.pid, process.exitcode))
+        return None
 
     def _diagnose_death(self, worker: int) -> Finding:
         """Return the finding that says what a dead worker was doing."""

@@ -31,6 +31,7 @@ OPENED_SIZE = 5  # the length of those paths
 TURN = 6  # one of the turns below, which the main process writes
 OFFSET = 7  # the position of the current batch in a scan's task
 GIVES_STACK = 8  # true if the worker answers a signal by writing its stack
+IS_ASKED = 9  # true if the main process wants to know, in this epoch, what has changed in the worker's dataset
 
 # The stages of a worker.
 STARTING = 0  # It is importing, or in `worker_init_fn`. New memory is zeroed, so nobody has to write this.

@@ -15,7 +15,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 from examples import Made, Numbers, Stream, assert_same
-from safeloader import SafeDataLoader
+from safeloader import SafeDataLoader, SafeLoaderWarning
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -200,11 +200,15 @@ def unchanged(batch):
         (Made(6, lambda i: torch.eye(3).to_sparse()), {"batch_size": None}),
         (Made(6, lambda i: i if i % 2 else 0.5), {"batch_size": 2}),
         (Made(8, lambda i: np.eye(3)[::-1].T.copy().T if i % 3 else np.eye(3)), {"batch_size": 4}),
-        ([], {"batch_size": 2}),
     ],
 )
 def test_unusual_but_right_loaders(dataset, options, workers):
     compare(dataset, num_workers=workers, **options)
+
+
+def test_an_empty_dataset_has_the_same_epochs_and_a_warning(workers):
+    with pytest.warns(SafeLoaderWarning, match="the dataset is empty"):
+        compare([], batch_size=2, num_workers=workers)
 
 
 def test_samples_that_require_grad_keep_their_graph():
