@@ -10,6 +10,7 @@ import collections
 import enum
 import functools
 import itertools
+import math
 import pathlib
 import types
 import zlib
@@ -20,12 +21,14 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from .._core.datasets import spread
 from .._core.text import brief
 from .._core.unwrap import innermost_datasets
 
+UNKNOWN = ""  # the text of an array that is not read
+
 _MOST_VALUES = 1000
-_MOST_ITEMS = 16  # of one list or array
+_MOST_ITEMS = 16  # of one list
+_MOST_ELEMENTS = 256  # of one array
 _MOST_ATTRIBUTES = 64  # of one object or dict
 _SCALARS = (bool, int, float, str, type(None), range)
 _LARGEST_INTEGER = 10**100  # Python refuses to print a huge one.
@@ -97,31 +100,46 @@ def _text_of(value: Any) -> str:
     if cls is types.BuiltinFunctionType:
         return str(value.__name__)
     if cls is np.ndarray:
-        return f"array {value.shape} {_some_elements(value)}"
+        return _array_text(value)
     if cls is torch.Tensor:
-        return f"tensor {_some_values(value)}"
+        return _tensor_text(value)
+    if cls.__module__.partition(".")[0] == "pandas" and cls.__name__ in ("DataFrame", "Series"):
+        return _table_text(value)
     for container in (list, tuple, dict, set, frozenset):
         if issubclass(cls, container):
             return f"{cls.__name__} of {container.__len__(value)}"
     return cls.__name__
 
 
-def _some_elements(array: np.ndarray[Any, Any]) -> int | None:
-    """Return a checksum of a few elements, or None if the memory is not NumPy's own: it may be shared, or a file."""
+def _some_of(size: int, most: int) -> slice:
+    """Return up to `most` even steps through a sequence. A long one's start is left out: loops often read sample 0."""
+    step = max(math.ceil(size / most), 1)
+    return slice(step // 2, size, step)
+
+
+def _array_text(array: np.ndarray[Any, Any]) -> str:
+    """Return the shape and a checksum of some elements. Memory that is not NumPy's own may be shared, or a file."""
     owner = array if array.base is None else array.base
     if type(owner) is not np.ndarray or not owner.flags.owndata or array.dtype.hasobject:
-        return None
-    return zlib.crc32(array.flat[spread(array.size, _MOST_ITEMS)].tobytes())
+        return UNKNOWN
+    elements = array.flat[_some_of(array.size, _MOST_ELEMENTS)]
+    return f"array {array.shape} {zlib.crc32(elements.tobytes())}"
 
 
-def _some_values(tensor: torch.Tensor) -> int | None:
-    """Return a checksum of the shape and a few values, or None unless it is a plain tensor in torch's own memory."""
+def _tensor_text(tensor: torch.Tensor) -> str:
+    """Return the shape and a checksum of some elements, if it is a plain tensor in memory that is torch's own."""
     if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        return None
+        return UNKNOWN
     if tensor.is_shared() or not tensor.untyped_storage().resizable() or not tensor.is_contiguous():
-        return None
-    step = tensor.numel() // _MOST_ITEMS + 1
-    return _checksum(f"{tensor.shape} {tensor.detach().view(-1)[::step].tolist()}")
+        return UNKNOWN
+    elements = tensor.detach().view(-1)[_some_of(tensor.numel(), _MOST_ELEMENTS)]
+    return f"tensor {tensor.shape} {_checksum(str(elements.tolist()))}"
+
+
+def _table_text(table: Any) -> str:
+    """Return the length of a pandas table, and a checksum of some labels of its rows."""
+    labels = table.index[_some_of(len(table), _MOST_ITEMS)]
+    return f"table of {len(table)} {_checksum(str(list(map(_text_of, labels))))}"
 
 
 def _parts_of(value: Any, is_a_dataset: bool) -> _Parts:
@@ -132,20 +150,28 @@ def _parts_of(value: Any, is_a_dataset: bool) -> _Parts:
             yield f"[{_text_of(key)}]", item
     elif issubclass(cls, (list, tuple)):
         sequence: Any = list if issubclass(cls, list) else tuple
-        for index in spread(sequence.__len__(value), _MOST_ITEMS):
+        size = sequence.__len__(value)
+        for index in range(size)[_some_of(size, _MOST_ITEMS)]:
             yield f"[{index}]", sequence.__getitem__(value, index)
     elif cls is types.FunctionType:
         yield ".__defaults__", value.__defaults__
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
-            if cell != types.CellType():
+            if cell != types.CellType() and not _is_a_module(cell.cell_contents):
                 yield f".<{name}>", cell.cell_contents
     elif cls is types.MethodType:
-        yield from ((".__func__", value.__func__), (".__self__", value.__self__))
+        yield ".__func__", value.__func__
+        if not _is_a_module(value.__self__):
+            yield ".__self__", value.__self__
     elif cls is functools.partial:
         yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
     elif is_a_dataset or issubclass(cls, Dataset) or _may_be_a_transform(value):
         for name, item in itertools.islice(_named_values(value).items(), _MOST_ATTRIBUTES):
             yield f".{name}", item
+
+
+def _is_a_module(value: Any) -> bool:
+    """Return True for a module. Behind a function it is likely to be the model, which changes all the time."""
+    return issubclass(type(value), torch.nn.Module)
 
 
 def _may_be_a_transform(value: Any) -> bool:
@@ -161,8 +187,8 @@ def _named_values(holder: Any) -> dict[str, Any]:
         return {}
     if cls.__module__.startswith("accelerate."):  # Its wrapper of a stream is told each epoch, and seldom needs it.
         return {"dataset": values.get("dataset")}
-    if issubclass(cls, torch.nn.Module):
-        layers = values.get("_modules", {})
+    if _is_a_module(holder):
+        layers: dict[str, Any] = values.get("_modules", {})
         return {name: value for name, value in values.items() if not name.startswith("_")} | layers
     for base in cls.__mro__:
         for name, default in vars(base).items():

@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 
 from .._core.findings import Finding
 from .._core.user_code import may_fail
-from .attributes import Attribute, attributes_of, checksum_of
+from .attributes import UNKNOWN, Attribute, attributes_of, checksum_of
 
 _MOST_OTHERS = 3
 _ADVICE = "pass persistent_workers=False, or keep what changes in shared memory, such as a multiprocessing.Value"
@@ -76,9 +76,11 @@ class DatasetChanges:
         self._suspects = []
         for expression, now in attributes_of(self._dataset).items():
             before = self._first.get(expression)
-            if before is None or before.text == now.text or self._is_the_workers_own(now):
+            if before is None or before.text == now.text or UNKNOWN in (before.text, now.text):
                 continue
-            if not _may_be_built_on_first_use(before, now) and not self._is_the_length(now):
+            if self._is_the_workers_own(now) or _may_be_built_on_first_use(expression, before, now):
+                continue
+            if not self._is_the_length(now):
                 self._suspects.append(Change(before, now))
         return bool(self._suspects)
 
@@ -116,9 +118,13 @@ class DatasetChanges:
         return [stale_workers(unseen)]
 
 
-def _may_be_built_on_first_use(before: Attribute, now: Attribute) -> bool:
-    """Return True if None has given way to what the loop may have asked the dataset for, such as its statistics."""
+def _may_be_built_on_first_use(expression: str, before: Attribute, now: Attribute) -> bool:
+    """Return True if None has given way to something that no worker need have built yet.
+
+    That is a private attribute, such as statistics that only the loop asks for, or the data of one of many parts.
+    """
     if before.text != "None" or now.is_callable:
         return False
     is_private = now.name.rpartition(".")[2].startswith("_")
-    return is_private or not now.is_scalar
+    is_of_one_part = "[" in expression and not now.is_scalar
+    return is_private or is_of_one_part

@@ -189,6 +189,7 @@ class Busy(Dataset):
         self.size = 16
         self.transform = Scale(1)
         self.augment = None
+        self.negatives = None
         self.files = [f"{number}.png" for number in range(100)]
         self.order = np.arange(100)
         self.weights = torch.ones(100)
@@ -232,6 +233,7 @@ CHANGES = {
     "transform": lambda dataset: setattr(dataset, "transform", abs),
     "transform.factor": lambda dataset: setattr(dataset, "transform", Scale(2)),
     "augment": lambda dataset: setattr(dataset, "augment", Scale(2)),
+    "negatives": lambda dataset: setattr(dataset, "negatives", [3, 5]),
     "files": lambda dataset: dataset.files.reverse(),
     "order": lambda dataset: setattr(dataset, "order", dataset.order[::-1]),
     "weights": lambda dataset: dataset.weights.mul_(2),
@@ -257,6 +259,7 @@ def test_what_loading_changes_and_what_is_shared_is_right():
     def change(dataset):
         dataset[3]
         assert dataset.classes
+        assert dataset.weights.numpy().all()
         dataset._mean = 0.5
         dataset.size -= 4
         dataset.transform = Scale(1)
@@ -269,8 +272,41 @@ def test_what_loading_changes_and_what_is_shared_is_right():
     assert "also changed" not in only(findings, "stale-workers")
 
 
+class Visits(Dataset):
+    def __init__(self):
+        self.counts = [0] * 10_000
+        self.is_cached = np.zeros(10_000, bool)
+
+    def __len__(self):
+        return 10_000
+
+    def __getitem__(self, index):
+        self.counts[index] += 1
+        self.is_cached[index] = True
+        return index
+
+
+def test_the_loop_may_read_a_sample_that_no_worker_has_read():
+    dataset = Visits()
+    loader = SafeDataLoader(dataset, sampler=[1, 2], num_workers=1, persistent_workers=True)
+    for _ in range(2):
+        assert len(list(loader)) == 2
+        dataset[0]
+    assert loader.findings == []
+
+
 def test_workers_that_start_anew_see_every_change():
     assert after_three_epochs(CHANGES["epoch"], persistent_workers=False) == []
+
+
+def test_a_table_that_is_drawn_anew():
+    table = pytest.importorskip("pandas").DataFrame({"label": range(100)})
+
+    def with_rows(dataset):
+        dataset.rows = table.sample(16, random_state=random.randrange(10**9))
+        return dataset
+
+    assert only(after_three_epochs(with_rows, with_rows), "stale-workers").startswith("dataset.rows has changed")
 
 
 def test_state_in_a_manager_is_right():
