@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from .._core.findings import Finding
+from .._core.findings import Finding, with_detail
 from .._core.user_code import may_fail
 from .attributes import UNKNOWN, Attribute, attributes_of, checksum_of
 
@@ -111,11 +111,24 @@ class DatasetChanges:
 
     def findings(self) -> list[Finding]:
         """Return what follows from the answers so far. A worker that has no batch to send never answers."""
-        unseen = [change for change in self._suspects if not self._is_the_workers_own(change.now)]
+        unseen = self._unseen()
         self._suspects = []
         if not unseen or not self._answered:
             return []
         return [stale_workers(unseen)]
+
+    def with_possible_cause(self, finding: Finding) -> Finding:
+        """Return the finding of a failed load with a change that the workers have missed, such as a longer list.
+
+        Its error may end the run before all workers have answered.
+        """
+        unseen = self._unseen()
+        if finding.check != "load" or not unseen:
+            return finding
+        return with_detail(finding, stale_workers(unseen).problem)
+
+    def _unseen(self) -> list[Change]:
+        return [change for change in self._suspects if not self._is_the_workers_own(change.now)]
 
 
 def _may_be_built_on_first_use(expression: str, before: Attribute, now: Attribute) -> bool:

@@ -59,10 +59,12 @@ class SetupWatch:
                 self.boundary.say(finding)
 
     def explain(self, findings: list[Finding], result: BatchResult) -> list[Finding]:
-        """Return a batch's findings, with those that come from a key past the dataset's end put down to the sampler."""
+        """Return a batch's findings, with what the sampler or a stale worker has to do with a failed load."""
         if result.largest_loaded is None:
             return findings
-        with self.boundary.around("the check of the sampler's keys"):
+        with self.boundary.around("the search for a cause in the set-up"):
+            if self._changes is not None:
+                findings = list(map(self._changes.with_possible_cause, findings))
             fetched = self._state.history.fetched(self._sampler_id)
             recent = largest_integer([fetched.before, fetched.last])
             self._largest_loaded = max(self._largest_loaded, result.largest_loaded, recent)

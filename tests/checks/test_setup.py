@@ -295,6 +295,17 @@ def test_the_loop_may_read_a_sample_that_no_worker_has_read():
     assert loader.findings == []
 
 
+def test_a_load_that_fails_in_a_stale_worker_says_what_has_changed():
+    rows = list(range(8))
+    order = list(range(8))
+    loader = SafeDataLoader(rows, 4, sampler=order, num_workers=2, persistent_workers=True)
+    list(loader)
+    rows.append(8)
+    order.insert(0, 8)
+    with pytest.raises(IndexError, match="dataset has changed since the workers started"):
+        list(loader)
+
+
 def test_workers_that_start_anew_see_every_change():
     assert after_three_epochs(CHANGES["epoch"], persistent_workers=False) == []
 
