@@ -31,6 +31,10 @@ _HUGE_WEIGHT = 1e5
 _OUTLIER = 1e3  # times the greatest value of any other row
 _STOP = f'to stop the run before the optimizer steps, pass enforce="{CHECK}" to guard'
 _DIVERGED = "lower the learning rate, warm it up, or clip the gradients"
+_IN_THE_INPUT = (
+    "look for it in the data, where safeloader.scan(loader) lists the samples that hold it, "
+    "and in what the loop does to the batch"
+)
 _ADVICE = {
     "ctc_loss": "leave out clips that are too short after subsampling, or pass zero_infinity=True",
     "nll_loss": "leave out samples that have no label to learn from, and never mask a sample's own label",
@@ -108,7 +112,7 @@ def _fault_of_the_batch(
         batch = row_map.batch
         entries = find_samples(row_map, _marked_rows(step, marks, len(row_map.rows)))
         if not entries and marks and not reason:
-            entries = _samples_not_finite_on_record(batch)
+            entries = _samples_not_finite_on_record(batch) or _samples_that_the_loader_found(batch)
         if entries and stand_out(batch, entries):
             problem = f"makes {_effect(marks)}"
             if reason:
@@ -123,7 +127,9 @@ def _fault_of_the_batch(
         detail = "the model's input does not show which sample each of its rows is"
     else:
         detail = "no one sample stands out"
-    if op not in _ADVICE:
+    if step.nan_origin is not None and step.nan_origin.relation == "in the input of":
+        finding = _with_advice(finding, _IN_THE_INPUT)
+    elif op not in _ADVICE:
         finding = _with_advice(finding, f"if the loss had been rising, {_DIVERGED}")
     return about(amend(finding, problem=f"this batch makes {_effect(marks)}", details=(detail,)), batch)
 
@@ -166,6 +172,21 @@ def _samples_not_finite_on_record(batch: Batch) -> list[int] | None:
         elif has_samples_first(batch, field.shape):
             rows.update(bad_rows(bad, batch.sample_count, "default collate") or ())
     return find_samples(own_rows(batch), sorted(rows))
+
+
+def _samples_that_the_loader_found(batch: Batch) -> list[int]:
+    """Return the samples in which the loader has found NaN or infinity, in a field that was finite before.
+
+    The loader has looked at whole samples. So this holds under any collate, as when one sample gives several rows.
+    """
+    samples = batch.known_samples
+    entries = []
+    for finding in samples.with_new_nan:
+        if samples.keys and finding.index in samples.keys:
+            entries.append(samples.keys.index(finding.index))
+        elif samples.notes.start is not None and finding.position is not None:
+            entries.append(finding.position - samples.notes.start)
+    return entries
 
 
 def _was_finite_before(batch: Batch, field: Field) -> bool:
