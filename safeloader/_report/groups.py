@@ -124,12 +124,12 @@ class FindingGroup(NamedTuple):
         return {line: counts[line] for line in shared}
 
     def shared_lines(self) -> list[Line]:
-        """Return the shared facts and the commonest help lines. A fact that only some have says how many do."""
+        """Return the shared facts and the commonest help lines. A fact that only some have comes with their number."""
         total = len(self.findings)
         lines = []
         for (label, text), number in self.shared_facts().items():
             if number < total:
-                text += f" ({number:,} of the {total:,})"
+                text += f" (known for {number:,} of the {total:,})"
             lines.append((label, text))
         advice = _commonest((line for finding in self.findings for line in finding.help), _MOST_HELP_LINES)
         return lines + [("help", line) for line in advice]

@@ -8,7 +8,7 @@ from .._core.findings import Finding, headline, names_a_sample
 from .._core.text import clean, count
 from .._schema.specs import source_of
 from .data import ReportData, indices_in
-from .groups import FindingGroup, Line, facts_of, group_findings, kind_of, kinds_that_all_have
+from .groups import FindingGroup, Line, facts_of, group_findings, group_key, kind_of, kinds_that_all_have
 
 LONGEST_SCHEMA = 20_000  # characters
 
@@ -109,7 +109,9 @@ def _what_all_have(findings: list[Finding], scanned: int) -> str:
         subject += " that load"
     if all(finding.level == "warning" for finding in findings):
         return f"{subject} get the same warning"
-    return f"{subject} fail in the same way, so look at the code or the settings"
+    if len(set(map(group_key, findings))) > 1:
+        return f"{subject} fail"
+    return f"{subject} fail in the same way"
 
 
 def _blamed_indices(report: ReportData) -> list[Any]:

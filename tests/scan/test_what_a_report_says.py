@@ -123,6 +123,11 @@ def test_a_fault_of_every_sample_is_said_first_and_once(tmp_path):
         assert not any(words in text for words in ("exclude", "may be fine"))
 
 
+def test_samples_that_all_fail_for_two_reasons_are_not_said_to_fail_in_the_same_way():
+    report = scan(Made(30, lambda index: int("x") if index % 2 else [].index(1)))
+    assert str(report).splitlines()[0].endswith("all 30 samples fail.")
+
+
 def test_a_fault_of_most_samples_is_not_called_one_of_all():
     text = str(scan(Made(30, lambda index: 1 / (index == 4))))
     assert "29 of 30 samples" in text and "same way" not in text
