@@ -128,9 +128,12 @@ class EpochRecorder:
         if notes is None:
             notes = _NO_NOTES
         number = self._batches - 1
-        return history.Samples(
+        samples = history.Samples(
             self._history.facts, self._facts, result.keys, self.epoch.number, number, result.worker, notes
         )
+        if result.nan_findings:
+            samples.with_new_nan = self._nans.in_finite_fields(result.findings, result.nan_findings)
+        return samples
 
     def _beside_other_batches(self, result: BatchResult) -> list[Finding]:
         """Return a result's findings as they stand beside the batches of all workers and epochs."""
