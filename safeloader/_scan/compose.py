@@ -19,6 +19,7 @@ from .._core.identity import identity
 from .._core.journal import with_source
 from .._core.listing import listed_file
 from .._core.text import brief, count, cut, error_text
+from .._diagnose.advice import ADVICE_TO_LEAVE_OUT
 from .._report.data import HIGHEST_VALUE, LOWEST_VALUE, VALUE, Chart, FieldSummary, Picture
 from .._report.groups import group_key, kind_of, kinds_that_all_have
 from .._report.report import Report
@@ -145,7 +146,7 @@ def _without_blame_for_common_faults(findings: list[Finding], scanned: int) -> l
     cleared = []
     for finding in findings:
         if kind_of(finding) in common:
-            advice = tuple(line for line in finding.help if line != ENFORCE)
+            advice = tuple(line for line in finding.help if line not in ADVICE_TO_LEAVE_OUT and line != ENFORCE)
             finding = amend(finding, blame="nothing", help=advice)
         cleared.append(finding)
     return cleared

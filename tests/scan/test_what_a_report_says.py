@@ -120,7 +120,7 @@ def test_a_fault_of_every_sample_is_said_first_and_once(tmp_path):
         assert "all 30 samples fail in the same way" in text.splitlines()[0]
         assert text.count("failed to load") == 1
     for text in both_forms(report):
-        assert not any(words in text for words in ("exclude", "may be fine"))
+        assert not any(words in text for words in ("exclude", "off the dataset's list", "may be fine"))
 
 
 def test_samples_that_all_fail_for_two_reasons_are_not_said_to_fail_in_the_same_way():
