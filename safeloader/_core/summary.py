@@ -205,19 +205,21 @@ def channel_axis_of(shape: Sequence[int]) -> int | None:
     return None
 
 
-def _summarize_numbers(field_type: FieldType, numbers: Numbers, batched: bool) -> FieldSummary:
+def _channel_axis(shape: Sequence[int], batched: bool) -> int | None:
     first_axis = int(batched)
-    sample_shape = numbers.shape[first_axis:]
-    channel_axis = channel_axis_of(sample_shape)
-    if channel_axis is not None:
-        channel_axis += first_axis
-    has_columns = len(sample_shape) in (1, 2) and 1 < sample_shape[-1] <= _MOST_COLUMNS
+    axis = channel_axis_of(shape[first_axis:])
+    if axis is None:
+        return None
+    return first_axis + axis
 
+
+def _summarize_numbers(field_type: FieldType, numbers: Numbers, batched: bool) -> FieldSummary:
+    channel_axis = _channel_axis(numbers.shape, batched)
     summary = FieldSummary(field_type, channel_axis=channel_axis)
     finite = _finite_values(numbers)
     if finite.size < numbers.size:
-        nan = _places(np.isnan(numbers), channel_axis, has_columns)
-        infinite = _places(np.isinf(numbers), channel_axis, has_columns)
+        nan = places_of(np.isnan(numbers), batched)
+        infinite = places_of(np.isinf(numbers), batched)
         summary = dataclasses.replace(summary, nan=nan, infinite=infinite)
     if not finite.size or numbers.dtype.kind == "c":
         return summary
@@ -268,13 +270,17 @@ def _distinct_values(finite: Numbers) -> tuple[float, ...]:
     return tuple(distinct.tolist())
 
 
-def _places(is_marked: Numbers, channel_axis: int | None, has_columns: bool) -> Places | None:
+def places_of(is_marked: Numbers, batched: bool = False) -> Places | None:
     """Return where the marked values lie: in a few columns or channels, or else in the least box around them."""
     count = int(is_marked.sum())
     if not count:
         return None
     if not is_marked.ndim:
         return Places(count, "")
+    sample_shape = is_marked.shape[int(batched) :]
+    has_columns = len(sample_shape) in (1, 2) and 1 < sample_shape[-1] <= _MOST_COLUMNS
+    channel_axis = _channel_axis(is_marked.shape, batched)
+
     positions = [_marked_positions(is_marked, axis) for axis in range(is_marked.ndim)]
     columns: tuple[int, ...] = ()
     if has_columns:

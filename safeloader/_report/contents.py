@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Collection
 
 from .._core.findings import Finding, amend
-from .data import HIGHEST_VALUE, LOWEST_VALUE, VALUE, Chart, FieldSummary, ReportData
+from .data import HIGHEST_VALUE, LOWEST_VALUE, VALUE, Chart, FieldCharts, ReportData
 
 _HIDDEN = "..."
 _HIDDEN_QUOTATION = f"'{_HIDDEN}'"
@@ -119,7 +119,7 @@ def _hide_keys(text: str, shown: Collection[str]) -> str:
     return _KEY.sub(hide, text)
 
 
-def _round_chart_ends(field: FieldSummary) -> FieldSummary:
+def _round_chart_ends(field: FieldCharts) -> FieldCharts:
     """Round the ends of each chart of values outwards, since the exact ends are the values of two samples."""
     charts: list[Chart] = []
     for chart in field.charts:

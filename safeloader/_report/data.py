@@ -25,7 +25,7 @@ class Chart(NamedTuple):
     counts: list[int]
 
 
-class FieldSummary(NamedTuple):
+class FieldCharts(NamedTuple):
     """One field over the whole dataset: how many samples have it, how many have each dtype, and its charts."""
 
     name: str
@@ -54,7 +54,7 @@ class ReportData:
     seconds: float
     stopped: str | None
     notes: list[str]
-    fields: list[FieldSummary]
+    fields: list[FieldCharts]
     pictures: list[Picture]
     # The path of the report's JSON file, if it has one.
     path: str | None = dataclasses.field(default=None, compare=False)

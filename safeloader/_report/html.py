@@ -11,7 +11,7 @@ from importlib import resources
 from .._core.findings import Finding, headline, location
 from .._core.text import brief, clean, count
 from . import summary
-from .data import Chart, FieldSummary, Picture, ReportData
+from .data import Chart, FieldCharts, Picture, ReportData
 from .groups import FindingGroup, Line, facts_of, group_findings
 
 _MOST_GROUPS = 50
@@ -201,7 +201,7 @@ def _fields(report: ReportData) -> list[str]:
     return heading + [_section_of_field(field) for field in report.fields]
 
 
-def _section_of_field(field: FieldSummary) -> str:
+def _section_of_field(field: FieldCharts) -> str:
     if len(field.types) > 1:
         types = ", ".join(f"{name} ({number:,})" for name, number in field.types.items())
     else:

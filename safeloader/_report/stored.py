@@ -19,7 +19,7 @@ from .._core.findings import Finding, from_record, to_record
 from .._core.text import brief, clean
 from .._schema.api import Schema
 from .contents import without_contents
-from .data import Chart, FieldSummary, Picture, ReportData
+from .data import Chart, FieldCharts, Picture, ReportData
 from .summary import schema_source
 
 FORMAT = "safeloader-report"
@@ -89,7 +89,7 @@ def to_json(report: ReportData) -> str:
     return "\n".join(["{", *head_lines, '"findings": [', findings, "]}", ""])
 
 
-def _field_record(field: FieldSummary) -> dict[str, Any]:
+def _field_record(field: FieldCharts) -> dict[str, Any]:
     return {**field._asdict(), "charts": [chart._asdict() for chart in field.charts]}
 
 
@@ -224,12 +224,12 @@ def _read_schema(source: str | None) -> Schema | None:
         raise ValueError(f"'schema' holds {brief(source)}") from None
 
 
-def _read_field(record: Any) -> FieldSummary:
+def _read_field(record: Any) -> FieldCharts:
     charts = [_read_chart(chart) for chart in _get_list(record, "charts", dict)]
     types = _get(record, "types", dict)
     for number in types.values():
         _check_type(number, "types", int)
-    return FieldSummary(_get(record, "name", str), _get(record, "samples", int), types, charts)
+    return FieldCharts(_get(record, "name", str), _get(record, "samples", int), types, charts)
 
 
 def _read_chart(record: Any) -> Chart:

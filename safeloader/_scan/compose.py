@@ -20,7 +20,7 @@ from .._core.journal import with_source
 from .._core.listing import listed_file
 from .._core.text import brief, count, cut, error_text
 from .._diagnose.advice import ADVICE_TO_LEAVE_OUT
-from .._report.data import HIGHEST_VALUE, LOWEST_VALUE, VALUE, Chart, FieldSummary, Picture
+from .._report.data import HIGHEST_VALUE, LOWEST_VALUE, VALUE, Chart, FieldCharts, Picture
 from .._report.groups import group_key, kind_of, kinds_that_all_have
 from .._report.report import Report
 from .._schema.api import Schema
@@ -257,13 +257,13 @@ def _pictures(scan_input: ScanInput, results: ScanResults, positions_of_findings
 # Fields and their charts
 
 
-def _summarise_fields(results: ScanResults) -> list[FieldSummary]:
+def _summarise_fields(results: ScanResults) -> list[FieldCharts]:
     leaves = [(path, field) for path, field in results.census.fields.items() if not _is_container(field)]
     summaries = []
     for path, field in leaves[:_MOST_FIELDS]:
         charts = _charts_of_shapes(field) + _charts_of_values(results.outliers.fields.get(path))
         types = field.dtypes or field.kinds
-        summaries.append(FieldSummary(field_name(path), field.count, dict(types.most_common(_MOST_TYPES)), charts))
+        summaries.append(FieldCharts(field_name(path), field.count, dict(types.most_common(_MOST_TYPES)), charts))
     return summaries
 
 

@@ -12,7 +12,7 @@ from torch.masked import MaskedTensor
 
 from .._core.arrays import as_numpy, without_masked, without_subclass
 from .._core.fields import NUMBERS, is_numbers
-from .._core.summary import summarize
+from .._core.summary import places_of
 from .specs import Array
 
 FINITE = Array((), finite=True)
@@ -123,7 +123,7 @@ def with_place_of_nan(words: str, value: Any) -> str:
 
 def with_place_of(words: str, is_marked: np.ndarray[Any, Any]) -> str:
     """Return `words` followed by where a mask in the shape of one sample's field is true."""
-    places = summarize(np.where(is_marked, np.float32(np.nan), np.float32(0))).nan
+    places = places_of(is_marked)
     if places is None or not places.where:
         return words
     return f"{words} {places.where}"

@@ -10,7 +10,15 @@ import time
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import Dataset, DistributedSampler, IterableDataset, Subset, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 from examples import Net, warned
 from ranks import two_ranks
@@ -116,6 +124,29 @@ def in_place():
     raise SafeLoaderError(finding)
 
 
+def sharded_twice():
+    from accelerate.data_loader import BatchSamplerShard
+
+    data = table()
+    batches = BatchSampler(DistributedSampler(data, 2, 0), 4, drop_last=False)
+    list(SafeDataLoader(data, batch_sampler=BatchSamplerShard(batches, 2)))
+
+
+def stale_workers():
+    clips = Clips(lambda self, i: i * self.noise, noise=0.5)
+    loader = SafeDataLoader(clips, 32, num_workers=2, persistent_workers=True)
+    list(loader)
+    clips.noise = 0.1
+    list(loader)
+
+
+def unscored_samples():
+    guard(model := nn.Linear(4, 4).eval())
+    with torch.no_grad():
+        for x, _ in SafeDataLoader(table(), 64, drop_last=True):
+            model(x)
+
+
 SCENARIOS = {
     "load": lambda: epoch(Tiles(fault=lambda tile: tile.reshape(3, 8, 8))),
     "schema": lambda: epoch(Tiles(np.ones((16, 16, 3), "f4")), schema="3×H×W"),
@@ -135,6 +166,10 @@ SCENARIOS = {
     "duplicate-stream": lambda: epoch(Lines(), num_workers=2),
     "shared-rng": lambda: epoch(Clips(lambda self, i: self.rng.random(), rng=np.random.default_rng(0)), num_workers=2),
     "shared-handle": shared_handle,
+    "no-batches": lambda: epoch(table(), 256, drop_last=True),
+    "few-weights": lambda: epoch(table(), sampler=WeightedRandomSampler([0.2, 0.8], 200)),
+    "sharded-twice": sharded_twice,
+    "stale-workers": stale_workers,
     "in-place": in_place,
     "batch-as-channels": lambda: step(
         (128, 94), lambda m, x, y: m.encoder(x), encoder=nn.Sequential(nn.Conv2d(32, 48, 3))
@@ -155,6 +190,7 @@ SCENARIOS = {
     "split-overlap": lambda: evaluate(Subset(data := table(), range(160)), Subset(data, range(150, 200))),
     "class-mismatch": lambda: evaluate(table(["cat", "dog", "fox"]), table(["cat", "fox"])),
     "input-scale": lambda: evaluate(table(), table(scale=255)),
+    "unscored-samples": unscored_samples,
     "same-order": lambda: evaluate(data := table(), sampler=DistributedSampler(data, 2, 0)),
     "sorted-labels": lambda: evaluate(TensorDataset(torch.rand(200, 4), torch.arange(200) // 50)),
     "duplicate-ranks": lambda: on_two_ranks("duplicate"),
