@@ -79,6 +79,8 @@ def _code_holder_of(value: Any, is_a_dataset: bool) -> type | types.FunctionType
     cls = type(value)
     if cls is types.MethodType:
         return _code_holder_of(value.__func__, is_a_dataset=False)
+    if cls is functools.partial:
+        return _code_holder_of(value.func, is_a_dataset=False)
     if cls is types.FunctionType:
         function: types.FunctionType = value
         return function
@@ -194,7 +196,9 @@ def _parts_of(value: Any, used: frozenset[str]) -> _Parts:
         if not _is_a_module(value.__self__):
             yield ".__self__", value.__self__
     elif cls is functools.partial:
-        yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
+        yield from ((".func", value.func), (".args", value.args))
+        for name, item in value.keywords.items():
+            yield f".keywords[{name!r}]", item
     elif not issubclass(cls, (type, types.ModuleType)):
         for name, item in itertools.islice(_named_values(value, used).items(), _MOST_ATTRIBUTES):
             yield f".{name}", item

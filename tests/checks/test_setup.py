@@ -300,6 +300,20 @@ def test_what_loading_never_reads_may_change():
     assert after_three_epochs(change) == []
 
 
+def scaled(value, factor, config):
+    return value * factor * config.gain
+
+
+@pytest.mark.parametrize(("factor", "gain", "name"), [(2, 1, "['factor']"), (1, 2, "['config'].gain")])
+def test_a_partial_function_that_is_made_anew(factor, gain, name):
+    def with_transform(dataset, factor=1, gain=1):
+        dataset.transform = functools.partial(scaled, factor=factor, config=types.SimpleNamespace(gain=gain))
+        return dataset
+
+    findings = after_three_epochs(lambda dataset: with_transform(dataset, factor, gain), with_transform)
+    assert only(findings, "stale-workers").startswith(f"dataset.transform.keywords{name} has changed")
+
+
 class Padded(Dataset):
     width = 4
 
