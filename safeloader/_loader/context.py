@@ -58,6 +58,7 @@ class FetchContext:
         self.diagnoser = Diagnoser(self.dataset, self.boundary)
         self.census = ShapeCensus(trusts_majority=self.settings.shuffles)
         self.survey: Survey = []
+        self.may_all_fail = True  # until a search has not shown that every sample fails
         self._drift = DriftWatch(self.workers)
         self._uncounted = _COUNTED
 

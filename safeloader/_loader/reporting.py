@@ -68,9 +68,13 @@ def _common_failure(context: FetchContext, batch: LoadedBatch, faults: list[Faul
     if fault.finding.blame is not None or fault.finding.check in context.options.ignore:
         return None
     has_loaded = any(sample is not MISSING for sample in batch.samples)
-    if has_loaded or context.diagnoser.has_seen_a_good_sample or not context.may_replay(raising=True):
+    if has_loaded or context.diagnoser.has_seen_a_good_sample:
         return None
-    return common_failure(fault, context.dataset, batch.keys[fault.entry], batch.keys)
+    if not context.may_all_fail or not context.may_replay(raising=True):
+        return None
+    failure = common_failure(fault, context.dataset, batch.keys[fault.entry], batch.keys)
+    context.may_all_fail = failure is not None  # A loop that catches each error is spared further searches.
+    return failure
 
 
 def _reportable(batch: LoadedBatch, options: Options) -> list[Fault]:

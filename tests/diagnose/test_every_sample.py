@@ -12,7 +12,7 @@ from torch.utils.data import get_worker_info
 from torchvision import transforms as T
 
 from examples import Made, Numbers, error_of, npy_files
-from safeloader import scan
+from safeloader import SafeDataLoader, scan
 from safeloader._diagnose import child
 from safeloader._diagnose.trace import Read, trace_keeping
 
@@ -62,6 +62,17 @@ def test_a_process_that_cannot_fork_stops_at_the_first_sample_that_loads(no_fork
     numbers = Numbers(unreadable=[0])
     assert error_of(Made(24, lambda i: loaded.append(i) or numbers[i])).finding.index == 0
     assert loaded == [0, 1]
+
+
+def test_a_loop_that_catches_the_errors_of_a_bad_start_pays_for_one_search(no_fork):
+    loaded = []
+    batches = iter(SafeDataLoader(Made(24, lambda i: loaded.append(i) or 1 / (i >= 6))))
+    for index in range(6):
+        with pytest.raises(ZeroDivisionError) as caught:
+            next(batches)
+        assert caught.value.index == index
+    assert len(list(batches)) == 18
+    assert len(loaded) == 24 + 1
 
 
 def test_without_replays_nothing_else_is_loaded(no_fork):
