@@ -23,8 +23,9 @@ def with_present_table(page: str) -> str:
 
 
 def _receivers_by_check() -> dict[Check, list[str]]:
-    """Return every row, with what takes its id in `ignore=`."""
-    tables = {"the loader": data_table.TABLE, "`scan`": data_table.scan_checks(), "`guard`": guard_table.TABLE}
+    """Return every row, with what runs it and takes its id in `ignore=`."""
+    of_scan = tuple(check for check in data_table.scan_checks() if check.id not in data_table.LOADER_ONLY)
+    tables = {"the loader": data_table.TABLE, "`scan`": of_scan, "`guard`": guard_table.TABLE}
     receivers: dict[Check, list[str]] = {}
     for receiver, checks in tables.items():
         for check in checks:

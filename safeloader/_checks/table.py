@@ -65,6 +65,9 @@ _SPLIT_OVERLAP = Check(
     "split-overlap", "warning", "event", in_both_splits, "`scan(against=)` finds a sample in both splits."
 )
 
+# `scan` does not run these. It takes their ids, so that one `ignore=` can serve both it and a loader.
+LOADER_ONLY = frozenset({"no-batches", "few-weights", "sharded-twice", "stale-workers"})
+
 
 def scan_checks() -> tuple[Check, ...]:
     """Return the rows whose ids `scan` takes."""
