@@ -153,6 +153,7 @@ class Samples:
     worker: int | None
     notes: FetchNotes
     with_new_nan: Sequence[Finding] = ()  # the loader's findings of NaN in a field that has been finite
+    mismatches: Sequence[Finding] = ()  # and of fields in which the samples differed before they were collated
 
     @property
     def is_not_the_first(self) -> bool:

@@ -131,6 +131,9 @@ class EpochRecorder:
         samples = history.Samples(
             self._history.facts, self._facts, result.keys, self.epoch.number, number, result.worker, notes
         )
+        if result.findings:
+            in_the_batch = [finding for finding in result.findings if finding.action not in LEFT_OUT]
+            samples.mismatches = [finding for finding in in_the_batch if finding.check == "mismatch"]
         if result.nan_findings:
             samples.with_new_nan = self._nans.in_finite_fields(result.findings, result.nan_findings)
         return samples

@@ -47,7 +47,7 @@ def failed_call(error: BaseException, calls: Sequence[ModuleCall]) -> FailedCall
         inputs = inputs_of(calls[0])
 
     if module is not None and is_stock(module):
-        return FailedCall(module, module, function, inputs)
+        return FailedCall(module, module, function, inputs | _class_weights(functional))
     if functional:
         return FailedCall(module, None, function, _tensors_by_name(_parameters_of(functional[-1])))
     for frame, number in frames:
@@ -55,6 +55,16 @@ def failed_call(error: BaseException, calls: Sequence[ModuleCall]) -> FailedCall
             line = linecache.getline(frame.f_code.co_filename, number).strip()
             return FailedCall(module, None, None, inputs, line, _variables_in(line, frame))
     return FailedCall(module, None, None, inputs)
+
+
+def _class_weights(functional: Sequence[FrameType]) -> dict[str, Tensor]:
+    """Return the `weight` that a loss module has passed to its function. These are that function's frames."""
+    if not functional:
+        return {}
+    parameters = _parameters_of(functional[-1])
+    if "target" not in parameters:
+        return {}
+    return _tensors_by_name({"weight": parameters.get("weight")})
 
 
 def inputs_of(call: ModuleCall) -> dict[str, Tensor]:

@@ -24,6 +24,7 @@ from .fixes import with_fixes
 from .limits import LimitedInput, frames_of
 from .matching import listed_tensors, only_row
 from .naming import LayerName, about, name_of_field
+from .one_or_all import mismatches_in, were_made_alike
 from .ranges import range_finding
 from .rerun import ModuleCall, rows_that_fail_alone
 from .rows import RowMap, find_samples, stand_out
@@ -111,6 +112,9 @@ def _without_a_cause(failure: Failure, row_map: RowMap) -> Finding:
         return about(_with_how_far_the_loader_came(finding, batch), batch)
     if not rows:
         return about(with_detail(finding, "no sample fails alone"), batch)
+    if len(rows) == size and were_made_alike(batch):
+        detail = "every row fails alone too, but the collate has padded or cast them, so a few samples may be the cause"
+        return about(with_detail(finding, detail), batch)
     if len(rows) == size:
         finding = with_detail(finding, "every sample fails alone too, so no one sample is at fault")
         return about(amend(finding, blame="nothing"), batch)
@@ -161,7 +165,7 @@ def _refused_dtype(failure: Failure, row_map: RowMap) -> Finding | None:
     if failure.fixes or not re.search("type|not implemented for", message):
         return None
     for field in batch.fields:
-        if field.sketch is None:
+        if field.sketch is None or (batch.samples is not None and mismatches_in(batch, field)):
             continue
         dtype = dtype_name(field.sketch.dtype)
         if dtype not in _SPELLINGS or not re.search(_SPELLINGS[dtype], message):

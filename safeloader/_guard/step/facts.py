@@ -69,6 +69,9 @@ class Fix(NamedTuple):
     given: Given  # the tensor that has the fault
     fault: str  # continues the name of that tensor, as in "has 4 channels, but stem was built for 3"
     advice: str
+    advice_on_the_data: str | None = None  # for a model that has taken other samples, if `advice` would change it
+    refused_length: int | None = None  # of the one axis that is at fault
+    is_of_a_shape: bool = False
 
 
 def gather(

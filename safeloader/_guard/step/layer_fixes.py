@@ -28,13 +28,13 @@ _RANKS = {
     5: (nn.Conv3d, nn.ConvTranspose3d, nn.BatchNorm3d, nn.InstanceNorm3d),
 }
 _CHANNELS_FIRST = {3: ".transpose(1, 2)", 4: ".permute(0, 3, 1, 2)", 5: ".permute(0, 4, 1, 2, 3)"}
-# By the channels that an image has, and those that the layer takes.
+# By the channels that an image has, and those that the layer takes: how to change it, and when to change the layer.
 _IMAGE_MODES = {
-    (4, 3): 'if the fourth channel is alpha, open the image with .convert("RGB"); if it is data',
-    (1, 3): 'open the image with .convert("RGB"), or repeat its channel three times; to keep it grey',
-    (3, 1): 'if the image is meant to be grey, open it with .convert("L"); if its colours matter',
-    (4, 1): 'if the image is meant to be grey, open it with .convert("L"); if its channels matter',
-    (2, 1): 'if the second channel is alpha, open the image with .convert("L"); if it is data',
+    (4, 3): ('if the fourth channel is alpha, open the image with .convert("RGB")', "if it is data"),
+    (1, 3): ('open the image with .convert("RGB"), or repeat its channel three times', "to keep it grey"),
+    (3, 1): ('if the image is meant to be grey, open it with .convert("L")', "if its colours matter"),
+    (4, 1): ('if the image is meant to be grey, open it with .convert("L")', "if its channels matter"),
+    (2, 1): ('if the second channel is alpha, open the image with .convert("L")', "if it is data"),
 }
 
 
@@ -54,6 +54,13 @@ def _size_among(facts: Facts, *names: str) -> tuple[str, int]:
     assert facts.call.layer is not None
     settings = vars(facts.call.layer)
     return next((name, settings[name]) for name in names if name in settings)
+
+
+def _where(facts: Facts, given: Given) -> str:
+    """Return where a change of the tensor's axes belongs."""
+    if facts.is_data(given):
+        return "on the batch"
+    return "just before that layer"
 
 
 def _rank_wanted(facts: Facts) -> int | None:
@@ -132,6 +139,17 @@ def list_for_a_tensor(facts: Facts) -> Fix | None:
     return Fix(given._replace(field=None), fault, advice)
 
 
+def tuple_for_a_tensor(facts: Facts) -> Fix | None:
+    """Find the whole result of a layer that returns several tensors, as a recurrent one does."""
+    if not isinstance(facts.call.layer, (*_MULTIPLYING, *_NORMS)) or not facts.inputs:
+        return None
+    given = facts.inputs[0]
+    if not _is_in_a_list(given) or given.tensor.grad_fn is None:
+        return None
+    fault = f"comes in a tuple or list, but {facts.name.spoken} takes one tensor"
+    return Fix(given, fault, "unpack it first: a recurrent or attention layer returns a pair, so take its item 0")
+
+
 def missing_axis(facts: Facts) -> Fix | None:
     """Find a batch that lacks an axis, which is nearly always that of the channels."""
     rank = _rank_wanted(facts)
@@ -147,7 +165,7 @@ def missing_axis(facts: Facts) -> Fix | None:
     elif given.shape[0] != facts.batch_size:
         advice = "add the missing axis: .unsqueeze(1) for the channels, or .unsqueeze(0) for the batch"
     elif channels == 1:
-        advice = "add the channel axis, with .unsqueeze(1) on the batch or .unsqueeze(0) on each sample"
+        advice = f"add the channel axis, with .unsqueeze(1) {_where(facts, given)}"
     elif given.shape[1] == channels:
         advice = "add the missing axis after the channels, with .unsqueeze(2)"
     else:
@@ -167,7 +185,7 @@ def extra_axis(facts: Facts) -> Fix | None:
         return None
     given = facts.inputs[0]
     if 1 in given.shape[1:]:
-        advice = f"drop the axis of length 1, with .squeeze({given.shape.index(1, 1)}) on the batch"
+        advice = f"drop the axis of length 1, with .squeeze({given.shape.index(1, 1)}) {_where(facts, given)}"
     elif isinstance(facts.call.layer, nn.BatchNorm1d):
         advice = f"use BatchNorm{len(given.shape) - 2}d, or flatten the input"
     else:
@@ -207,7 +225,7 @@ def channels_against(facts: Facts, given: Given, setting: str, wanted: int) -> F
         return None
     if given.shape[-1] == wanted and rank in _CHANNELS_FIRST:
         fault = f"has its {count(wanted, 'channel')} on the last axis, but {facts.name.spoken} takes {_AXES[rank]}"
-        return Fix(given, fault, f"move the channels forward, with {_CHANNELS_FIRST[rank]} on the batch")
+        return Fix(given, fault, f"move the channels forward, with {_CHANNELS_FIRST[rank]} {_where(facts, given)}")
 
     fault = f"has {count(channels, 'channel')}, but {facts.name.spoken} was built for {wanted}"
     setting = f"set {setting}={channels}"
@@ -216,7 +234,8 @@ def channels_against(facts: Facts, given: Given, setting: str, wanted: int) -> F
     if not facts.is_data(given):
         return Fix(given, fault, f"{setting}, or have the layer before it give {wanted}")
     if rank == 4 and (channels, wanted) in _IMAGE_MODES:
-        return Fix(given, fault, f"{_IMAGE_MODES[channels, wanted]}, {setting}")
+        of_the_image, otherwise = _IMAGE_MODES[channels, wanted]
+        return Fix(given, fault, f"{of_the_image}; {otherwise}, {setting}", of_the_image)
     if rank == 4 and (given.shape[-1], wanted) in _IMAGE_MODES:
         fault = (
             f"has {count(given.shape[-1], 'channel')} on the last axis, but {facts.name.spoken} takes {wanted} first"
@@ -224,8 +243,10 @@ def channels_against(facts: Facts, given: Given, setting: str, wanted: int) -> F
         mode = "RGB" if wanted == 3 else "L"
         return Fix(given, fault, f'open the image with .convert("{mode}"), and use {_CHANNELS_FIRST[4]} on the batch')
     if (rank, channels, wanted) == (3, 2, 1):
-        return Fix(given, fault, f"if it is stereo sound, take the mean of its channels; to keep both, {setting}")
-    return Fix(given, fault, f"{setting}, or have the dataset give {count(wanted, 'channel')}")
+        of_the_sound = "if it is stereo sound, take the mean of its channels"
+        return Fix(given, fault, f"{of_the_sound}; to keep both, {setting}", of_the_sound)
+    of_the_data = f"have the dataset give {count(wanted, 'channel')}"
+    return Fix(given, fault, f"{setting}, or {of_the_data}", of_the_data, refused_length=channels)
 
 
 def number_of_features(facts: Facts) -> Fix | None:
@@ -239,7 +260,9 @@ def number_of_features(facts: Facts) -> Fix | None:
     fault = (
         f"has {count(given.shape[-1], 'feature')} on its last axis, but {facts.name.spoken} was built for {wanted:,}"
     )
-    return Fix(given, fault, _advice_on_features(facts, given, f"set {setting}={given.shape[-1]}", wanted))
+    advice = _advice_on_features(facts, given, f"set {setting}={given.shape[-1]}", wanted)
+    of_the_data = "have the dataset give these samples the shape of the others"
+    return Fix(given, fault, advice, of_the_data, refused_length=given.shape[-1])
 
 
 def _advice_on_features(facts: Facts, given: Given, setting: str, wanted: int) -> str:

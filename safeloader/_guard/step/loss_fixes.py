@@ -70,6 +70,81 @@ def dtype_of_class_numbers(facts: Facts) -> Fix | None:
     return Fix(target, f"is {dtype_name(target.dtype)}, but {facts.name.spoken} takes class numbers as int64", advice)
 
 
+def output_and_target_swapped(facts: Facts) -> Fix | None:
+    """Find the labels in the place of the scores, and the scores in theirs."""
+    pair = _pair(facts, _OF_CLASSES)
+    if pair is None:
+        return None
+    first, second = pair
+    if first.dtype.is_floating_point or not second.dtype.is_floating_point or first.shape != _shape_of_labels(second):
+        return None
+    if len(second.shape) < 2:
+        return None
+    fault = f"holds class numbers, but {facts.name.spoken} takes the scores first and the target second"
+    return Fix(first._replace(name="first", field=None), fault, "swap the two arguments")
+
+
+def predictions_for_scores(facts: Facts) -> Fix | None:
+    """Find predicted classes in the place of the scores that they were chosen by."""
+    pair = _pair(facts, _OF_CLASSES)
+    if pair is None:
+        return None
+    output, target = pair
+    if output.dtype is not torch.int64 or output.shape != target.shape:
+        return None
+    fault = f"holds class numbers, but {facts.name.spoken} takes a score for each class"
+    return Fix(output, fault, "give the loss the scores, without argmax or max")
+
+
+def _class_weights(facts: Facts) -> tuple[Given, Given] | None:
+    """Return the output and the weights of its classes, if the loss was given any."""
+    pair = _pair(facts, _OF_CLASSES)
+    weights = [given for given in facts.inputs if given.name == "weight"]
+    if pair is None or not weights or len(pair[0].shape) < 2:
+        return None
+    return pair[0], weights[0]
+
+
+def number_of_class_weights(facts: Facts) -> Fix | None:
+    """Find weights that are not one for each class."""
+    pair = _class_weights(facts)
+    if pair is None:
+        return None
+    output, weights = pair
+    classes = output.shape[1]
+    if weights.shape == (classes,):
+        return None
+    fault = f"is {shape_text(weights.shape)}, but the model's output has {count(classes, 'score')} on axis 1"
+    return Fix(weights, fault, "give one weight for each class, and the head one output for each")
+
+
+def dtype_of_class_weights(facts: Facts) -> Fix | None:
+    """Find weights of float64, as NumPy and scikit-learn compute them, or of integers."""
+    pair = _class_weights(facts)
+    if pair is None:
+        return None
+    output, weights = pair
+    if output.dtype is not torch.float32 or weights.dtype not in (torch.float64, torch.int64):
+        return None
+    fault = f"is {dtype_name(weights.dtype)}, but the model's output is float32"
+    return Fix(weights, fault, advice_to_cast(weights.dtype, output.dtype))
+
+
+def flattened_one_hot(facts: Facts) -> Fix | None:
+    """Find a one-hot target that has been flattened for the loss, as the models of transformers do."""
+    pair = _pair(facts, _OF_CLASSES)
+    if pair is None:
+        return None
+    output, target = pair
+    if len(output.shape) != 2 or target.shape != (output.shape.numel(),) or output.shape[1] < 2:
+        return None
+    if target.field is None or target.field.tensor_type is None or target.field.tensor_type[1] != output.shape:
+        return None
+    fault = f"has {output.shape[1]} values for each sample, but {facts.name.spoken} takes one class number"
+    advice = "if it is one-hot, use .argmax(-1); if a sample has several classes, use BCEWithLogitsLoss on .float()"
+    return Fix(target, fault, advice)
+
+
 def axis_of_class_numbers(facts: Facts) -> Fix | None:
     """Find class numbers that have kept an axis of length 1."""
     pair = _pair(facts, _OF_CLASSES)
@@ -235,7 +310,7 @@ def size_of_the_output(facts: Facts) -> Fix | None:
             "keep the batch on the first axis: .view(-1, n) moves it if the input's size is not what n was made for"
         )
         advice += ", so use .flatten(1); of a recurrent layer, take output[:, -1] with batch_first=True"
-        if output.shape[0] == facts.batch_size or not facts.batch_size:
+        if target.shape[0] != facts.batch_size:
             advice = "flatten or cut the output and the target alike"
         return Fix(output, fault, advice)
     sides = tuple(output.shape[2:])

@@ -106,10 +106,21 @@ def _with_blame(finding: Finding, batch: Batch, refused: LimitedInput, value: fl
         return about(amend(finding, problem=problem, blame="nothing"), batch)
     if may_count_from_one:
         finding = with_detail(finding, f"no value so far is 0, and the largest is {value}")
+    if _is_made_by_the_loop(holder, limit):
+        advice = "that field's own values are all in range, so check what the loop subtracts, adds or maps them to"
+        finding = amend(finding, help=(advice,))
     if holder.entries:
         share = f"{len(holder.entries)} of the batch's {count(batch.sample_count, 'sample')}"
         finding = with_detail(finding, f"it is in {share}, and may be a value that many samples have")
     return about(amend(finding, problem=f"this batch has a value such as {value}, but {allowed}"), batch)
+
+
+def _is_made_by_the_loop(holder: _Holder, limit: Limit) -> bool:
+    """Return True if the refused value is computed from a field that the layer would have taken as it was."""
+    if not holder.is_computed or holder.field is None:
+        return False
+    kept = kept_values(holder.field)
+    return kept is not None and not limit.breaches(kept).any()
 
 
 def _values_so_far(batch: Batch, field: Field | None, refused: LimitedInput) -> Tensor:

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from steps import ODD, failure, mlp, rows
+from steps import ODD, failure, mlp, pad, rows
 from torch import nn
 
 from examples import Net
@@ -182,3 +182,41 @@ def test_explain_finds_that_every_sample_fails():
     finding = failure(Net(run, body=mlp()), rows())
     assert (finding.blame, "every sample fails alone" in finding.details[-1]) == ("nothing", True)
     assert "samples 0" not in str(finding)
+
+
+@pytest.mark.filterwarnings("ignore::safeloader.SafeLoaderWarning")
+@pytest.mark.parametrize("odd", [2, ODD])
+def test_one_sample_whose_dtype_the_collate_spreads_is_not_called_every_sample(odd):
+    samples = rows()
+    samples[odd] = (samples[odd][0].double(), 0)
+    finding = failure(mlp(), samples)
+    assert "every sample" not in finding.problem and finding.blame != "nothing"
+    assert finding.index == {2: None, ODD: ODD}[odd]
+
+
+def test_one_long_sample_that_the_others_are_padded_to_is_not_cleared():
+    samples = rows()
+    samples[2] = (torch.rand(7), 0)
+    finding = failure(mlp(), samples, collate_fn=pad)
+    assert (finding.blame, "from 6 to 7 long" in finding.details[0]) == (None, True)
+    assert failure(mlp(), [(torch.rand(7), 0) for _ in range(16)], collate_fn=pad).blame == "nothing"
+
+
+def test_one_grey_image_is_no_reason_to_change_the_layer():
+    samples = [(torch.rand(1 if number == 9 else 3, 5, 5), torch.zeros(5, 5).long()) for number in range(16)]
+    finding = failure(nn.Conv2d(3, 2, 1), samples, batch_size=1)
+    assert finding.index == 9
+    assert finding.help == ('open the image with .convert("RGB"), or repeat its channel three times',)
+
+
+@pytest.mark.parametrize(("empty", "blame"), [({0}, None), (range(16), "nothing")])
+def test_the_first_item_of_a_list_does_not_speak_for_the_others(empty, blame):
+    model = Net(lambda m, boxes: [m.head(each) for each in boxes], head=nn.Linear(4, 2))
+    samples = [torch.rand(0) if number in empty else torch.rand(2, 4) for number in range(16)]
+    assert finding_of(model, samples, lambda model, batch: model(batch), collate_fn=list).blame == blame
+
+
+@pytest.mark.filterwarnings("ignore::safeloader.SafeLoaderWarning")
+def test_one_sample_of_float64_is_not_cleared_where_an_op_refuses_it():
+    model = Net(lambda m, x: x @ m.head.weight.T, head=nn.Linear(6, 4))
+    assert failure(model, rows(lambda x, y: (x.double(), y))).blame != "nothing"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from steps import failure, mlp, train
+from steps import failure, mlp, rows, train
 from torch import nn, rand
 
 from examples import Net
@@ -221,3 +221,66 @@ def test_nodes_that_count_from_one():
     finding = explain(caught.value)
     assert finding.problem.startswith("batch['edge_index'] numbers the nodes from 1 to 48")
     assert (finding.index, "subtract 1" in finding.help[0]) == (None, True)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda x: x.double(), "batch[0] is float32 as the loader gives it"),
+        (lambda x: x.permute(0, 2, 3, 1), "batch[0] is [8, 3, 9, 9] as the loader gives it"),
+        (lambda x: x.unsqueeze(1), "remove the step that changes its axes"),
+    ],
+)
+def test_a_fault_that_the_program_makes_of_a_right_field_is_to_be_undone(change, words):
+    model = Net(lambda m, x: m.conv(change(x)), conv=conv())
+    assert words in failure(model, [(rand(3, 9, 9), 0) for _ in range(16)], anything).help[0]
+
+
+def test_a_change_is_not_to_be_undone_if_the_field_would_not_fit_either():
+    model = Net(lambda m, x: m.body(x.double()), body=mlp())
+    assert ".float()" in failure(model, [(ids(6), 0) for _ in range(16)]).help[0]
+
+
+LOSSES = {
+    "swapped": (lambda out, y: F.cross_entropy(y, out), "swap"),
+    "argmax": (lambda out, y: F.cross_entropy(out.argmax(1), y), "without argmax"),
+    "five weights": (lambda out, y: F.cross_entropy(out, y, weight=rand(5)), "one weight for each class"),
+    "float64 weights": (nn.CrossEntropyLoss(rand(4).double()), ".float()"),
+    "cast labels": (lambda out, y: F.cross_entropy(out, y.float()), "remove the cast"),
+    "shifted labels": (lambda out, y: F.cross_entropy(out, y - 1), "what the loop subtracts"),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_that_is_called_wrongly_on_right_data(name):
+    loss, words = LOSSES[name]
+    finding = failure(mlp(), rows(), loss)
+    assert (finding.index, words in finding.help[0]) == (None, True), finding
+
+
+def test_a_one_hot_target_that_the_model_flattens():
+    finding = failure(nn.PReLU(), [(rand(3), one_hot()) for _ in range(16)], lambda out, y: F.nll_loss(out, y.view(-1)))
+    assert ".argmax(-1)" in finding.help[0]
+
+
+def test_tokens_that_are_shifted_on_one_side_only():
+    def loss(out, y):
+        return F.cross_entropy(out[:, :-1].flatten(0, 1), y.flatten())
+
+    finding = failure(nn.Embedding(3, 3), [(ids(5), ids(5)) for _ in range(16)], loss)
+    assert finding.help == ("flatten or cut the output and the target alike",)
+
+
+def test_the_pair_of_a_recurrent_layer():
+    model = nn.Sequential(nn.GRU(3, 4, batch_first=True), nn.Linear(4, 2))
+    assert "item 0" in failure(model, [(rand(5, 3), 0) for _ in range(16)]).help[0]
+
+
+def test_axes_that_are_wrong_inside_the_model_are_to_be_moved_there():
+    model = nn.Sequential(nn.Embedding(3, 6), nn.Conv1d(6, 2, 1))
+    assert failure(model, [(ids(5), 0) for _ in range(16)]).help[0].endswith(".transpose(1, 2) just before that layer")
+
+
+def test_an_axis_is_not_to_be_removed_where_the_batch_would_then_pass_as_one_sequence():
+    model = Net(lambda m, x: m.rnn(x.unsqueeze(2)), rnn=nn.GRU(6, 4, batch_first=True))
+    assert ".movedim(1, -1)" in failure(model, rows(), anything).help[0]
