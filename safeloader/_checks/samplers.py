@@ -114,7 +114,6 @@ def as_the_samplers_fault(finding: Finding, setup: LoaderSetup, largest_loaded: 
         problem,
         finding.level,
         cause=finding.cause,
-        at=finding.at,
         batch=finding.batch,
         worker=finding.worker,
         action=finding.action,

@@ -122,6 +122,7 @@ def test_a_sampler_that_asks_past_the_end(sampler, words, workers):
     text = only([error.finding], "load")
     assert isinstance(error, IndexError)
     assert words in text and "but TensorDataset has 10 samples" in text
+    assert "dataset.py" not in text
 
 
 def test_a_file_that_is_named_after_a_key_past_the_end_is_not_blamed(tmp_path):
