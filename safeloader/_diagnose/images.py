@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,11 @@ from .._core.faults import Fault
 from .._core.user_code import may_fail
 from . import contents
 from .hints import Shape, WantedShape, fits
+from .outlines import Outline
 
 # By Pillow's mode.
 _DEPTHS = {"I;16": "16-bit", "I;16B": "16-bit", "I;16L": "16-bit", "I": "16-bit or 32-bit", "F": "32-bit float"}
+_CHANNELS = {"1": 1, "L": 1, "P": 1, "LA": 2, "RGBA": 4, "CMYK": 4} | dict.fromkeys(_DEPTHS, 1)
 # By the number of channels.
 _KINDS = {1: "grayscale", 2: "grayscale with alpha", 4: "RGBA or CMYK"}
 
@@ -54,6 +57,19 @@ def advise_on_the_image(fault: Fault) -> None:
     else:
         return
     fault.amend(help=(advice, *fault.finding.help))
+
+
+def advise_on_the_mode(fault: Fault, as_read: Outline | None, usual: Sequence[Outline | None]) -> None:
+    """Add the help line for an image that Pillow has read in another mode than the others, which are all RGB."""
+    mode = _mode_of(as_read)
+    if mode in _CHANNELS and set(map(_mode_of, usual)) == {"RGB"}:
+        fault.advise(_colour_advice(_CHANNELS[mode], mode, None))
+
+
+def _mode_of(outline: Outline | None) -> str | None:
+    if outline is None or outline.field_types[0].kind != "image":
+        return None
+    return outline.field_types[0].dtype
 
 
 def _what_the_reader_changed(fault: Fault, image: Any) -> str | None:

@@ -125,6 +125,19 @@ def add_origin_of_exception(fault: Fault, source: Source | None, bad: Trace, goo
         fault.amend(origin=already)
     elif last_call is None or as_read.ours != last_call.before:
         fault.add_detail(already)
+    if unfinished and _differs_only_in_channels(unfinished[-1], good_traces):
+        images.advise_on_the_mode(fault, as_read.ours, as_read.usual)
+
+
+def _differs_only_in_channels(call: TransformCall, good_traces: Sequence[Trace]) -> bool:
+    """Return True if the good samples gave this transform three channels, and this one another number of that size."""
+    if call.before is None:
+        return False
+    shape = call.before.field_types[0].shape
+    if shape is None or len(shape) != 3 or shape[0] == 3:
+        return False
+    usual = {outline.field_types[0].shape for outline in _usual_inputs(call, good_traces) if outline is not None}
+    return usual == {(3, *shape[1:])}
 
 
 def _raised_in(call: TransformCall, good_traces: Sequence[Trace]) -> str:

@@ -50,6 +50,20 @@ def test_the_steps_before_the_failing_transform_are_shown(tmp_path, workers):
     assert len(str(error).splitlines()) <= 12
 
 
+@pytest.mark.parametrize(
+    ("mode", "size", "words"),
+    [("RGBA", 12, "this image is RGBA"), ("L", 12, "this image is grayscale"), ("RGBA", 4, "scan(dataset)")],
+)
+def test_one_image_of_another_mode_that_a_transform_refuses(tmp_path, mode, size, words):
+    for index in range(8):
+        Image.new("RGB", (12, 12)).save(tmp_path / f"{index}.png")
+    Image.new(mode, (size, size)).save(tmp_path / "5.png")
+    chain = T.Compose([T.RandomCrop(8), T.ToTensor(), NORMALIZE])
+    finding = error_of(Made(8, lambda i: chain(Image.open(tmp_path / f"{i}.png")))).finding
+    assert finding.index == 5
+    assert words in finding.help[0]
+
+
 def test_a_process_that_cannot_fork_says_the_same(tmp_path, no_fork):
     dataset = gray_pictures(tmp_path)
     finding = error_of(dataset).finding
