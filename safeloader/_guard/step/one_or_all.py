@@ -136,4 +136,4 @@ def _in_every_sample(path: tuple[object, ...]) -> str:
         return "every sample"
     if len(path) == 1 and isinstance(path[0], str) and not isinstance(path[0], Attribute):
         return f"every sample's {brief(path[0])}"
-    return f"in every sample, {field_name(path)}"
+    return f"in every sample, {field_name(path, 'batch')}"  # "sample[1]" would read as the sample with that index

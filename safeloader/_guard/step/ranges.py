@@ -99,7 +99,7 @@ def _with_blame(finding: Finding, batch: Batch, refused: LimitedInput, value: fl
         return about(amend(finding, problem=f"has the value {value}, but {allowed}"), batch, holder.entries)
 
     if batch.sample_count > 2 and len(holder.entries or ()) == batch.sample_count:
-        problem = f"every sample of this batch has a value such as {value}, but {allowed}"
+        problem = f"every sample of this batch has a value out of range, such as {value}: {allowed}"
         return about(amend(finding, problem=problem, blame="nothing"), batch)
     if is_systematic and len(holder.entries or ()) > 1:
         problem = f"the values so far run from 1 to {value}, but {allowed}; no one sample is at fault"
@@ -111,8 +111,10 @@ def _with_blame(finding: Finding, batch: Batch, refused: LimitedInput, value: fl
         finding = amend(finding, help=(advice,))
     if holder.entries:
         share = f"{len(holder.entries)} of the batch's {count(batch.sample_count, 'sample')}"
-        finding = with_detail(finding, f"it is in {share}, and may be a value that many samples have")
-    return about(amend(finding, problem=f"this batch has a value such as {value}, but {allowed}"), batch)
+        finding = with_detail(
+            finding, f"values out of range are in {share}; they may be usual in this data, so none is named"
+        )
+    return about(amend(finding, problem=f"this batch has the value {value}, but {allowed}"), batch)
 
 
 def _is_made_by_the_loop(holder: _Holder, limit: Limit) -> bool:

@@ -181,7 +181,7 @@ def test_a_hidden_folder_that_counts_as_a_class(tmp_path):
 
 def test_float64_and_a_last_batch_of_one():
     finding = failure(mlp(), [(x.double(), y) for x, y in rows()])
-    assert (finding.index, finding.layer, "sample[0] is float64" in finding.problem) == (None, "0", True)
+    assert (finding.index, finding.layer, "batch[0] is float64" in finding.problem) == (None, "0", True)
     finding = failure(mlp(nn.BatchNorm1d(8)), rows(size=65))
     assert (finding.index, finding.batch_indices, "drop_last" in finding.help[0]) == (None, (64,), True)
 

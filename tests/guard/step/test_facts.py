@@ -220,3 +220,8 @@ def test_the_first_item_of_a_list_does_not_speak_for_the_others(empty, blame):
 def test_one_sample_of_float64_is_not_cleared_where_an_op_refuses_it():
     model = Net(lambda m, x: x @ m.head.weight.T, head=nn.Linear(6, 4))
     assert failure(model, rows(lambda x, y: (x.double(), y))).blame != "nothing"
+
+
+def test_a_field_of_a_tuple_is_not_named_like_a_sample():
+    finding = failure(mlp(), [(x.double(), y) for x, y in rows()])
+    assert finding.problem.startswith("in every sample, batch[0] is float64")
