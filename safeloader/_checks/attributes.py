@@ -59,6 +59,8 @@ def attributes_of(dataset: Any) -> dict[str, Attribute]:
         code_holder = _code_holder_of(held, id(held) in datasets)
         if code_holder is not None:
             used = names_with(code_holder, used)
+            for function in _functions_held(held, used):
+                used = names_with(code_holder, names_with(function, used))
         value = _without_unused_settings(held, used)
 
         is_scalar = expression == name and _is_scalar(value)
@@ -87,6 +89,14 @@ def _code_holder_of(value: Any, is_a_dataset: bool) -> type | types.FunctionType
     if is_a_dataset or issubclass(cls, Dataset) or _may_be_a_transform(value):
         return cls
     return None
+
+
+def _functions_held(holder: Any, used: frozenset[str]) -> Iterator[types.FunctionType]:
+    """Yield the functions and methods in an object's `used` attributes. They may read its other attributes."""
+    for value in itertools.islice(_named_values(holder, used).values(), _MOST_ATTRIBUTES):
+        code_holder = _code_holder_of(value, is_a_dataset=False)
+        if isinstance(code_holder, types.FunctionType):
+            yield code_holder
 
 
 def _without_unused_settings(value: Any, used: frozenset[str]) -> Any:

@@ -301,6 +301,22 @@ def test_what_loading_never_reads_may_change():
     assert after_three_epochs(change) == []
 
 
+def test_a_setting_that_is_read_by_a_method_which_the_dataset_has_chosen():
+    class Noisy(Made):
+        noise = 0.5
+
+        def for_training(self, index):
+            return index * self.noise
+
+    def with_method(_):
+        dataset.make = dataset.for_training
+        return dataset
+
+    dataset = Noisy(8, None)
+    findings = after_three_epochs(lambda _: setattr(dataset, "noise", 0.1), with_method)
+    assert only(findings, "stale-workers").startswith("dataset.noise has changed")
+
+
 def scaled(value, factor, config):
     return value * factor * config.gain
 
