@@ -1,7 +1,7 @@
-"""A record of the attributes of a dataset that its loading uses, which can be compared between processes.
+"""A record of the plain attributes and the transforms of a dataset, which can be compared between processes.
 
 Taking it runs none of the user's code, keeps nothing alive and has a bounded cost. So a change can go unnoticed: only
-some items of a long list or array are read, and only the attributes that the code of a load names.
+some items of a long list or array are read, and nothing of an object that is neither a dataset nor callable.
 """
 
 from __future__ import annotations
@@ -23,7 +23,6 @@ from torch.utils.data import Dataset
 
 from .._core.text import brief
 from .._core.unwrap import innermost_datasets
-from .loading_names import closure_of, names_used
 
 UNKNOWN = ""  # the text of an array that is not read
 
@@ -51,63 +50,21 @@ def attributes_of(dataset: Any) -> dict[str, Attribute]:
     """Return what a dataset holds, nearest first, by the expression that leads to each value."""
     datasets = {id(dataset), *map(id, itertools.islice(innermost_datasets(dataset), _MOST_VALUES))}
     found: dict[str, Attribute] = {}
-    names_with = functools.cache(names_used)  # The parts of a concatenation share their code.
-    waiting = collections.deque([("dataset", "dataset", "dataset", dataset, frozenset[str]())])
+    waiting = collections.deque([("dataset", "dataset", "dataset", dataset)])
     opened = set()
     while waiting:
-        expression, name, group, held, used = waiting.popleft()
-        code_holder = _code_holder_of(held, id(held) in datasets)
-        if code_holder is not None:
-            used = names_with(code_holder, used)
-            for function in _functions_held(held, used):
-                used = names_with(code_holder, names_with(function, used))
-        value = _without_unused_settings(held, used)
-
+        expression, name, group, value = waiting.popleft()
         is_scalar = expression == name and _is_scalar(value)
         found[expression] = Attribute(name, group, _text_of(value), is_scalar, callable(value))
-        if id(held) in opened or len(found) + len(waiting) >= _MOST_VALUES:
+        if id(value) in opened or len(found) + len(waiting) >= _MOST_VALUES:
             continue
-        opened.add(id(held))
-        for suffix, part in _parts_of(value, used):
+        opened.add(id(value))
+        for suffix, part in _parts_of(value, id(value) in datasets):
             if suffix.startswith("["):
-                waiting.append((expression + suffix, name, group, part, used))
+                waiting.append((expression + suffix, name, group, part))
             else:
-                waiting.append((expression + suffix, expression + suffix, group + suffix, part, used))
+                waiting.append((expression + suffix, expression + suffix, group + suffix, part))
     return found
-
-
-def _code_holder_of(value: Any, is_a_dataset: bool) -> type | types.FunctionType | None:
-    """Return the function or the class whose code runs when a load uses this value, or None for plain data."""
-    cls = type(value)
-    if cls is types.MethodType:
-        return _code_holder_of(value.__func__, is_a_dataset=False)
-    if cls is functools.partial:
-        return _code_holder_of(value.func, is_a_dataset=False)
-    if cls is types.FunctionType:
-        function: types.FunctionType = value
-        return function
-    if is_a_dataset or issubclass(cls, Dataset) or _may_be_a_transform(value):
-        return cls
-    return None
-
-
-def _functions_held(holder: Any, used: frozenset[str]) -> Iterator[types.FunctionType]:
-    """Yield the functions and methods in an object's `used` attributes. They may read its other attributes."""
-    for value in itertools.islice(_named_values(holder, used).values(), _MOST_ATTRIBUTES):
-        code_holder = _code_holder_of(value, is_a_dataset=False)
-        if isinstance(code_holder, types.FunctionType):
-            yield code_holder
-
-
-def _without_unused_settings(value: Any, used: frozenset[str]) -> Any:
-    """Return only those entries of a dict that loading names, if it names any. Anything else is returned as it is."""
-    if not issubclass(type(value), dict):
-        return value
-    entries = itertools.islice(dict.items(value), _MOST_ATTRIBUTES)
-    settings = {key: item for key, item in entries if type(key) is str and key in used}
-    if not settings:
-        return value
-    return settings
 
 
 def checksum_of(expression: str, attribute: Attribute) -> int:
@@ -185,8 +142,8 @@ def _table_text(table: Any) -> str:
     return f"table of {len(table)} {_checksum(str(list(map(_text_of, labels))))}"
 
 
-def _parts_of(value: Any, used: frozenset[str]) -> _Parts:
-    """Yield the items of a container, and those attributes of any other object whose names are `used`."""
+def _parts_of(value: Any, is_a_dataset: bool) -> _Parts:
+    """Yield the items of a container, and the attributes of a dataset or of a transform."""
     cls = type(value)
     if issubclass(cls, dict):
         for key, item in itertools.islice(dict.items(value), _MOST_ATTRIBUTES):
@@ -198,19 +155,17 @@ def _parts_of(value: Any, used: frozenset[str]) -> _Parts:
             yield f"[{index}]", sequence.__getitem__(value, index)
     elif cls is types.FunctionType:
         yield ".__defaults__", value.__defaults__
-        for name, item in closure_of(value):
-            if not _is_a_module(item):
-                yield f".<{name}>", item
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
+            if cell != types.CellType() and not _is_a_module(cell.cell_contents):
+                yield f".<{name}>", cell.cell_contents
     elif cls is types.MethodType:
         yield ".__func__", value.__func__
         if not _is_a_module(value.__self__):
             yield ".__self__", value.__self__
     elif cls is functools.partial:
-        yield from ((".func", value.func), (".args", value.args))
-        for name, item in value.keywords.items():
-            yield f".keywords[{name!r}]", item
-    elif not issubclass(cls, (type, types.ModuleType)):
-        for name, item in itertools.islice(_named_values(value, used).items(), _MOST_ATTRIBUTES):
+        yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
+    elif is_a_dataset or issubclass(cls, Dataset) or _may_be_a_transform(value):
+        for name, item in itertools.islice(_named_values(value).items(), _MOST_ATTRIBUTES):
             yield f".{name}", item
 
 
@@ -223,8 +178,8 @@ def _may_be_a_transform(value: Any) -> bool:
     return callable(value) and not issubclass(type(value), type)
 
 
-def _named_values(holder: Any, used: frozenset[str]) -> dict[str, Any]:
-    """Return an object's `used` attributes, with the plain defaults that its class gives, and a module's layers."""
+def _named_values(holder: Any) -> dict[str, Any]:
+    """Return an object's attributes, with the plain defaults that its class gives, and without a library's notes."""
     cls = type(holder)
     try:
         values = dict(object.__getattribute__(holder, "__dict__"))
@@ -234,9 +189,9 @@ def _named_values(holder: Any, used: frozenset[str]) -> dict[str, Any]:
         return {"dataset": values.get("dataset")}
     if _is_a_module(holder):
         layers: dict[str, Any] = values.get("_modules", {})
-        return {name: value for name, value in values.items() if name in used and not name.startswith("_")} | layers
+        return {name: value for name, value in values.items() if not name.startswith("_")} | layers
     for base in cls.__mro__:
         for name, default in vars(base).items():
             if not name.startswith("__") and _is_scalar(default):
                 values.setdefault(name, default)
-    return {name: value for name, value in values.items() if name in used}
+    return values

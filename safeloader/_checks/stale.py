@@ -18,6 +18,7 @@ from .attributes import UNKNOWN, Attribute, attributes_of, checksum_of
 
 _MOST_OTHERS = 3
 _ADVICE = "pass persistent_workers=False, or keep what changes in shared memory, such as a multiprocessing.Value"
+_IF_UNUSED = 'if loading never reads it, pass ignore="stale-workers"'
 
 
 class Change(NamedTuple):
@@ -38,7 +39,7 @@ def stale_workers(changes: Sequence[Change]) -> Finding:
     others = [name for name in names if not name.startswith(now.name + ".") and name != now.name]
     if others:
         details.append(f"also changed: {', '.join(others[:_MOST_OTHERS])}")
-    return Finding("stale-workers", problem, "warning", details=tuple(details), help=(_ADVICE,))
+    return Finding("stale-workers", problem, "warning", details=tuple(details), help=(_ADVICE, _IF_UNUSED))
 
 
 def changed_in_this_copy(dataset: Any, first_checksums: Collection[int]) -> set[int]:

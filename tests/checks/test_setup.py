@@ -3,7 +3,6 @@
 import functools
 import multiprocessing
 import random
-import types
 
 import numpy as np
 import pytest
@@ -181,10 +180,6 @@ class Scale:
         return value * self.factor
 
 
-def augmentation_of(dataset):
-    return dataset.config.crop, dataset.options["flip"], getattr(dataset, "rows", None), getattr(dataset, "state", None)
-
-
 class Busy(Dataset):
     """It has settings for the loop to change, and much that its own loading changes."""
 
@@ -199,10 +194,6 @@ class Busy(Dataset):
         self.files = [f"{number}.png" for number in range(100)]
         self.order = np.arange(100)
         self.weights = torch.ones(100)
-        self.config = types.SimpleNamespace(crop=8, rate=0.1)
-        self.options = {"flip": False, "rate": 0.1}
-        self.epochs_done = 0
-        self.losses = []
         self.cache = {}
         self.slots = [None] * 16
         self.last = -1
@@ -216,17 +207,10 @@ class Busy(Dataset):
     def classes(self):
         return ["cat", "dog"]
 
-    @property
-    def settings(self):
-        tables = [self.negatives, self.files, self.order, self.weights]
-        shared = [self.shared_tensor, self.shared_value.value, self.shared_array]
-        return self.epoch, self.noise, self.augment, tables, shared, augmentation_of(self)
-
     def __len__(self):
         return self.size
 
     def __getitem__(self, index):
-        assert self.settings
         if self.handle is None:
             self.handle = Scale(2)
         self.last = index
@@ -253,8 +237,6 @@ CHANGES = {
     "negatives": lambda dataset: setattr(dataset, "negatives", [3, 5]),
     "files": lambda dataset: dataset.files.reverse(),
     "order": lambda dataset: setattr(dataset, "order", dataset.order[::-1]),
-    "config.crop": lambda dataset: setattr(dataset.config, "crop", 12),
-    "options": lambda dataset: dataset.options.update(flip=True),
     "weights": lambda dataset: dataset.weights.mul_(2),
 }
 
@@ -289,69 +271,6 @@ def test_what_loading_changes_and_what_is_shared_is_right():
     assert after_three_epochs(change) == []
     findings = after_three_epochs(lambda dataset: (change(dataset), CHANGES["epoch"](dataset)))
     assert "also changed" not in only(findings, "stale-workers")
-
-
-def test_what_loading_never_reads_may_change():
-    def change(dataset):
-        dataset.epochs_done += 1
-        dataset.losses.append(0.5)
-        dataset.config.rate /= 2
-        dataset.options.update(rate=0.01, best=0.9)
-
-    assert after_three_epochs(change) == []
-
-
-def test_a_setting_that_is_read_by_a_method_which_the_dataset_has_chosen():
-    class Noisy(Made):
-        noise = 0.5
-
-        def for_training(self, index):
-            return index * self.noise
-
-    def with_method(_):
-        dataset.make = dataset.for_training
-        return dataset
-
-    dataset = Noisy(8, None)
-    findings = after_three_epochs(lambda _: setattr(dataset, "noise", 0.1), with_method)
-    assert only(findings, "stale-workers").startswith("dataset.noise has changed")
-
-
-def scaled(value, factor, config):
-    return value * factor * config.gain
-
-
-@pytest.mark.parametrize(("factor", "gain", "name"), [(2, 1, "['factor']"), (1, 2, "['config'].gain")])
-def test_a_partial_function_that_is_made_anew(factor, gain, name):
-    def with_transform(dataset, factor=1, gain=1):
-        dataset.transform = functools.partial(scaled, factor=factor, config=types.SimpleNamespace(gain=gain))
-        return dataset
-
-    findings = after_three_epochs(lambda dataset: with_transform(dataset, factor, gain), with_transform)
-    assert only(findings, "stale-workers").startswith(f"dataset.transform.keywords{name} has changed")
-
-
-class Padded(Dataset):
-    width = 4
-
-    def __len__(self):
-        return 4
-
-    def __getitem__(self, index):
-        return index
-
-    @torch.no_grad()
-    def collate(self, samples):
-        return torch.zeros(len(samples), self.width)
-
-
-def test_a_setting_that_only_the_datasets_collate_reads():
-    dataset = Padded()
-    loader = SafeDataLoader(dataset, 2, collate_fn=dataset.collate, num_workers=1, persistent_workers=True)
-    with warned() as findings:
-        for dataset.width in (4, 8):
-            assert next(iter(loader)).shape == (2, 4)
-    assert only(findings, "stale-workers").startswith("dataset.width has changed")
 
 
 class Visits(Dataset):
