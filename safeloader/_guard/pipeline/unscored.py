@@ -101,7 +101,7 @@ class UnscoredSamples:
         batching = _batching_of(facts)
         if batching is None or batching.dropped <= _LEAST_SHARE * batching.samples:
             return None
-        if signature_of(facts).data in self._trained_on:
+        if _data_of(facts) in self._trained_on:
             return None
 
         # A shuffled loader is likely the one for training, unless the model has trained on another. And a call with
@@ -117,7 +117,12 @@ class UnscoredSamples:
     def _remember(self, facts: EpochFacts) -> None:
         if len(self._trained_on) > _MOST_REMEMBERED:
             self._trained_on.clear()
-        self._trained_on.add(signature_of(facts).data)
+        self._trained_on.add(_data_of(facts))
+
+
+def _data_of(facts: EpochFacts) -> Hashable:
+    """Return a value that is equal for loaders of the same samples. Two lists differ only by their sizes."""
+    return signature_of(facts).data, facts.size
 
 
 def _has_trained_between(before: _Progress, now: _Progress) -> bool:

@@ -107,3 +107,10 @@ def test_a_look_at_one_batch_is_no_score(model):
             model.eval()(x)
             break
     assert not handle.findings
+
+
+def test_two_lists_are_two_datasets(model):
+    handle = guard(model)
+    train(model, SafeDataLoader([(torch.rand(4),) for _ in range(100)], 32))
+    score(model, SafeDataLoader([(torch.rand(4),) for _ in range(93)], 32, drop_last=True))
+    assert problems(handle) == ["drop_last=True leaves 29 of the 93 evaluation samples unscored"]
