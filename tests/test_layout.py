@@ -6,7 +6,19 @@ import safeloader
 from examples import python
 
 PACKAGE = pathlib.Path(safeloader.__file__).parent
-LAYERS = ["_core", "_workers", "_schema", "_checks", "_diagnose", "_loader", "_report", "_scan", "_guard", "_cli"]
+LAYERS = [
+    "_core",
+    "_workers",
+    "_schema",
+    "_checks",
+    "_diagnose",
+    "_loader",
+    "_show",
+    "_report",
+    "_scan",
+    "_guard",
+    "_cli",
+]
 TREES = {
     path.relative_to(PACKAGE).with_suffix("").parts: ast.parse(path.read_text(encoding="utf-8"))
     for path in PACKAGE.rglob("*.py")
