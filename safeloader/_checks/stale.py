@@ -17,8 +17,10 @@ from .._core.user_code import may_fail
 from .attributes import UNKNOWN, Attribute, attributes_of, checksum_of
 
 _MOST_OTHERS = 3
-_ADVICE = "pass persistent_workers=False, or keep what changes in shared memory, such as a multiprocessing.Value"
-_IF_UNUSED = 'if loading never reads it, pass ignore="stale-workers"'
+_ADVICE = (
+    "pass persistent_workers=False, or keep what changes in shared memory, such as a multiprocessing.Value; "
+    'if loading never reads it, pass ignore="stale-workers"'
+)
 
 
 class Change(NamedTuple):
@@ -39,7 +41,7 @@ def stale_workers(changes: Sequence[Change]) -> Finding:
     others = [name for name in names if not name.startswith(now.name + ".") and name != now.name]
     if others:
         details.append(f"also changed: {', '.join(others[:_MOST_OTHERS])}")
-    return Finding("stale-workers", problem, "warning", details=tuple(details), help=(_ADVICE, _IF_UNUSED))
+    return Finding("stale-workers", problem, "warning", details=tuple(details), help=(_ADVICE,))
 
 
 def changed_in_this_copy(dataset: Any, first_checksums: Collection[int]) -> set[int]:
