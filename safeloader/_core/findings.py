@@ -10,6 +10,7 @@ from .text import brief, clean
 
 _MOST_OTHERS = 3
 _MOST_INDICES = 32
+_ENDS_A_PROCESS = ("worker-died", "worker-stalled")
 
 Blame = Literal["file", "sample", "unconfirmed", "nothing"]
 Level = Literal["error", "warning"]
@@ -197,6 +198,7 @@ def render(finding: Finding) -> str:
     rows.append(("repeat", _code_to_repeat(finding)))
     rows.append(("check", finding.check))
     rows += [("help", line) for line in finding.help]
+    rows.append(("show", code_to_show(finding)))
 
     lines = [f"  {label + ':':7} {clean(text)}" for label, text in rows if text]
     return "\n".join([headline(finding), *lines])
@@ -240,11 +242,28 @@ def _action_text(finding: Finding) -> str:
     return ""
 
 
-def _code_to_repeat(finding: Finding) -> str:
-    """Return the expression that loads the sample again, if a loader found it and its key can be shown whole."""
-    if finding.index is None or finding.epoch is None:
+def _key_as_code(finding: Finding) -> str:
+    """Return the sample's key as it is typed, or nothing if it has none or that cannot be shown whole."""
+    if finding.index is None:
         return ""
     key = brief(finding.index)
     if "..." in key:
         return ""
+    return key
+
+
+def _code_to_repeat(finding: Finding) -> str:
+    """Return the expression that loads the sample again, if a loader found it."""
+    key = _key_as_code(finding)
+    if not key or finding.epoch is None:
+        return ""
     return f"loader.dataset[{key}]"
+
+
+def code_to_show(finding: Finding) -> str:
+    """Return the call that shows the sample, unless loading it could crash or hang the process that makes the call."""
+    key = _key_as_code(finding)
+    if not key or finding.check in _ENDS_A_PROCESS:
+        return ""
+    dataset = "dataset" if finding.epoch is None else "loader.dataset"
+    return f"safeloader.show({dataset}, [{key}], steps=True)"

@@ -145,3 +145,10 @@ def test_a_finding_is_frozen_and_picklable():
     assert pickle.loads(pickle.dumps(finding)) == finding
     with pytest.raises(AttributeError):
         finding.index = 3
+
+
+def test_a_finding_about_one_sample_ends_with_the_call_that_shows_it():
+    samples = [torch.zeros(3 if index == 41 else 2) for index in range(64)]
+    with pytest.raises(SampleError) as caught:
+        list(SafeDataLoader(samples, 8))
+    assert str(caught.value).endswith("  show:   safeloader.show(loader.dataset, [41], steps=True)")
