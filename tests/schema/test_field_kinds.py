@@ -68,7 +68,7 @@ def test_the_names_of_hugging_face():
 
 def test_named_axes_settle_the_layout():
     spec = Array((Dimension("H"), Dimension("W"), Dimension()))
-    image = np.zeros((4, 9, 3))
+    image = np.zeros((4, 9, 5))
     assert kinds((image, 0))[0,].axes == "CHW"
     assert kinds((image, 0), spec)[0,].axes == "HWC"
     assert kinds((0, image), Positional((None, spec)))[1,].axes == "HWC"
