@@ -53,7 +53,7 @@ class CheckedIterator:
             try:
                 with self._delivery_lock:
                     if type(result) is not BatchResult:
-                        recorder.warn([not_checked(_BYPASSED, "a newer safeloader may know this torch")])
+                        recorder.add_unchecked(not_checked(_BYPASSED, "a newer safeloader may know this torch"))
                         return result
                     recorder.add_to_journal(result)
                     if not result.size:  # All its samples have been dropped.

@@ -182,6 +182,11 @@ class EpochRecorder:
             self._has_finalizer = True
         self.epoch.report(findings, batch, cause, stuck)
 
+    def add_unchecked(self, reason: Finding) -> None:
+        """Count a batch that has not come from our fetcher, and warn of that."""
+        self._batches += 1
+        self.warn([reason])
+
     def warn(self, findings: list[Finding]) -> None:
         """Warn of findings that belong to no one batch."""
         if findings:

@@ -142,7 +142,7 @@ def test_every_finding_goes_to_the_logger(caplog):
     guard(rnn := torch.nn.LSTM(4, 8), batch_size=8, mode="warn")
     with warned():
         rnn(torch.rand(8, 5, 4))
-        list(SafeDataLoader(Numbers(nan=range(8)), 4))
+        list(SafeDataLoader(Numbers(nan=range(8, 16)), 4))
     scan(Numbers(odd=[3]), num_workers=0, progress=False)
     records = [record for record in caplog.records if record.name == "safeloader"]
     assert [record.finding.check for record in records] == ["batch-as-time", *["non-finite"] * 8, "mismatch"]
