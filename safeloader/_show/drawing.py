@@ -55,10 +55,8 @@ def figures_of(fields: Fields, context: Context, side: int = 192) -> list[Figure
 def thumbnail_of(fields: Fields, context: Context, side: int) -> bytes | None:
     """Return the sample's first picture as a PNG that fits a square, or None if it has none.
 
-    Raises `ImportError` if it has one and Pillow is not installed.
+    Raises `ImportError` if Pillow is not installed.
     """
-    if not any(kind.name in (*_PICTURES, "mask", *_PLOTS) for kind in context.kinds.values()):
-        return None
     import PIL.Image  # noqa: F401
 
     for figure in _figures(fields, context, side, is_a_thumbnail=True):

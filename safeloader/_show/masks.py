@@ -37,7 +37,8 @@ def draw_mask(
     if planes[0].shape[2] == 1:
         style = _style_of_one_channel(_values_in(planes, drawn), class_names)
     else:
-        style = _style_of_channels(np.concatenate([np.nan_to_num(np.vstack(each)) for each in drawn]), class_names)
+        pixels = np.concatenate([row for values in drawn for row in values])
+        style = _style_of_channels(np.nan_to_num(pixels), class_names)
 
     legend = style.legend[:_LONGEST_LEGEND]
     caption = style.caption
@@ -62,7 +63,7 @@ def _values_in(planes: list[Array], drawn: list[Array]) -> Array:
             values = plane.real
         found.append(np.unique(values).astype(np.float64))
     values = np.unique(np.concatenate(found))
-    return values[np.isfinite(values)]
+    return np.asarray(values[np.isfinite(values)])
 
 
 def _blend(tile: Array, values: Array, style: _Style, opacity: float) -> Array:

@@ -19,6 +19,7 @@ Array: TypeAlias = np.ndarray[Any, Any]
 Size = tuple[int, int]  # height and width
 
 _FRAMES = 4
+_SPOT = 5  # the side of the square that marks a NaN in a picture that has shrunk
 _MODES_OF_OTHER_COLOURS = ("P", "PA", "CMYK", "YCbCr", "HSV", "LAB")
 
 
@@ -81,7 +82,7 @@ def size_for(plane: Array, side: int) -> Size:
 def nearest(array: Array, size: Size) -> Array:
     """Return an array at another height and width, with no value that it did not have."""
     rows, columns = (((np.arange(new) + 0.5) * old / new).astype(int) for old, new in zip(array.shape, size))
-    return array.take(rows, axis=0).take(columns, axis=1)
+    return np.asarray(array.take(rows, axis=0).take(columns, axis=1))
 
 
 def resized(pixels: Array, size: Size) -> Array:
@@ -101,8 +102,8 @@ def not_finite(plane: Array, size: Size) -> Array:
     for axis, (old, new) in enumerate(zip(plane.shape, size)):
         flags = np.logical_or.reduceat(flags, np.arange(new) * old // new, axis)
     if plane.shape[0] > size[0] or plane.shape[1] > size[1]:  # One pixel alone is easily overlooked.
-        padded = np.pad(flags, 1)
-        flags = np.lib.stride_tricks.sliding_window_view(padded, (3, 3)).any(axis=(2, 3))
+        padded = np.pad(flags, _SPOT // 2)
+        flags = np.lib.stride_tricks.sliding_window_view(padded, (_SPOT, _SPOT)).any(axis=(2, 3))
     return np.asarray(flags)
 
 

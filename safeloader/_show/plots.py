@@ -118,7 +118,7 @@ def _finite_in(spans: list[Array]) -> Array:
     finite = values[np.isfinite(values)]
     if not finite.size:
         return np.zeros(1)
-    return finite
+    return np.asarray(finite)
 
 
 def _heights(values: Array, low: float, high: float, height: int) -> Array:
