@@ -60,11 +60,11 @@ def _copy(value: Any, for_a_trial: bool, depth: int) -> Any:
     with may_fail():  # The user's subclass may be read-only, or need arguments.
         if isinstance(value, ARRAYS):
             return _copy_of_array(value, for_a_trial)
-        return _copy_of_container(value, functools.partial(_copy, for_a_trial=for_a_trial, depth=depth + 1))
+        return copy_of_container(value, functools.partial(_copy, for_a_trial=for_a_trial, depth=depth + 1))
     return value
 
 
-def _copy_of_container(value: Any, copy_item: Callable[[Any], Any]) -> Any:
+def copy_of_container(value: Any, copy_item: Callable[[Any], Any]) -> Any:
     """Return a container of the same class that holds copies. One that cannot safely be rebuilt is shared."""
     kind = family(value)
     if type(value) in (list, tuple):

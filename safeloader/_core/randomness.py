@@ -41,11 +41,12 @@ def random_state_kept(holder: Any = None) -> Iterator[None]:
         restorers.callback(RandomState().restore)
         for _, _, value in holdings(holder):
             if is_seeded_generator(value):
-                _restore_at_exit(restorers, value)
+                restore_at_exit(restorers, value)
         yield
 
 
-def _restore_at_exit(restorers: contextlib.ExitStack, generator: Any) -> None:
+def restore_at_exit(restorers: contextlib.ExitStack, generator: Any) -> None:
+    """Have `restorers` put a seeded generator back to the state that it has now."""
     if isinstance(generator, np.random.Generator):
         restorers.callback(setattr, generator.bit_generator, "state", generator.bit_generator.state)
     elif isinstance(generator, np.random.RandomState):

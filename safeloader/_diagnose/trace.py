@@ -142,6 +142,7 @@ class DrawWatch:
         self._states = self._present_states()
         self._searched: set[int] = set()  # the namespaces in which generators have been looked for
         self._has_read_entropy = False
+        self.on_new_generator: Callable[[Any], None] | None = None  # is told of each as soon as it is watched
 
     def watch(self, values: Iterable[Any]) -> None:
         """Watch the generators among these values too."""
@@ -149,6 +150,8 @@ class DrawWatch:
             if is_seeded_generator(value) and id(value) not in self._generators:
                 self._states[id(value)] = _state_of(value)
                 self._generators[id(value)] = value
+                if self.on_new_generator is not None:
+                    self.on_new_generator(value)
 
     def watch_namespace(self, namespace: Any) -> None:
         """Watch the generators in the `__dict__` of a module or object. Each is searched once."""
@@ -250,6 +253,7 @@ class Tracer(Generic[Kept]):
         with self._watching_opencv():
             _this_thread.tracer = self
             _running_traces.append(self.trace)
+            profiler = sys.getprofile()
             sys.setprofile(self._on_event)
             try:
                 self.trace.sample = load()
@@ -257,6 +261,7 @@ class Tracer(Generic[Kept]):
                 self.trace.error = error
             finally:
                 sys.setprofile(None)
+                _resume(profiler)
                 _running_traces.pop()
                 _this_thread.tracer = None
         self._note_draws()
@@ -529,6 +534,14 @@ class Tracer(Generic[Kept]):
             self.trace.random_transforms.append(self._running[-1].entry.transform)
         elif self._chains:
             self.trace.random_transforms.append(self._chains[-1].frame.f_locals.get("self"))
+
+
+def _resume(profiler: Any) -> None:
+    """Put back the profiler that a trace has taken the place of, if there was one."""
+    if callable(profiler):
+        sys.setprofile(profiler)
+    elif hasattr(profiler, "enable"):  # `cProfile`, before Python 3.12
+        profiler.enable()
 
 
 def _asks_for_a_window(frame: FrameType) -> bool:
