@@ -60,7 +60,7 @@ def _spread(given: Given, count: int, *notes: str) -> Choice:
 
 def _drawn(given: Given, count: int) -> Choice:
     samplers = samplers_of(given.loader)
-    if is_one_shot(samplers[0]):
+    if any(map(is_one_shot, samplers)):
         return _spread(given, count, "the sampler is an iterator, which a look would use up, so it was not asked")
 
     population = _size_of_permutation(given, samplers)

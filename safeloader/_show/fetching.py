@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import io
 import os
+import types
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from .._core.datasets import load_one
+from .._core.datasets import holdings, load_one
 from .._core.listing import listed_file
 from .._core.text import brief, error_text
 from .._core.unwrap import loads_in_bulk
@@ -21,6 +23,7 @@ from .watching import LoadWatch
 
 _MOST_FILES = 4
 _END = object()
+_never_closed: list[Iterator[Any]] = []  # The end of a generator that is in `yield from file` closes that file.
 
 
 @dataclasses.dataclass
@@ -146,5 +149,16 @@ def _as_traced(title: str, key: Any, watch: LoadWatch) -> Fetched:
 
 def _samples_of(stream: Any) -> Generator[Any, None, None]:
     """Yield a stream's samples. Closing this does not close an iterator that the stream goes on using."""
-    for sample in stream:  # noqa: UP028
-        yield sample
+    iterator = iter(stream)
+    try:
+        for sample in iterator:  # noqa: UP028
+            yield sample
+    finally:
+        if _yields_from_a_held_file(iterator, stream):
+            _never_closed.append(iterator)
+
+
+def _yields_from_a_held_file(iterator: Any, stream: Any) -> bool:
+    while isinstance(iterator, types.GeneratorType):
+        iterator = iterator.gi_yieldfrom
+    return isinstance(iterator, io.IOBase) and any(value is iterator for _, _, value in holdings(stream))

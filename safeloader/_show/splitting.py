@@ -135,9 +135,13 @@ class _Splitter:
             return None
         if axes == [1] and not _may_be_time_first(array, column):
             return None
-        if axes == [0, 1] and _begins_a_row(column, array.swapaxes(0, 1)) and not _begins_a_row(column, array):
+        if axes == [0, 1] and self._pads_a_field(array.swapaxes(0, 1)) and not self._pads_a_field(array):
             return 1
         return axes[0]
+
+    def _pads_a_field(self, array: Any) -> bool:
+        """Return True if the rows of an array are some field of the samples, padded at its end."""
+        return any(_begins_a_row(self._column(path), array) for path in fields_of(self._samples[0]))
 
 
 def _held_at(sample: Any, path: FieldPath) -> Any:
