@@ -82,7 +82,7 @@ def _causes(report: ReportData, groups: list[FindingGroup], most_rows: int) -> l
     for group in groups[:_MOST_GROUPS]:
         bad = [pictures[id(finding)] for finding in group.findings if id(finding) in pictures]
         share = most_rows * len(group.findings) // len(report.findings)
-        parts.append(_section_of_group(group, bad[:_PICTURES], good, max(share, _LEAST_ROWS_OF_A_GROUP)))
+        parts.append(_section_of_group(report, group, bad[:_PICTURES], good, max(share, _LEAST_ROWS_OF_A_GROUP)))
 
     other_groups = groups[_MOST_GROUPS:]
     if other_groups:
@@ -106,7 +106,9 @@ def _pictures_by_finding(report: ReportData) -> dict[int, Picture]:
     return pictures
 
 
-def _section_of_group(group: FindingGroup, bad: list[Picture], good: list[Picture], most_rows: int) -> str:
+def _section_of_group(
+    report: ReportData, group: FindingGroup, bad: list[Picture], good: list[Picture], most_rows: int
+) -> str:
     parts = [f"<h3>{_escape(group.title)}</h3>"]
     shared = group.shared_facts()
     if group.names_samples:
@@ -114,7 +116,7 @@ def _section_of_group(group: FindingGroup, bad: list[Picture], good: list[Pictur
     else:
         for finding in group.findings[:most_rows]:
             parts.append(f"<p>{_escape(headline(finding))}</p>{_own_facts(finding, shared)}")
-    parts.append(_labelled(group.shared_lines()))
+    parts.append(_labelled(summary.closing_lines(report, group)))
     if bad:
         parts.append(f'<div class="row">{_figures(bad, "bad")}{_figures(good, "good")}</div>')
     level = "error" if group.is_error else "warning"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._core.findings import Finding, headline, names_a_sample
+from .._core.findings import Finding, code_to_show, headline, names_a_sample
 from .._core.text import clean, count
 from .._schema.specs import source_of
 from .data import ReportData, indices_in
@@ -23,7 +23,7 @@ def text(report: ReportData) -> str:
 
     groups = group_findings(report.findings, report.scanned)
     for group in groups[:_MOST_ITEMS]:
-        lines += ["", *_lines_of_group(group)]
+        lines += ["", *_lines_of_group(report, group)]
     if len(groups) > _MOST_ITEMS:
         lines += ["", f"{count(len(groups) - _MOST_ITEMS, 'more cause')}: save the report as .html or .json for all."]
 
@@ -43,7 +43,7 @@ def text(report: ReportData) -> str:
     return "\n".join(lines)
 
 
-def _lines_of_group(group: FindingGroup) -> list[str]:
+def _lines_of_group(report: ReportData, group: FindingGroup) -> list[str]:
     lines = [group.title]
     shared = group.shared_facts()
     for finding in group.examples:
@@ -51,7 +51,18 @@ def _lines_of_group(group: FindingGroup) -> list[str]:
         lines += [f"    {_labelled(line)}" for line in facts_of(finding) if line not in shared]
     if len(group.findings) > len(group.examples):
         lines.append(f"  and {len(group.findings) - len(group.examples):,} more")
-    lines += [f"  {_labelled(line)}" for line in group.shared_lines()]
+    lines += [f"  {_labelled(line)}" for line in closing_lines(report, group)]
+    return lines
+
+
+def closing_lines(report: ReportData, group: FindingGroup) -> list[Line]:
+    """Return what a group's findings share, and then the call that shows its first sample."""
+    lines = list(group.shared_lines())
+    code = code_to_show(group.findings[0])
+    if code and not report.dataset.get(
+        "folder"
+    ):  # The user has no dataset in which a folder's files have these indices.
+        lines.append(("show", code))
     return lines
 
 

@@ -61,7 +61,7 @@ class Scanner:
         self._checker = Checker(settings.options, settings.dataset, self._boundary, is_stacked)
         self._diagnoser = Diagnoser(settings.dataset, self._boundary, thorough=True, disposable=status.watched)
         self._counter = FormCounter(settings)
-        self._examples = Examples(settings.stream)
+        self._examples = Examples(settings)
         self._collator = Collator(settings) if settings.collate is not None else None
         self._fingerprinter = Fingerprinter(settings.dataset) if settings.fingerprints else None
         self._held = (
