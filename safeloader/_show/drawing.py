@@ -163,6 +163,9 @@ def _misfit(mask: _Field, pictures: list[_Field]) -> str:
 def _figure(scene: _Scene, fields: Fields, context: Context, side: int, is_a_thumbnail: bool) -> Figure:
     field = scene.field
     paths = [field.path]
+    is_bare = field.kind in _PICTURES and scene.mask is None and not scene.boxes
+    if is_a_thumbnail and is_bare:  # The page enlarges a small one, which keeps the file small.
+        side = min(side, max(extent(field.array, field.axes).values()))
     if field.kind in _PLOTS:
         pixels, caption, legend = _PLOTS[field.kind](field.array, side)
         tiles = Tiles([pixels], [], [caption], legend)
