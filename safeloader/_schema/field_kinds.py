@@ -40,13 +40,16 @@ _WORDS: dict[KindName, set[str]] = {  # The first kind that has a word of the fi
     "image": {"image", "images", "img", "photo", "picture", "pixels", "depth"},
     "tokens": {"tokens", "token", "ids", "text"},
 }
-_COMPANIONS = ("attention_mask", "token_type_ids", "position_ids", "tokens_mask", "pixel_mask")  # ends of names
+# Fields whose names end so only say which places of another field count, and have no kind.
+_COMPANIONS = ("attention_mask", "attn_mask", "padding_mask", "tokens_mask", "pixel_mask", "type_ids", "position_ids")
 _MODEL_INPUTS = ("input_ids", "input_values", "input_features")
 
 _FEWEST_TOKENS = 8
 _SHORTEST_WAVEFORM = 2000
 _MOST_LINES = 16
 _MOST_VALUES_OF_A_MASK = 32
+_SMALLEST_LONE_MASK = 16  # Tiny images, such as scikit-learn's digits, have few levels of grey too.
+_IGNORED_CLASS = 255
 _SIDE_LOOKED_AT = 64
 
 
@@ -61,8 +64,8 @@ class _Field(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The last key of its path that is a text."""
-        return next((key for key in reversed(self.path) if isinstance(key, str)), "")
+        """The last key of its path that is a text. Hugging Face keeps a recording in `["audio"]["array"]`."""
+        return next((key for key in reversed(self.path) if isinstance(key, str) and key != "array"), "")
 
     @property
     def named_as(self) -> KindName | None:
@@ -236,22 +239,37 @@ def _is_a_mask(field: _Field, axes: str, has_a_picture: bool) -> bool:
         return False
     if "label" not in field.name.lower() and field.named_as == "mask":
         return True
-    if not has_a_picture and field.named_as is None:
-        return False
-    if field.dtype in ("bool", "int64"):
-        return True
     with may_fail():  # An array of the user's may refuse to be sliced or read.
+        if not has_a_picture and field.named_as is None:
+            return _holds_class_numbers(field, axes)
+        if field.dtype in ("bool", "int64"):
+            return True
         return _looks_like_a_mask(field, axes)
     return False
 
 
-def _looks_like_a_mask(field: _Field, axes: str) -> bool:
-    """Return True if a few values cover nearly all of it. This tells a mask from a second image, or a depth map."""
+def _values_and_counts(field: _Field) -> tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]:
+    """Return the values in a thinned copy of a field, and how often each occurs."""
     value = field.value
     if family(value) == "image":
         value = np.asarray(value)
     steps = tuple(slice(None, None, max(1, size // _SIDE_LOOKED_AT)) for size in field.shape)
-    values, counts = np.unique(np.asarray(as_numpy(value[steps])), return_counts=True)
+    return np.unique(np.asarray(as_numpy(value[steps])), return_counts=True)
+
+
+def _holds_class_numbers(field: _Field, axes: str) -> bool:
+    """Return True for a plane of small integers, which as an image would be all but black."""
+    sizes = dict(zip(axes, field.shape))
+    if not field.holds_integers or sizes.get("C", 1) > 1 or min(sizes["H"], sizes["W"]) < _SMALLEST_LONE_MASK:
+        return False
+    values, _ = _values_and_counts(field)
+    classes = values[values != _IGNORED_CLASS]
+    return len(classes) > 1 and bool(0 <= classes.min() <= classes.max() < _MOST_VALUES_OF_A_MASK)
+
+
+def _looks_like_a_mask(field: _Field, axes: str) -> bool:
+    """Return True if a few values cover nearly all of it. This tells a mask from a second image, or a depth map."""
+    values, counts = _values_and_counts(field)
     if "C" in axes and field.shape[axes.index("C")] > 1:
         return set(values.tolist()) == {0, 1}
     if len(values) <= min(_MOST_VALUES_OF_A_MASK, counts.sum() // 4):

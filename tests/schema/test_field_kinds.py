@@ -73,3 +73,13 @@ def test_named_axes_settle_the_layout():
     assert kinds((image, 0), spec)[0,].axes == "HWC"
     assert kinds((0, image), Positional((None, spec)))[1,].axes == "HWC"
     assert kinds({"x": image}, Keyed((("x", spec),)))["x",].axes == "HWC"
+
+
+def test_a_plane_of_small_integers_is_a_mask_even_by_itself():
+    classes = torch.arange(256).view(16, 16) % 5
+    assert names((classes,)) == names((Image.fromarray(classes.byte().numpy()),)) == {0: "mask"}
+    assert names((classes * 60,)) == names((classes[:8, :8],)) == {0: "image"}
+
+
+def test_a_short_recording_is_known_by_its_name():
+    assert names({"audio": {"array": np.zeros(900), "sampling_rate": 8000}}) == {"array": "audio"}
