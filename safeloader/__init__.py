@@ -73,6 +73,22 @@ from ._report.report import Report
 from ._scan.api import scan
 from ._schema.api import Schema
 
+if _typing.TYPE_CHECKING:
+    from ._show.api import show
+else:
+
+    def __getattr__(name: str) -> _typing.Any:
+        """Import `show` when it is first asked for, so that training does not pay for it."""
+        if name != "show":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from ._show.api import show
+
+        return show
+
+    def __dir__() -> list[str]:
+        return [*globals(), "show"]
+
+
 __version__ = VERSION
 
 __all__ = [
@@ -90,5 +106,6 @@ __all__ = [
     "guard",
     "safe_collate",
     "scan",
+    "show",
     "wrap",
 ]

@@ -65,3 +65,14 @@ def test_importing_loads_no_optional_package_and_no_compiler():
     loaded = set(python("-c", code).stdout.split())
     assert "safeloader._scan.api" in loaded
     assert not loaded & {"PIL", "h5py", "tqdm", "pandas", "torchvision", "torch._dynamo", "safeloader._guard.compat"}
+
+
+def test_show_is_imported_only_when_it_is_asked_for():
+    code = """
+import sys, safeloader, safeloader._cli.arguments
+list(safeloader.SafeDataLoader([1.0, 2.0], batch_size=2))
+print("safeloader._show" in sys.modules, "show" in dir(safeloader), hasattr(safeloader, "shows"))
+from safeloader import show
+print("safeloader._show" in sys.modules)
+"""
+    assert python("-c", code).stdout.split() == ["False", "True", "False", "True"]

@@ -11,7 +11,7 @@ from .._core.errors import OriginalError
 from .._core.options import POLICIES
 from .._core.text import clean
 from .._core.version import VERSION
-from . import demo, run, scan
+from . import demo, run, scan, show
 from .inputs import UsersCodeFailed
 
 _SCAN = """\
@@ -29,6 +29,18 @@ examples:
   torchrun --nproc-per-node 8 -m safeloader scan data.py:make_dataset --json report.json
 
 exit status: 0 clean, 1 findings, 2 could not run"""
+
+_SHOW = """\
+Show some samples as the model gets them: the numbers and the text here, and the pictures in a file.
+
+TARGET is a loader, a dataset or a folder, named as for scan.
+
+examples:
+  safeloader show data.py:loader --html batch.html
+  safeloader show data.py:make_dataset --indices 4711 12 --steps --png steps.png
+  safeloader show images/ --count 16 --html images.html
+
+exit status: 0 shown, 2 could not run"""
 
 _RUN = """\
 Run a Python script with the checks on every DataLoader that it makes, in its child processes too.
@@ -86,6 +98,7 @@ def _parser() -> argparse.ArgumentParser:
     _define_scan(
         commands.add_parser("scan", help="check a whole dataset", description=_SCAN, formatter_class=as_written)
     )
+    _define_show(commands.add_parser("show", help="look at a batch", description=_SHOW, formatter_class=as_written))
     _define_run(
         commands.add_parser("run", help="check a script's loaders", description=_RUN, formatter_class=as_written)
     )
@@ -106,6 +119,18 @@ def _define_scan(parser: argparse.ArgumentParser) -> None:
     option("--ignore", metavar="ID", action="append", default=[], help="switch a check off, such as non-finite")
     option("--json", metavar="F", help="write the report that safeloader.exclude reads")
     option("--html", metavar="F", help="write a page with charts and thumbnails")
+
+
+def _define_show(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=show.main)
+    option = parser.add_argument
+    option("target", metavar="TARGET", help="file.py:name, module:name or a folder")
+    option("--indices", metavar="I", type=int, nargs="+", help="the samples to show, by index")
+    option("--count", metavar="N", type=_at_least(1), default=8, help="how many samples to show (default: 8)")
+    option("--steps", action="store_true", help="show each sample after each read and transform too")
+    option("--schema", metavar="S", help="one sample, as scan takes it")
+    option("--html", metavar="F", help="write a page with the pictures")
+    option("--png", metavar="F", help="write one picture of it all")
 
 
 def _define_run(parser: argparse.ArgumentParser) -> None:

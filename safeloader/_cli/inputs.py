@@ -1,4 +1,4 @@
-"""Turns the words of the command line into what they name: a schema, or the user's dataset."""
+"""Turns the words of the command line into what they name: a schema, a file to write, or the user's dataset."""
 
 from __future__ import annotations
 
@@ -44,6 +44,16 @@ def read_schema(text: str | None) -> Schema | None:
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise SchemaError(f"""--schema is {brief(text)}: write several fields as '("3xHxW", "int[]")'""") from None
     return Schema(spec)
+
+
+def check_writable(path: str, what: str) -> None:
+    """Raise `OSError` if `what`, such as "the report", could not be written to `path`."""
+    refusal = f"{what} cannot be written to {path}"
+    if os.path.isdir(path):
+        raise OSError(f"{refusal}: it is a folder")
+    folder = os.path.dirname(os.path.abspath(path))
+    if not os.path.isdir(folder) or not os.access(folder, os.W_OK):
+        raise OSError(f"{refusal}: its folder does not exist or is read-only")
 
 
 def find_data(target: str) -> Any:

@@ -19,7 +19,7 @@ from .._scan.api import run_scan
 from .._scan.inputs import read_input
 from .._scan.ranks import LONGEST_WAIT, joined_ranks
 from .._scan.results import INTERRUPTED, MACHINE_FAULT
-from .inputs import UsersCodeFailed, find_data, read_schema
+from .inputs import UsersCodeFailed, check_writable, find_data, read_schema
 
 _CLEAN = 0
 _HAS_FINDINGS = 1
@@ -33,7 +33,7 @@ def main(options: argparse.Namespace) -> int:
     ignore = read_check_ids("ignore", options.ignore, table.scan_checks())
     if os.environ.get("RANK", "0") == "0":
         for path in _report_paths(options):
-            _check_writable(path)
+            check_writable(path, "the report")
 
     with _data_on_every_rank(options.target) as data, joined_ranks() as ranks:
         scan_input = read_input(data, {"schema": schema, "retries": options.retries}, ignore, ranks)
@@ -59,15 +59,6 @@ def main(options: argparse.Namespace) -> int:
 
 def _report_paths(options: argparse.Namespace) -> list[str]:
     return [path for path in (options.json, options.html) if path]
-
-
-def _check_writable(path: str) -> None:
-    refusal = f"the report cannot be written to {path}"
-    if os.path.isdir(path):
-        raise OSError(f"{refusal}: it is a folder")
-    folder = os.path.dirname(os.path.abspath(path))
-    if not os.path.isdir(folder) or not os.access(folder, os.W_OK):
-        raise OSError(f"{refusal}: its folder does not exist or is read-only")
 
 
 @contextlib.contextmanager

@@ -220,3 +220,27 @@ def test_run_leaves_the_script_its_attributes_and_signals(tmp_path):
     (tmp_path / "train.py").write_text(OWN_ENDS)
     result = python("-m", "safeloader", "run", "--guard", "train.py", cwd=tmp_path, PYTHONFAULTHANDLER="")
     assert (result.returncode, result.stderr) == (0, "safeloader: covered 1 loader and guarded 1 module\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["my_data.py:clean", "--count", "12"], 0, "12 of the 300 samples"),
+        (["my_data:make", "--indices", "3", "7", "--steps"], 0, "failed: "),
+        (["my_data:clean", "--png", "missing/out.png"], 2, "the picture cannot be written"),
+        (["my_data.py"], 2, "file.py:name"),
+    ],
+)
+def test_show_statuses(arguments, status, words, project, capsys):
+    assert main(["show", *arguments]) == status
+    assert words in "".join(capsys.readouterr())
+
+
+def test_show_a_folder(project, capsys):
+    npy_files(project / "arrays", shape=(3, 32, 32))
+    assert main(["show", "arrays", "--indices", "2", "--html", "out.html", "--png", "out.png"]) == 0
+    printed = capsys.readouterr().out
+    for words in ("item_502.npy", "float32[3, 32, 32]  all 2", "Wrote out.html", "Wrote out.png"):
+        assert words in printed
+    assert "<img" in (project / "out.html").read_text("utf-8")
+    assert (project / "out.png").read_bytes().startswith(b"\x89PNG")
