@@ -52,7 +52,7 @@ def untouched(*parts: Any) -> Iterator[contextlib.ExitStack]:
     """
     with contextlib.ExitStack() as restorers:
         restorers.callback(RandomState().restore)
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        if torch.cuda.is_initialized():
             restorers.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
         restorers.callback(_keep_forks_apart, _open_files())
         for part in parts:
