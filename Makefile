@@ -16,8 +16,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-docs: .venv/.runtime
+docs: .venv/.dev
 	$(BIN)/python docs/write_table_of_checks.py
+	$(BIN)/python docs/draw_readme_picture.py
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/loader_speed.py $(ARGS)

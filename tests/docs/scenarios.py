@@ -201,6 +201,7 @@ SCENARIOS = {
 
 def message(check):
     """The message, less the places in this file."""
+    torch.manual_seed(0)  # Some messages show the range of a model's output.
     with warned() as findings:
         try:
             SCENARIOS[check]()

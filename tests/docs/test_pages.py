@@ -114,3 +114,11 @@ def test_links_lead_somewhere(page):
 def test_each_public_name_and_option_is_described():
     text = (ROOT / "docs" / "api.md").read_text("utf-8")
     assert [name for name in (*safeloader.__all__, *NAMES) if f"`{name}" not in text] == []
+
+
+def test_the_script_of_the_readmes_picture_draws_one(tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    runpy.run_path(str(ROOT / "docs" / "draw_readme_picture.py"))["draw"](tmp_path / "show.png")
+    with image.open(tmp_path / "show.png") as picture:
+        colours = {colour for _, colour in picture.convert("RGB").getcolors(1 << 24)}
+    assert (180, 60, 50) in colours  # the roof, with Normalize undone
