@@ -95,6 +95,6 @@ class Examples:
 
     @functools.cached_property
     def _normalizations(self) -> tuple[Normalization, ...]:
-        from .._show.meanings import normalizations_held_by
+        from .._show.dataset_facts import normalizations_held_by
 
         return normalizations_held_by(self._settings.dataset)

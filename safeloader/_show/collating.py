@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .._checks.rows import Order, RowFinder, columns_of
@@ -12,9 +13,9 @@ from .._core.summary import FieldSummary, summarize_fields
 from .._core.text import error_text, function_name
 from .._core.user_code import may_fail
 from .content import Fields
+from .copies import copy_of, fields_of
 from .fetching import Fetched
 from .given import Given
-from .snapshots import fields_of, snapshot
 from .splitting import rows_of
 from .watching import LoadWatch
 
@@ -50,7 +51,7 @@ def collate(given: Given, fetched: list[Fetched], restorers: contextlib.ExitStac
     name = _full_name(given.collate)
     is_one_item = not given.is_batched or fetched[0].batch_keys is not None
     owners = [(each, part) for each in fetched for part in _parts(each.sample, name in _JOINING and not is_one_item)]
-    samples = [snapshot(sample) for _, sample in owners]
+    samples = [copy_of(sample) for _, sample in owners]
     columns = []
     with may_fail():  # It reads the user's samples.
         columns = columns_of(samples)
@@ -81,7 +82,18 @@ def collate(given: Given, fetched: list[Fetched], restorers: contextlib.ExitStac
         else:
             owner, sample = owners[place]
             tied.append(Row(fields, owner, fields_of(sample)))
-    return Collated(watch, tied, summarize_fields(batch, batched=True))
+    summaries = summarize_fields(batch, batched=True)
+    return Collated(watch, tied, {path: each for path, each in summaries.items() if not _is_of_one_row(path, rows)})
+
+
+def _is_of_one_row(path: FieldPath, rows: Sequence[Fields]) -> bool:
+    """Return True for a field such as `batch[1][3]["boxes"]`, which only repeats what row 3 shows."""
+    if any(path in row for row in rows):
+        return False
+    for place, key in enumerate(path):
+        if type(key) is int and 0 <= key < len(rows) and (*path[:place], *path[place + 1 :]) in rows[key]:
+            return True
+    return False
 
 
 def _run(given: Given, samples: Any) -> Any:

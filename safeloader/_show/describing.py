@@ -8,7 +8,7 @@ from .._core.fields import FieldPath, field_name
 from .._core.text import clean
 from .content import Context, Fields, Loaded, LoadedSample, LoadStep
 from .drawing import figures_of
-from .sequences import TokenSequence, sequences_of
+from .sequences import TokenSequence, agree_on_masking, sequences_of
 from .snapshot import Card, FieldLine, Picture, Snapshot
 from .tokens import notices_on, token_row
 from .values import Tables, field_lines, summary_text
@@ -27,6 +27,7 @@ def snapshot_of(loaded: Loaded) -> Snapshot:
     tokenizer = next((each for each in tokenizers if each is not None), None)
     vocabulary = Vocabulary(tokenizer)
     sequences = [sequences_of(sample.fields, sample.context, vocabulary) for sample in loaded.samples]
+    sequences = agree_on_masking(sequences)
     all_sequences = [sequence for of_a_sample in sequences for sequence in of_a_sample]
 
     tables = Tables(loaded.samples, sequences, loaded.root)

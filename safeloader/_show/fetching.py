@@ -17,8 +17,8 @@ from .._core.text import brief, error_text
 from .._core.unwrap import loads_in_bulk
 from .._core.user_code import may_fail
 from .._diagnose.sources import keyed_source
+from .copies import copy_of
 from .given import Given
-from .snapshots import snapshot
 from .watching import LoadWatch
 
 _MOST_FILES = 4
@@ -88,9 +88,9 @@ class Fetcher:
             return None
         loaded = watch.trace.sample
         if not isinstance(loaded, list) or len(loaded) != len(keys):
-            return [Fetched(f"samples {brief(keys)}", keys, snapshot(loaded), watch=watch, batch_keys=keys)]
+            return [Fetched(f"samples {brief(keys)}", keys, copy_of(loaded), watch=watch, batch_keys=keys)]
         return [
-            Fetched(f"sample {brief(key)}", key, snapshot(sample), files=self._files(key, ()), watch=watch)
+            Fetched(f"sample {brief(key)}", key, copy_of(sample), files=self._files(key, ()), watch=watch)
             for key, sample in zip(keys, loaded)
         ]
 
@@ -134,7 +134,7 @@ class Fetcher:
             except Exception as error:
                 fetched.error = error_text(error)
             if is_wanted:
-                fetched.sample = snapshot(fetched.sample)
+                fetched.sample = copy_of(fetched.sample)
         shard = keyed_source(fetched.sample)
         if shard is not None:
             fetched.files = (shard.path,)
@@ -144,7 +144,7 @@ class Fetcher:
 def _as_traced(title: str, key: Any, watch: LoadWatch) -> Fetched:
     if watch.trace.error is not None:
         return Fetched(title, key, error=error_text(watch.trace.error), watch=watch)
-    return Fetched(title, key, snapshot(watch.trace.sample), watch=watch)
+    return Fetched(title, key, copy_of(watch.trace.sample), watch=watch)
 
 
 def _samples_of(stream: Any) -> Generator[Any, None, None]:

@@ -21,7 +21,7 @@ def page(snapshot: Snapshot) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{_NOTHING_FROM_OUTSIDE}">'
         f"<title>safeloader: {escape(snapshot.title)}</title></head>\n"
-        f'<body style="margin:0">{fragment(snapshot)}</body></html>\n'
+        f'<body class="safeloader-page" style="margin:0">{fragment(snapshot)}</body></html>\n'
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 from typing import Any
@@ -16,11 +17,11 @@ from .._loader.trainers import samplers_of
 from .choosing import Choice, choose
 from .collating import Collated, Row, collate
 from .content import Context, Loaded, LoadedSample
+from .copies import fields_of
+from .dataset_facts import class_names_of, normalizations_held_by
 from .fetching import Fetched, Fetcher
 from .given import Given, read_count, read_data, read_indices
-from .kinds import kinds_in, kinds_of_row
-from .meanings import class_names_of, normalizations_held_by
-from .snapshots import fields_of
+from .row_kinds import kinds_in, kinds_of_row
 from .untouched import untouched
 from .watching import LoadWatch
 
@@ -106,11 +107,14 @@ class _Gathered:
             self._note_unknown_rows(keys, len(rows))
             rows = rows[: max(self._count, len(keys))]
         shown = [self._row(row, number, good, collated) for number, row in enumerate(rows)]
-        has_a_row = {id(row.fetched) for row in rows}
+        rows_of_samples = collections.Counter(id(row.fetched) for row in rows)
+        for number, row in enumerate(rows):
+            if row.fetched is not None and rows_of_samples[id(row.fetched)] > 1:
+                shown[number] = dataclasses.replace(shown[number], title=f"{shown[number].title}, row {number}")
         for place, each in enumerate(fetched):
             if each.error is not None:
                 shown.insert(place, self._before_collate(each))
-            elif id(each) not in has_a_row:
+            elif id(each) not in rows_of_samples:
                 shown += self._for_its_steps(each)
         self.samples += shown
 

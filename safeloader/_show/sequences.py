@@ -51,6 +51,19 @@ def sequences_of(fields: Fields, context: Context, vocabulary: Vocabulary) -> li
     return sequences
 
 
+def agree_on_masking(of_samples: list[list[TokenSequence]]) -> list[list[TokenSequence]]:
+    """Return each sample's sequences, all read as masked if one is. Masking may leave a row as it was, by chance."""
+    if not any(sequence.labels_are is Labels.HIDDEN for sequences in of_samples for sequence in sequences):
+        return of_samples
+    return [list(map(_as_masked, sequences)) for sequences in of_samples]
+
+
+def _as_masked(sequence: TokenSequence) -> TokenSequence:
+    if sequence.labels_are is Labels.OWN:
+        return sequence._replace(labels_are=Labels.HIDDEN)
+    return sequence
+
+
 def _holds_tokens(fields: Fields, path: FieldPath, context: Context) -> bool:
     """Return True for a field of tokens. Without a tokenizer, a table shows a short row that is only guessed to be."""
     kind = context.kinds.get(path)

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .._core.arrays import as_numpy, without_subclass
 from .._core.fields import ARRAYS, FieldPath, children, family, is_a_graph, is_numbers, value_at
 from .._core.user_code import may_fail
-from .snapshots import fields_of
+from .copies import fields_of
 
 _DEEPEST = 8
 

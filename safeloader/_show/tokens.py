@@ -152,6 +152,13 @@ def _lacks_the_end_as_a_target(sequence: TokenSequence, vocabulary: Vocabulary) 
     return vocabulary.end not in targets
 
 
+def _may_be_blocks(sequences: Sequence[TokenSequence], vocabulary: Vocabulary) -> bool:
+    """Return True if no text is seen to end in these rows, which may then be cut from longer ones."""
+    if len({len(sequence.ids) for sequence in sequences}) > 1:
+        return False
+    return not any(sequence.is_padding.any() or vocabulary.end in sequence.ids[1:] for sequence in sequences)
+
+
 def notices_on(sequences: Sequence[TokenSequence], vocabulary: Vocabulary) -> list[str]:
     """Return what holds for the labels of all the rows that are shown, and is easy to miss in them."""
     labelled = [sequence for sequence in sequences if sequence.labels_are is not Labels.NONE]
@@ -166,6 +173,8 @@ def notices_on(sequences: Sequence[TokenSequence], vocabulary: Vocabulary) -> li
             "The labels are shifted already: each is the next position's token. "
             "A causal model of transformers shifts the labels that it is given once more."
         )
+    if _may_be_blocks(labelled, vocabulary):
+        return notices
     if vocabulary.end is not None and all(_lacks_the_end_as_a_target(each, vocabulary) for each in labelled):
         notice = f"The end token {vocabulary.word(vocabulary.end)} is never a target in the rows shown."
         if vocabulary.end == vocabulary.padding:

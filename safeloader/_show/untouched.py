@@ -171,7 +171,13 @@ def _keep_arrays(values: list[Any], restorers: contextlib.ExitStack) -> None:
         bytes_left -= array.nbytes
         if bytes_left < 0:
             return
-        restorers.callback(np.copyto, array, array.copy())
+        restorers.callback(_put_back, array, array.copy())
+
+
+def _put_back(array: np.ndarray[Any, Any], before: np.ndarray[Any, Any]) -> None:
+    """Write an array only if it has changed, since a thread of the user's may be using it."""
+    if array.tobytes() != before.tobytes():  # As numbers, a NaN would always differ.
+        np.copyto(array, before)
 
 
 def _private_numbers(value: Any) -> np.ndarray[Any, Any] | None:

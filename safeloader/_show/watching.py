@@ -14,9 +14,9 @@ from .._core.tokenizers import is_tokenizer
 from .._diagnose import transforms
 from .._diagnose.trace import Read, Tracer, TransformCall
 from .content import Context, Fields, LoadStep, Normalization
-from .kinds import kinds_in
-from .meanings import normalization_by
-from .snapshots import fields_of, snapshot
+from .copies import copy_of, fields_of
+from .dataset_facts import normalization_by
+from .row_kinds import kinds_in
 
 _MOST_STEPS = 60
 
@@ -35,7 +35,7 @@ class LoadWatch(Tracer[Fields]):
     def _copy_fields(self, value: Any) -> Fields | None:
         if not self._keeps_steps or value is None:
             return None
-        return fields_of(snapshot(value))
+        return fields_of(copy_of(value))
 
     def on_call(self, frame: FrameType) -> None:
         super().on_call(frame)

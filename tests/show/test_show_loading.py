@@ -257,3 +257,20 @@ def test_the_tokenizer_of_a_collate_is_found():
     assert tokenizer_of(print) is None
     loader = DataLoader([1], collate_fn=lambda batch: (tokenizer, torch.tensor(batch)))
     assert load(loader).samples[0].context.tokenizer is tokenizer
+
+
+def test_the_batch_does_not_repeat_what_its_rows_show():
+    def collate(batch):
+        images, targets = zip(*batch)
+        return torch.stack(images), list(targets)
+
+    data = [(torch.rand(3, 8, 8), {"boxes": torch.rand(count, 4)}) for count in (1, 2, 3)]
+    loaded = load(DataLoader(data, 3, collate_fn=collate))
+    assert list(loaded.batch) == [(0,)]
+    assert [len(sample.fields[1, "boxes"]) for sample in loaded.samples] == [1, 2, 3]
+
+
+def test_patches_of_one_sample_have_titles_of_their_own():
+    collate = pytest.importorskip("monai.data").list_data_collate
+    patches = [{"image": torch.rand(1, 8, 8)} for _ in range(2)]
+    assert titles(load(DataLoader([patches], 1, collate_fn=collate))) == ["sample 0, row 0", "sample 0, row 1"]

@@ -68,6 +68,9 @@ def stateful():
         lambda: DataLoader(Noisy(), 4, sampler=Reshuffling()),
         lambda: DataLoader(Noisy(), 4, sampler=iter(range(24))),
         lambda: safeloader.SafeDataLoader(Noisy(), 4, shuffle=True),
+        lambda: DataLoader(Noisy(), 4, shuffle=True, num_workers=1),
+        lambda: safeloader.SafeDataLoader(Noisy(), 4, shuffle=True, num_workers=1, persistent_workers=True),
+        lambda: safeloader.wrap(DataLoader(Noisy(), 4, shuffle=True)),
         stateful,
     ],
 )

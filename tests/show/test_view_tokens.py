@@ -57,6 +57,24 @@ def test_a_masked_token_has_its_label_beside_it():
     assert "a target" not in text
 
 
+def test_a_row_that_masking_left_as_it_was_is_read_as_masked():
+    labels = ids("- - cat -")
+    rows = [{"input_ids": ids(text), "labels": labels} for text in ("<s> the <mask> </s>", "<s> the cat </s>")]
+    text = str(safeloader.show(rows, tokenizer=word_tokenizer()))
+    assert text.count("1 in the loss") == 2
+    assert "a target" not in text
+
+
+@pytest.mark.parametrize(
+    ("second", "is_seen_to_end"), [("sat on mat", False), ("sat on", True), ("sat on <pad>", True)]
+)
+def test_a_missing_end_token_is_noticed_only_where_a_text_ends(second, is_seen_to_end):
+    rows = [{"input_ids": ids(text), "labels": ids(text)} for text in ("the cat sat", second)]
+    text = str(safeloader.show(rows, tokenizer=word_tokenizer()))
+    assert "3 in the loss" in text
+    assert ("never a target" in text) == is_seen_to_end
+
+
 def test_shifted_labels_show():
     text = shown(input_ids=ids("<s> the cat"), labels=ids("the cat </s>"))
     assert "<s>->the the->cat cat-></s>" in text

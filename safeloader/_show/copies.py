@@ -22,7 +22,7 @@ _LARGEST = 1 << 30  # bytes; a larger array is a view of a file, of which a part
 _WIDEST = 10_000  # items; a wider container is a table that the sample refers to
 
 
-def snapshot(value: Any, depth: int = 0) -> Any:
+def copy_of(value: Any, depth: int = 0) -> Any:
     """Return a copy of a value, of the same class. A part that cannot be copied is shared."""
     with may_fail():  # The user's class may refuse to be copied, and an image may not decode.
         return _copy(value, depth)
@@ -53,7 +53,7 @@ def _copy(value: Any, depth: int) -> Any:
     if depth == _DEEPEST or is_referred_to(value, _WIDEST):
         return value
 
-    copy_item = functools.partial(snapshot, depth=depth + 1)
+    copy_item = functools.partial(copy_of, depth=depth + 1)
     if kind == "other" and _is_a_record(value):
         clone = copy.copy(value)
         if clone is not value:  # The member of an enum is its own copy.
