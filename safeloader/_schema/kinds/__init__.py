@@ -1,0 +1,1 @@
+"""The kinds that a field may be declared as, one to a file. `base.py` has what they share."""

@@ -1,0 +1,69 @@
+"""`Kind`, which says what a field means and brings the checks for it, and what those checks are given and return."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._core.fields import FieldPath
+from ..._core.summary import numbers_of
+from ..specs import Array
+
+
+class Problem(NamedTuple):
+    """What a kind has found in one field."""
+
+    text: str  # It continues the words "sample 7", as "has a box with no area" does.
+    help: str = ""
+    topic: str = ""  # It is equal for the same warning about other samples. By default it is the text.
+    needs_most: bool = False  # A warning that is no fault in a few samples, such as a dark image, is given only if so.
+
+
+class Field(NamedTuple):
+    """One field of one sample, with the rest of that sample."""
+
+    path: FieldPath
+    fields: Mapping[FieldPath, Any]  # all the leaves of the sample, and whatever a kind is declared for
+    kinds: Mapping[FieldPath, Kind]  # of those that have one
+
+    @property
+    def value(self) -> Any:
+        """The field as the dataset has returned it."""
+        return self.fields[self.path]
+
+    @property
+    def numbers(self) -> np.ndarray[Any, Any]:
+        """Its values as a NumPy array, which must not be changed. It is empty if they cannot be read."""
+        numbers = numbers_of(self.value)
+        if numbers is None:
+            return np.zeros(0)
+        return numbers
+
+
+class Kind:
+    """What a field means. A subclass overrides any of the methods, which by default find nothing."""
+
+    def __init__(self, shape: Any = None) -> None:
+        """`shape` is a schema of one array, such as "float32[3, H, W]"."""
+        self.shape = shape
+
+    def limits(self, declared: Array) -> Array:
+        """Return the `declared` shape with what the kind adds to it, such as a range of values.
+
+        These are checked a whole batch at a time, so they cost less than `errors`.
+        """
+        return declared
+
+    def shape_errors(self, field: Field) -> Iterable[Problem]:
+        """Yield the errors that follow from shapes and dtypes alone. One answer serves all samples that have those."""
+        return ()
+
+    def errors(self, field: Field) -> Iterable[Problem]:
+        """Yield the errors in the values. It is called for every sample that has no other error in this field."""
+        return ()
+
+    def warnings(self, field: Field) -> Iterable[Problem]:
+        """Yield what only looks wrong. A loader calls it for its first few hundred samples, and `scan` for all."""
+        return ()
