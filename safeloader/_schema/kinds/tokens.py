@@ -21,8 +21,8 @@ class Tokens(Kind):
         self.tokenizer = tokenizer_in(tokenizer)
         if self.tokenizer is None:
             raise TypeError(
-                "Tokens takes a tokenizer of transformers or of tokenizers, such as AutoTokenizer.from_pretrained(name) "
-                f"returns, and got {brief(tokenizer)}"
+                "Tokens takes a tokenizer of transformers or of tokenizers, "
+                f"such as AutoTokenizer.from_pretrained(name), not {brief(tokenizer)}"
             )
 
     def limits(self, declared: Array) -> Array:
