@@ -28,9 +28,10 @@ from .ragged import RaggedForm
 Columns = AlikeColumns | list[Column]  # Under the default collate, and under a custom one.
 Functions = dict[Check, Callable[..., list[Fault]]]
 
-_SCOPES = ("batch", "sample", "layout", "collated")
+_SCOPES = ("batch", "sample", "layout", "collated", "finished")
 _RULED_OUT_BY_COLUMNS = ("schema", "non-finite")
 _MOST_FORMS = 256
+FIRST_SAMPLES = 256  # A loader looks at so many for what nobody has declared.
 # A test of columns ends at the first of these, and the samples then get a closer look. Besides our own two, they are
 # how torch and NumPy refuse to join or to read odd values.
 _UNTIL_IN_DOUBT = contextlib.suppress(Unlike, TooDeep, RuntimeError, ValueError, TypeError, OverflowError)
@@ -47,8 +48,15 @@ class Checker:
         boundary: Boundary,
         is_stacked: bool = True,
         nans: NanHistory | None = None,
+        collate: Any = None,
+        most_samples: float = FIRST_SAMPLES,
     ) -> None:
-        """`is_stacked` means that the default collate makes the batches. `nans` tells in which fields NaN is meant."""
+        """`is_stacked` means that the default collate makes the batches. `nans` tells in which fields NaN is meant.
+
+        `collate` is the user's own, if any. What only looks wrong is searched for in the first `most_samples`.
+        """
+        self._collate = collate
+        self._most_samples = most_samples
         self.is_stacked = is_stacked
         self._options = options
         self._boundary = boundary
@@ -62,6 +70,7 @@ class Checker:
                 self._add(check, dataset)
         self.has_sample_checks = bool(self._groups["sample"])
         self.has_collated_checks = bool(self._groups["collated"])
+        self.has_finished_checks = bool(self._groups["finished"])
         self._watches_batches = True
         make_form = functools.partial(StackedForm, spec=self._schema, searches_for_nan=self._searches_for_nan)
         self._forms = Forms(make_form, whole=True, most=_MOST_FORMS)
@@ -70,13 +79,16 @@ class Checker:
         self._last_layout: Layout | None = None
 
     def _add(self, check: Check, dataset: Any) -> None:
-        """Put a check into its group. One of the scope "batch" is first given the dataset."""
+        """Put a check into its group. Those of the scopes "batch" and "finished" are first set up."""
         group = check.id if check.id in _RULED_OUT_BY_COLUMNS else check.scope
         with self._boundary.around(f"the {check.id} check"):
             function = check.function
             if check.scope == "batch":
                 function = function(dataset, self.is_stacked)
-            self._groups[group][check] = function
+            elif check.scope == "finished":
+                function = function(self._options, self._collate, self._most_samples)
+            if function is not None:
+                self._groups[group][check] = function
 
     @property
     def needs_samples(self) -> bool:
@@ -182,6 +194,14 @@ class Checker:
         reported = {(fault.entry, fault.path) for fault in known if fault.aspect == "values"}
         return [fault for fault in faults if (fault.entry, fault.path) not in reported]
 
+    def check_finished(self, collated: Collated) -> list[Fault]:
+        """Return the faults of a batch that is about to be delivered. Call it once for each batch."""
+        faults = self._run("finished", collated)
+        watches = self._groups["finished"].items()
+        self._groups["finished"] = {check: watch for check, watch in watches if not getattr(watch, "done", False)}
+        self.has_finished_checks = bool(self._groups["finished"])
+        return faults
+
     def _samples_still_in(self, batch: LoadedBatch) -> dict[int, Any]:
         """Return the samples that no fault has ruled out. A load error that is to be raised rules out all of them."""
         ruled_out = set()
@@ -236,7 +256,7 @@ def _is_on(check: Check, options: Options) -> bool:
     """Return False for a check that is ignored, or whose option the user has not given."""
     if check.id == "schema":
         return options.schema is not None
-    if check.id == "validate" and options.validate is None:
+    if check.id == "validate" and not options.validate:
         return False
     return check.id not in options.ignore
 

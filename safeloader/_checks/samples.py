@@ -1,15 +1,12 @@
-"""Checks of one sample's fields: `schema`, `validate`, `transposed-list`, and what the default collate refuses."""
+"""Checks of one sample's fields: `schema`, `transposed-list`, and what the default collate refuses."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from torch.utils.data import default_collate
 
-from .._core.checksum import checksum
 from .._core.faults import Fault, new_fault
 from .._core.fields import (
     LONGEST_RECORD,
@@ -24,71 +21,14 @@ from .._core.fields import (
     type_of,
 )
 from .._core.findings import Finding
-from .._core.frames import line_of
 from .._core.options import Options
-from .._core.text import clean, error_text, function_name
+from .._core.text import error_text
 from .._schema.match import Match
-
-_EMPTY_STRING = "the rule returned an empty string, and any string refuses: to pass, return None or True"
 
 
 def schema_faults(sample: Any, options: Options) -> list[Fault]:
     """Return a fault for each way in which a sample does not fit the schema."""
     return Match(options.spec, sample).faults
-
-
-def validate_faults(sample: Any, options: Options) -> list[Fault]:
-    """Return a fault if the user's own rule refuses a sample, by returning False or a reason, or by raising."""
-    assert options.validate is not None
-    fault = _refusal(options.validate, sample)
-    if fault is None:
-        return []
-    fault.amend(checksum=checksum(sample))
-    fault.recurs = lambda reloaded: bool(validate_faults(reloaded, options))
-    return [fault]
-
-
-def _refusal(rule: Callable[[Any], Any], sample: Any) -> Fault | None:
-    """Call the user's rule, and return its refusal as a fault, or None if it passes the sample."""
-    problem = f"is refused by validate={function_name(rule)}"
-    try:
-        answer = rule(sample)
-        reason = _reason_in(answer)  # It raises for an answer that has no truth value, such as a whole tensor.
-    except Exception as error:
-        fault = new_fault(f"{problem}: {error_text(error)}")
-        fault.amend(cause=type(error).__name__, at=line_of(error))
-        fault.error = error
-        return fault
-    if reason is None:
-        return None
-    if reason:
-        return new_fault(f"{problem}: {clean(reason, 300)}")
-    if isinstance(answer, str):
-        return new_fault(problem, _EMPTY_STRING)
-    return new_fault(problem)
-
-
-def _reason_in(answer: Any) -> str | None:
-    """Return why a rule's answer refuses its sample, which may be an empty text, or None if it passes the sample.
-
-    An empty string refuses too, as it is what `text and len(text) < 512` gives for an empty text.
-    """
-    if answer is None:
-        return None
-    if isinstance(answer, str):
-        return answer.strip()
-    if isinstance(answer, Exception):
-        return error_text(answer)
-    reason = ""
-    if _is_flag_and_reasons(answer):
-        reason = "; ".join(part for part in answer if isinstance(part, str))
-        answer = answer[0]
-    return None if answer else reason
-
-
-def _is_flag_and_reasons(answer: Any) -> bool:
-    """Return True for an answer such as `(False, "no EOS")`, which as a tuple would always count as true."""
-    return isinstance(answer, tuple) and len(answer) > 0 and isinstance(answer[0], (bool, np.bool_))
 
 
 def transposed_lists(layout: Layout) -> list[Fault]:

@@ -10,6 +10,9 @@ the runner fills in the row's id and level.
     layout    `function(layout)`, for each new layout that all the samples of a stacked batch share
     batch     `function(dataset, is_stacked)` once, and what that returns with each `LoadedBatch`, until it is `.done`
     collated  `function(collated)`, after the collate
+    finished  `function(options, collate_fn, most_samples)` once. Unless that gives None, what it returns is called just
+              once with the `Collated` of each batch that is to be delivered, until it is `.done`. Its faults name no
+              sample. A check that nobody has asked for is done after `most_samples`.
     workers   `function(evidence)`, in the main process, whenever a worker has added to the `WorkerEvidence`
     setup     `function(setup)`, in the main process of a loader, with its `LoaderSetup` at the start of each epoch
 
@@ -30,21 +33,25 @@ from .finite import non_finite_faults
 from .generators import shared_generators
 from .handles import shared_handles
 from .mismatch import mismatch_fault
+from .rules import batch_rules, validate_faults
 from .samplers import sharded_twice, too_few_weights
-from .samples import schema_faults, transposed_lists, validate_faults
+from .samples import schema_faults, transposed_lists
 from .stale import stale_workers
 from .streams import duplicate_streams
+from .tokens import watch_tokens
 
 TABLE = (
     Check("load", "error", "event", load_fault, "Loading a sample raised."),
     Check("schema", "error", "sample", schema_faults, "A sample does not fit the schema."),
     Check("validate", "error", "sample", validate_faults, "Your own rule refuses a sample."),
+    Check("validate-batch", "error", "finished", batch_rules, "Your own rule refuses a collated batch."),
     Check("mismatch", "error", "event", mismatch_fault, "The samples of a batch differ in shape, dtype, keys or type."),
     Check("collate", "error", "event", collate_raised, "A value cannot be collated, or a custom collate raised."),
     Check("transfer", "error", "event", transfer_failed, "A batch cannot leave its worker."),
     Check("worker-died", "error", "event", worker_died, "A worker crashed, exited or was killed."),
     Check("worker-stalled", "error", "event", worker_stalled, "A worker does not answer."),
     Check("non-finite", "warning", "collated", non_finite_faults, "A field holds NaN or infinity."),
+    Check("tokens", "warning", "finished", watch_tokens, "The tokens or labels of a batch look wrong."),
     Check("retried", "warning", "event", retried_finding, "A load failed, and succeeded when it was tried again."),
     Check("same-object", "warning", "batch", SameObject, "Different samples are one memory.", once=True),
     Check("drift", "warning", "event", drift_fault, "A sample that is alone in its batch has a new shape.", once=True),

@@ -15,7 +15,7 @@ from .findings import Level
 from .options import suggestion
 from .text import brief
 
-DataScope = Literal["sample", "layout", "batch", "collated", "workers", "setup"]
+DataScope = Literal["sample", "layout", "batch", "collated", "finished", "workers", "setup"]
 GuardScope = Literal["axis", "step", "training", "evaluation", "dropped-samples"]
 Scope = DataScope | GuardScope | Literal["event"]
 

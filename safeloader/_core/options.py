@@ -13,6 +13,8 @@ from .faults import Fault
 from .findings import Action, Finding, amend
 from .text import brief
 
+Rule = Callable[[Any], Any]  # one of the user's own, for a sample or a batch
+
 MODES = ("strict", "warn", "off")
 POLICIES: dict[str, Action] = {"raise": "raised", "replace": "replaced", "drop": "dropped"}
 LEFT_OUT = ("replaced", "dropped")
@@ -86,7 +88,8 @@ class Options:
     replay: bool | None = None
     log: str | None = None
     enforce: frozenset[str] = frozenset()
-    validate: Callable[[Any], Any] | None = None
+    validate: tuple[Rule, ...] = ()
+    validate_batch: tuple[Rule, ...] = ()
     retries: int = 0
     spec: Any = None  # the parsed schema
     source: Callable[[Any], Any] | None = dataclasses.field(default=None, compare=False)
@@ -127,7 +130,8 @@ class Options:
         is_enforced = check in self.enforce and check != "drift"
         if fault.finding.level == "warning" and not is_enforced:
             return "delivered"
-        if fault.deliverable and self.mode == "warn" and not self.on_error:
+        may_be_left_out = self.on_error is not None and fault.entry is not None
+        if fault.deliverable and self.mode == "warn" and self.on_error != "raise" and not may_be_left_out:
             return "delivered"
         # Nothing may be left out unless it is both known and reported.
         if fault.entry is None or check in self.ignore:

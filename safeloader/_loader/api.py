@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import pickle
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader, Dataset, default_collate, default_convert
@@ -15,7 +15,7 @@ from .._core.checks import MisplacedCheckError
 from .._core.errors import OriginalError, sample_error
 from .._core.findings import Finding
 from .._core.journal import Journal
-from .._core.options import Options, suggestion
+from .._core.options import Options, Rule, suggestion
 from .._diagnose.workers import unpicklable
 from .collate import CheckedCollate
 from .options import NAMES, read_options, start_log
@@ -154,14 +154,15 @@ class SafeDataLoader(CheckedLoader[_T_co]):
         ignore: The id of a check to switch off, or several.
         replay: Whether a bad sample may be loaded again, in a child process, to find its file and transform. By default
             `SAFELOADER_REPLAY`, else only for an error that is about to be raised.
-        validate: Your own rule for a sample. Returning False or a reason, or raising, makes the sample bad.
+        validate: Your own rule for a sample, or a list. Returning False or a reason, or raising, makes the sample bad.
+        validate_batch: The same for a collated batch. Its finding has the `batch_indices`.
         enforce: The id of a warning to treat as an error, or several.
         retries: How many more times a load is tried after a transient error, such as a time-out. By default 0.
     """
 
     # An option that was not given reads as its default.
     schema: Any = None
-    on_error = max_errors = source = replay = validate = retries = None
+    on_error = max_errors = source = replay = validate = validate_batch = retries = None
     ignore: Any = ()
     enforce: Any = ()
 
@@ -188,7 +189,8 @@ class SafeDataLoader(CheckedLoader[_T_co]):
         source: Callable[[Any], Any] | None = None,
         ignore: str | Iterable[str] = (),
         replay: bool | None = None,
-        validate: Callable[[Any], Any] | None = None,
+        validate: Rule | Sequence[Rule] | None = None,
+        validate_batch: Rule | Sequence[Rule] | None = None,
         enforce: str | Iterable[str] = (),
         retries: int | None = None,
         **others: Any,
@@ -207,6 +209,7 @@ class SafeDataLoader(CheckedLoader[_T_co]):
             "ignore": ignore,
             "replay": replay,
             "validate": validate,
+            "validate_batch": validate_batch,
             "enforce": enforce,
             "retries": retries,
         }
@@ -418,6 +421,7 @@ def _pickling_finding(loader: CheckedLoader[Any], error: Exception) -> Finding |
         dataset=loader.dataset,
         worker_init_fn=loader.worker_init_fn,
         validate=options.validate,
+        validate_batch=options.validate_batch,
         collate_fn=_without_checks(loader.collate_fn),
     )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._checks.columns import CollateRun
+from .._checks.finite import Collated
 from .._checks.forms import AlikeColumns, StackedForm
 from .._workers.batch import LoadedBatch, as_given
 from .._workers.transport import Unsendable
@@ -60,10 +61,14 @@ def _checked(context: FetchContext, batch: LoadedBatch) -> BatchResult:
     except Unsendable:
         return _rescue(context, batch, run)
 
+    if checker.has_finished_checks:
+        batch.faults += checker.check_finished(_whole(context, batch, run))
     if isinstance(columns, AlikeColumns):
         _note_layout(context, batch, result, columns.form)
     elif context.is_guarded:
         context.take_notes(result, batch.samples, run.batch)
+    if batch.faults:
+        report_faults(context, batch, result)
     context.diagnoser.saw_good(batch.keys)
     return result
 
@@ -84,9 +89,13 @@ def _run_custom_collate(context: FetchContext, batch: LoadedBatch) -> CollateRun
 
 def _fails_a_collated_check(context: FetchContext, batch: LoadedBatch, run: CollateRun) -> bool:
     """Return True if a check of the scope "collated" finds a fault. The rescue then runs it again, to report that."""
+    return bool(context.checker.check_collated(_whole(context, batch, run), is_finite=True))
+
+
+def _whole(context: FetchContext, batch: LoadedBatch, run: CollateRun) -> Collated:
+    """Return the argument of the checks after the collate, for a batch that has kept all its samples."""
     by_entry = dict(enumerate(batch.samples))
-    collated = context.collated(batch, run.batch, by_entry, batch.samples, range(len(by_entry)))
-    return bool(context.checker.check_collated(collated, is_finite=True))
+    return context.collated(batch, run.batch, by_entry, batch.samples, range(len(by_entry)))
 
 
 def _rescue(context: FetchContext, batch: LoadedBatch, run: CollateRun) -> BatchResult:
@@ -100,13 +109,10 @@ def _rescue(context: FetchContext, batch: LoadedBatch, run: CollateRun) -> Batch
 
 
 def _note_layout(context: FetchContext, batch: LoadedBatch, result: BatchResult, form: StackedForm) -> None:
-    """Count the layout of a stacked batch, and report what is wrong with it. The batch is delivered either way."""
+    """Count the layout of a stacked batch, and add what is wrong with it to the faults of a batch that is delivered."""
     result.stacked = True
     context.census.add(form.census_key, result.size)
-    faults = context.check_layout(result, form.layout, form.declared)
-    if faults:
-        batch.faults += faults
-        report_faults(context, batch, result)
+    batch.faults += context.check_layout(result, form.layout, form.declared)
 
 
 def _finish(context: FetchContext, batch: LoadedBatch, result: BatchResult) -> None:
@@ -139,7 +145,12 @@ def assemble_rows(context: FetchContext, gather: Gather, keys: list[Any]) -> Bat
         return None
     if context.is_rescuing:
         context.replacements.remember(LoadedBatch([context.dataset[keys[0]]], keys[:1]), 0, is_stacked=True)
-    _note_layout(context, LoadedBatch(keys, keys), result, gather.form)
+    batch = LoadedBatch(keys, keys)  # The rows were never apart, so their keys stand for them.
+    if context.checker.has_finished_checks:
+        batch.faults += context.checker.check_finished(context.collated(batch, run.batch, {}, [], ()))
+    _note_layout(context, batch, result, gather.form)
+    if batch.faults:
+        report_faults(context, batch, result)
     context.diagnoser.saw_good(keys)
     result.nan_fields = context.nans.finish_batch()
     return result

@@ -53,7 +53,10 @@ class FetchContext:
         self.handled_classes = compat.registered_types()  # Someone has changed what `default_collate` does with these.
         self.boundary = Boundary()
         self.nans = self.settings.nans.for_a_fetcher(self.enforces_values, is_a_worker=self.sender is not None)
-        self.checker = Checker(self.options, self.dataset, self.boundary, self.is_stacked, self.nans)
+        self._custom_collate = self.settings.collate if self.settings.is_custom else None
+        self.checker = Checker(
+            self.options, self.dataset, self.boundary, self.is_stacked, self.nans, self._custom_collate
+        )
         self.stacker = Stacker(self.memory)
         self.diagnoser = Diagnoser(self.dataset, self.boundary)
         self.census = ShapeCensus(trusts_majority=self.settings.shuffles)
@@ -100,9 +103,8 @@ class FetchContext:
         self, batch: LoadedBatch, made: Any, own: Mapping[int, Any], given: list[Any], entries: Sequence[int | None]
     ) -> Collated:
         """Return the argument of the `collated` checks. The collate was `given` the batch's `own` and substitutes."""
-        custom_collate = self.settings.collate if self.settings.is_custom else None
         is_short = self.full_size_if_short(batch) > 0
-        return Collated(own, made, custom_collate, entries, is_short, given, self.nans)
+        return Collated(own, made, self._custom_collate, entries, is_short, given, self.nans)
 
     def serialize(self, batch: Any) -> Any:
         """Return the batch as it is to travel: pickled in a worker, and as it is in the main process."""

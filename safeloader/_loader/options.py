@@ -12,18 +12,30 @@ from typing import Any
 from .._checks import table
 from .._core import log
 from .._core.checks import read_check_ids
-from .._core.options import POLICIES, Options, read_choice, read_log_path, read_mode, read_replay, suggestion
+from .._core.options import POLICIES, Options, Rule, read_choice, read_log_path, read_mode, read_replay, suggestion
 from .._core.text import brief
 from .._schema.parse import parse
 
 _SOURCE = "source must be a function from index to path, such as lambda i: paths[i]"
-_VALIDATE = "validate must be a function that takes a sample, and returns False for a bad one"
+_VALIDATE = "validate must be a function that takes a sample and returns False for a bad one, or a list of such"
+_VALIDATE_BATCH = "validate_batch must be a function that takes a batch and returns False for a bad one, or a list"
 
 
-def _read_function(requirement: str, function: Any) -> Any:
+def _read_source(function: Any) -> Any:
     if function is None or callable(function):
         return function
-    raise TypeError(f"{requirement}; got {brief(function)}")
+    raise TypeError(f"{_SOURCE}; got {brief(function)}")
+
+
+def _read_rules(requirement: str, given: Any) -> tuple[Rule, ...]:
+    """Return the rules of an option that takes one function, or a list or tuple of them."""
+    if given is None:
+        return ()
+    if callable(given):
+        return (given,)
+    if isinstance(given, (list, tuple)) and all(map(callable, given)):
+        return tuple(given)
+    raise TypeError(f"{requirement}; got {brief(given)}")
 
 
 def _read_ids(option: str, ids: Any) -> frozenset[str]:
@@ -76,10 +88,11 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "mode": read_mode,
     "on_error": _read_on_error,
     "max_errors": _read_max_errors,
-    "source": functools.partial(_read_function, _SOURCE),
+    "source": _read_source,
     "ignore": functools.partial(_read_ids, "ignore"),
     "replay": read_replay,
-    "validate": functools.partial(_read_function, _VALIDATE),
+    "validate": functools.partial(_read_rules, _VALIDATE),
+    "validate_batch": functools.partial(_read_rules, _VALIDATE_BATCH),
     "enforce": functools.partial(_read_ids, "enforce"),
     "retries": _read_retries,
 }

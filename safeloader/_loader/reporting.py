@@ -22,7 +22,9 @@ def report_faults(context: FetchContext, batch: LoadedBatch, result: BatchResult
     faults = list(map(_gravest, by_sample))
     for fault in faults:
         _set_action(context, fault, result.stuck)
-        if batch.keys and _is_about_the_batch(fault):
+        if fault.finding.check == "validate-batch":
+            fault.amend(batch_indices=tuple(map(plain_key, result.keys or ())))
+        elif batch.keys and _is_about_the_batch(fault):
             fault.add_detail(f"the batch holds samples {brief(plain_key(batch.keys))}")
     is_raising = any(fault.finding.action == "raised" for fault in faults)
     if is_raising and _report_if_every_sample_fails(context, batch, faults, result):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from .._checks import aliasing
 from .._checks.collating import layouts_of
 from .._checks.columns import CollateRun
+from .._checks.finite import Collated
 from .._checks.forms import StackedForm
 from .._checks.mismatch import fault_of_the_field, odd_samples
 from .._core.copies import copy_of
@@ -139,6 +140,8 @@ class CarefulBatch:
         except Unsendable as unsendable:
             self._blame(selection.own, unsendable)
             return False
+        if context.checker.has_finished_checks:
+            self._faults += context.checker.check_finished(self._collated(selection, made))
         result.keys = selection.keys
         result.size = max(len(selection.samples), 1)
         return True
@@ -194,8 +197,10 @@ class CarefulBatch:
             self._faults += context.check_layout(result, form.layout, form.declared)
         elif selection.own and result.stacked:
             self._compare(selection.own, result)
-        collated = context.collated(self._batch, made, selection.own, selection.samples, selection.entries)
-        self._faults += context.checker.check_collated(collated, self._faults)
+        self._faults += context.checker.check_collated(self._collated(selection, made), self._faults)
+
+    def _collated(self, selection: _Selection, made: Any) -> Collated:
+        return self._context.collated(self._batch, made, selection.own, selection.samples, selection.entries)
 
     def _compare(self, samples: dict[int, Any], result: BatchResult) -> None:
         """Add the faults of samples that have stacked although they differ, in dtype or in keys."""

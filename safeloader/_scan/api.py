@@ -7,11 +7,12 @@ import math
 import numbers
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .._checks import table
 from .._core.journal import publish
+from .._core.options import Rule
 from .._core.randomness import random_state_kept
 from .._core.text import brief, printable
 from .._report.report import Report
@@ -34,7 +35,7 @@ def scan(
     ignore: str | Iterable[str] = (),
     progress: bool | None = None,
     replay: bool | None = None,
-    validate: Callable[[Any], Any] | None = None,
+    validate: Rule | Sequence[Rule] | None = None,
     retries: int | None = None,
     against: Any = None,
 ) -> Report:
@@ -119,6 +120,6 @@ def _read_other_split(against: Any, scan_input: ScanInput, ranks: Ranks) -> Scan
     options = {"replay": False, "retries": scan_input.settings.options.retries}
     every_check = [check.id for check in table.scan_checks()]
     other = read_input(against, options, every_check, ranks)
-    other.settings.options = dataclasses.replace(other.settings.options, spec=None, validate=None)
+    other.settings.options = dataclasses.replace(other.settings.options, spec=None, validate=())
     other.settings.fingerprints = True
     return other

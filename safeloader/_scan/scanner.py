@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,7 +60,10 @@ class Scanner:
         self._caught = (Exception,) if status.watched else (Exception, SystemExit)
         self._boundary = Boundary()
         is_stacked = settings.batched and settings.collate in (None, default_collate)
-        self._checker = Checker(settings.options, settings.dataset, self._boundary, is_stacked)
+        # A scan does not make the loader's own batches, so the user's rules for those are left to the loader.
+        options = dataclasses.replace(settings.options, validate_batch=())
+        collate = None if is_stacked else settings.collate
+        self._checker = Checker(options, settings.dataset, self._boundary, is_stacked, None, collate, math.inf)
         self._diagnoser = Diagnoser(settings.dataset, self._boundary, thorough=True, disposable=status.watched)
         self._counter = FormCounter(settings)
         self._examples = Examples(settings)
@@ -238,6 +243,8 @@ class Scanner:
     def _check_collated(self, collated: Collated, batch: LoadedBatch, results: ScanResults) -> None:
         """Add the faults of the collated batch, and count the fields in which the loader's collate has made NaN."""
         batch.faults += self._checker.check_collated(collated, batch.faults)
+        if collated.batch is not MISSING and self._checker.has_finished_checks:
+            batch.faults += self._checker.check_finished(collated)
         if self._collator is not None:
             results.collate_nans.add(self._collator.nans.finish_batch(), batch.faults)
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from examples import Made, Numbers, error_of, numbers_in, warned, warnings_of
 from safeloader import BatchAxisError, SafeDataLoader, SampleError, guard, safe_collate, scan, wrap
@@ -114,3 +114,66 @@ def test_a_rule_may_return_its_reason(answer, ending, workers):
         assert (finding.check, finding.index) == ("validate", 5)
         assert finding.problem.endswith(ending)
         assert ("empty string" in str(finding)) == (answer == "")
+
+
+def is_short(sample):
+    return len(sample) < 5 or "too long"
+
+
+def is_sorted(sample):
+    return sample == "".join(sorted(sample))
+
+
+@pytest.mark.parametrize(("word", "rule"), [("abcdef", "is_short: too long"), ("ba", "is_sorted")])
+def test_each_rule_of_a_list_may_refuse(word, rule):
+    words = ["ab", "cd", word, "ef"]
+    with pytest.raises(SampleError, match=f"sample 2 is refused by validate={rule}"):
+        list(SafeDataLoader(words, 2, validate=[is_short, is_sorted]))
+    assert scan(words, validate=(is_short, is_sorted), num_workers=0, progress=False).bad_indices == [2]
+
+
+@pytest.mark.parametrize("option", ["validate", "validate_batch"])
+def test_a_list_with_something_else_than_rules(option):
+    with pytest.raises(TypeError, match=f"{option} must be a function"):
+        SafeDataLoader([1], **{option: [is_short, "is_sorted"]})
+
+
+def has_two_classes(batch):
+    return len(batch[0].unique()) > 1 or "it has one class"
+
+
+LABELS = torch.tensor([0, 1, 0, 1, 1, 1, 1, 1, 0, 1, 0, 1])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("collate", [None, lambda rows: default_collate(rows)])
+@pytest.mark.parametrize("data", [TensorDataset(LABELS), [(label,) for label in LABELS]], ids=["gathered", "list"])
+def test_a_rule_for_the_batch_gives_its_indices(data, collate, workers):
+    loader = SafeDataLoader(data, 4, collate_fn=collate, num_workers=workers, validate_batch=has_two_classes)
+    with pytest.raises(
+        SampleError, match="this batch is refused by validate_batch=has_two_classes: it has one"
+    ) as caught:
+        list(loader)
+    finding = caught.value.finding
+    assert (finding.check, finding.index, finding.batch, finding.batch_indices) == (
+        "validate-batch",
+        None,
+        1,
+        (4, 5, 6, 7),
+    )
+
+
+@pytest.mark.parametrize("on_error", [None, "replace"])
+def test_warn_mode_delivers_a_refused_batch(on_error):
+    loader = SafeDataLoader(TensorDataset(LABELS), 4, validate_batch=[has_two_classes], mode="warn", on_error=on_error)
+    with warned() as findings:
+        assert torch.cat([labels for (labels,) in loader]).equal(LABELS)
+    assert [finding.batch_indices for finding in findings] == [(4, 5, 6, 7)]
+
+
+def test_a_rule_for_the_batch_sees_each_one_once_and_as_it_is_delivered():
+    seen = []
+    rules = {"validate": lambda number: number != 5, "validate_batch": lambda batch: seen.append(batch.tolist())}
+    with warned():
+        delivered = [batch.tolist() for batch in SafeDataLoader(range(12), 4, on_error="drop", **rules)]
+    assert seen == delivered == [[0, 1, 2, 3], [4, 6, 7], [8, 9, 10, 11]]

@@ -113,6 +113,10 @@ def not_blank(tile):
     return tile.any()
 
 
+def has_two_classes(batch):
+    return len(batch[0].unique()) > 1
+
+
 def shared_handle():
     pathlib.Path("features.bin").write_bytes(bytes(200))
     with open("features.bin", "rb", buffering=0) as file:
@@ -151,6 +155,7 @@ SCENARIOS = {
     "load": lambda: epoch(Tiles(fault=lambda tile: tile.reshape(3, 8, 8))),
     "schema": lambda: epoch(Tiles(np.ones((16, 16, 3), "f4")), schema="3×H×W"),
     "validate": lambda: epoch(Tiles(np.zeros((3, 16, 16), "f4")), validate=not_blank),
+    "validate-batch": lambda: epoch(TensorDataset(torch.arange(200) // 100), 8, validate_batch=has_two_classes),
     "mismatch": lambda: epoch(Tiles(np.ones((5, 3, 16, 16), "f4"))),
     "collate": lambda: epoch(Tiles(fault=lambda tile: tile[:, ::-1])),
     "transfer": lambda: epoch(
