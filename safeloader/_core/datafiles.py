@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gzip
+import math
 import os
 import pickle
 import stat
@@ -12,10 +14,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from .audio import read_audio
+
 _IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _IMAGE_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # Pillow hands some others to outside programs
 _KINDS = {".npy": "npy", ".npz": "npz", ".pt": "pt", ".pth": "pt", ".h5": "hdf5", ".hdf5": "hdf5"}
 _KINDS |= dict.fromkeys(_IMAGES, "image")
+_KINDS |= dict.fromkeys((".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".aifc"), "audio")
+_KINDS |= dict.fromkeys((".nii", ".nii.gz"), "nifti")
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir")
 _LARGE_FILE = 64 << 20
 
@@ -77,11 +83,49 @@ def _read_hdf5(path: str) -> Any:
     return arrays
 
 
-_READERS = {"npy": _read_npy, "npz": _read_npz, "pt": _read_pt, "image": _read_image, "hdf5": _read_hdf5}
+def _read_nifti(path: str) -> Any:
+    """Return a volume's scaled values as float32, since scans and their masks are stored in many dtypes."""
+    import nibabel
+
+    with open(path, "rb") as file:
+        content = file.read()
+    if extension(path) == ".nii.gz":
+        content = gzip.decompress(content)  # nibabel stops before the checksum, which shows damage.
+    for image_class in (nibabel.Nifti1Image, nibabel.Nifti2Image):
+        if image_class.header_class.may_contain_header(content):  # type: ignore[no-untyped-call]
+            break
+    else:
+        raise ValueError("it has no NIfTI header, whatever its name says")
+
+    voxels: Any = image_class.from_bytes(content).dataobj
+    stated = voxels.offset + math.prod(voxels.shape) * voxels.dtype.itemsize
+    if len(content) < stated:
+        raise ValueError(f"it is cut short: it holds {len(content):,} of the {stated:,} bytes that its header states")
+    if voxels.dtype.kind == "c":
+        return np.asarray(voxels)
+    if voxels.dtype.names:  # Each voxel is a colour.
+        colours = np.asarray(voxels)
+        return np.stack([colours[name] for name in voxels.dtype.names], axis=-1).astype(np.float32)
+    return np.asarray(voxels, dtype=np.float32)
+
+
+_READERS: dict[str, Callable[[str], Any]] = {
+    "npy": _read_npy,
+    "npz": _read_npz,
+    "pt": _read_pt,
+    "image": _read_image,
+    "hdf5": _read_hdf5,
+    "audio": read_audio,
+    "nifti": _read_nifti,
+}
 
 
 def extension(path: str) -> str:
-    return os.path.splitext(path)[1].lower()
+    """Return a file's extension in lower case. That of a compressed NIfTI file has two parts."""
+    path = path.lower()
+    if path.endswith(".nii.gz"):
+        return ".nii.gz"
+    return os.path.splitext(path)[1]
 
 
 def kind_of(path: str) -> str | None:

@@ -9,10 +9,23 @@ import os
 from typing import Any
 
 from .._core import datafiles
+from .._core.audio import SAMPLE_RATE, WAVEFORM
+from .._core.fields import FieldPath
 from .._core.text import clean, count
 
 # The module that reads each kind of file, and the package that it comes in.
-_OPTIONAL_READERS = {"image": ("PIL", "pillow"), "hdf5": ("h5py", "h5py")}
+_OPTIONAL_READERS = {
+    "image": ("PIL", "pillow"),
+    "hdf5": ("h5py", "h5py"),
+    "audio": ("soundfile", "soundfile"),
+    "nifti": ("nibabel", "nibabel"),
+}
+# The field of each kind of file in which some axes may have any size, and those axes.
+_FREE_AXES: dict[str, tuple[FieldPath, tuple[int, ...]]] = {
+    "image": ((), (1, 2)),
+    "audio": ((WAVEFORM,), (1,)),
+    "nifti": ((), (0, 1, 2, 3)),
+}
 _MOST_EXTENSIONS_NAMED = 6
 
 
@@ -53,7 +66,7 @@ class Folder:
         if not self.kinds:
             if self.listing_errors:
                 raise self.listing_errors[0]
-            problem = f"{clean(self.root)} holds no .npy, .npz, .pt, HDF5 or image file."
+            problem = f"{clean(self.root)} holds no .npy, .npz, .pt, HDF5, image, audio or NIfTI file."
             raise ValueError(f"{problem} {self.note_on_unread_files()}")
         for kind, (module, package) in _OPTIONAL_READERS.items():
             if kind in self.kinds and not _is_installed(module):
@@ -64,6 +77,26 @@ class Folder:
     def mixed(self) -> bool:
         """True if it holds several kinds of data file."""
         return len(self.kinds) > 1
+
+    def free_axes(self, path: FieldPath) -> tuple[int, ...]:
+        """Return the axes of a field that may have any size, such as an image's height or a recording's length."""
+        for kind, (inside, axes) in _FREE_AXES.items():
+            if path == self._path_in_a_sample(kind, inside):
+                return axes
+        return ()
+
+    @property
+    def path_of_sample_rates(self) -> FieldPath | None:
+        """Where a recording has its sample rate, or None if there is no audio."""
+        return self._path_in_a_sample("audio", (SAMPLE_RATE,))
+
+    def _path_in_a_sample(self, kind: str, inside: FieldPath) -> FieldPath | None:
+        """Return the path of a field that is `inside` the files of one kind, or None if there are no such files."""
+        if kind not in self.kinds:
+            return None
+        if self.mixed:
+            return (kind, *inside)
+        return inside
 
     def note_on_unread_files(self) -> str:
         """Return a sentence on the files that are no samples. It is empty if there are none."""

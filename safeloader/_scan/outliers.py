@@ -12,6 +12,7 @@ import numpy as np
 
 from .._core.fields import FieldPath, field_name
 from .._core.text import count
+from .sample_rates import SampleRates
 
 Numbers = np.ndarray[Any, Any]
 Ranking = list[tuple[float, int]]  # The greatest values first, each with its sample's position.
@@ -63,6 +64,7 @@ class FieldValues:
     highest: Ranking = field(default_factory=list)
     lowest_negated: Ranking = field(default_factory=list)
     constant: SampleCount = field(default_factory=SampleCount)
+    blank: SampleCount = field(default_factory=SampleCount)  # Images whose channels each have their own constant.
     empty: SampleCount = field(default_factory=SampleCount)
     # The samples with each label. It is None once the field is known to hold something else.
     labels: dict[float, SampleCount] | None = field(default_factory=dict)
@@ -91,6 +93,7 @@ class FieldValues:
         self.highest = heapq.nlargest(_MOST_NAMED + 1, self.highest + other.highest)
         self.lowest_negated = heapq.nlargest(_MOST_NAMED + 1, self.lowest_negated + other.lowest_negated)
         self.constant.add(other.constant.number, other.constant.first)
+        self.blank.add(other.blank.number, other.blank.first)
         self.empty.add(other.empty.number, other.empty.first)
         if self.labels is None or other.labels is None or len(self.labels) > _MOST_LABELS:
             self.labels = None
@@ -123,7 +126,12 @@ class FieldValues:
             text = f"{subject} reaches {exactly}; no other sample goes beyond {bound:.4g}"
             remarks.append(Remark(text, f"{subject} reaches {vaguely}"))
 
-        for samples, what in ((self.constant, "holds one value throughout"), (self.empty, "is empty")):
+        without_content = (
+            (self.constant, "holds one value throughout"),
+            (self.blank, "is blank, with one value throughout each channel,"),
+            (self.empty, "is empty"),
+        )
+        for samples, what in without_content:
             if 0 < 10 * samples.number <= total:
                 text = f"{subject} {what} in {count(samples.number, 'sample')}: {samples.names(name_sample)}"
                 remarks.append(Remark(text, text))
@@ -203,6 +211,7 @@ class Outliers:
     slowest: Ranking = field(default_factory=list)
     seconds: float = 0  # of all the loads that were timed
     timed: int = 0
+    sample_rates: SampleRates = field(default_factory=SampleRates)  # of a folder's recordings
 
     def see_times(self, seconds: Sequence[float], positions: Sequence[int]) -> None:
         """Count how long the samples at these positions took to load."""
@@ -217,11 +226,13 @@ class Outliers:
         self.slowest = heapq.nlargest(_MOST_NAMED, self.slowest + other.slowest)
         self.seconds += other.seconds
         self.timed += other.timed
+        self.sample_rates.merge(other.sample_rates)
 
     def remarks(self, name_sample: NameSample) -> list[Remark]:
         remarks = []
         for path, values in self.fields.items():
-            remarks += values.remarks(field_name(path), name_sample)
+            if path != self.sample_rates.path:  # An odd rate has its finding, and is no rare label.
+                remarks += values.remarks(field_name(path), name_sample)
         return remarks + self._remarks_on_slow_loads(name_sample)
 
     def _remarks_on_slow_loads(self, name_sample: NameSample) -> list[Remark]:

@@ -18,6 +18,8 @@ from .._schema.values import extremes
 Numbers = np.ndarray[Any, Any]
 
 _LARGE = 16384  # Elements. Larger arrays are read where they are, and smaller ones are joined first.
+_MOST_CHANNELS = 4
+_SMALLEST_IMAGE = 4  # pixels on a side
 _UNKNOWN = math.nan, math.nan  # This range makes a sample a suspect.
 _READ_BY_TORCH = (torch.float32, torch.uint8, torch.float16, torch.bfloat16)
 
@@ -63,6 +65,34 @@ def _range_of(value: Any) -> tuple[float, float]:
         if array is not None and array.dtype.kind != "c":
             return array.min(), array.max()
     return _UNKNOWN
+
+
+def blank_images(values: Sequence[Any], kind: str) -> list[int]:
+    """Return the places of the images that have one colour throughout, though their channels differ.
+
+    A black image looks so after `Normalize`. Its range of values does not show that, as each channel has its own.
+    """
+    if kind not in ("tensor", "ndarray"):
+        return []
+    return [place for place, value in enumerate(values) if value.ndim == 3 and _is_blank(value)]
+
+
+def _is_blank(image: Any) -> bool:
+    pixels = None
+    with may_fail():  # The user's array may refuse to be read.
+        pixels = as_numpy(image)
+    if pixels is None:
+        return False
+    for channels in (pixels, pixels.transpose(2, 0, 1)):
+        number, height, width = channels.shape
+        if not 1 < number <= _MOST_CHANNELS or min(height, width) < _SMALLEST_IMAGE:
+            continue
+        if channels[0, 0, 0] != channels[0, height // 2, width // 2]:  # This spares most images a full reading.
+            continue
+        colour = channels[:, :1, :1]
+        if (colour != colour[0]).any() and (channels == colour).all():
+            return True
+    return False
 
 
 def suspects(lows: Numbers, highs: Numbers, spec: Array | None) -> Numbers:
