@@ -26,6 +26,7 @@ from .._core.fields import (
     number_dtype,
     walk,
 )
+from .._schema.kinds.running import ValueTest
 from .._schema.match import Match, limits_on
 from .._schema.specs import Array, Positional, Spec
 from .._schema.values import FINITE, offenders, surely_fits
@@ -69,9 +70,10 @@ class SampleForm:
         match = Match(spec, sample, values=False)
         self.layout = layout_of(sample, bounded=not whole)
         self.census_key = tuple(self.layout.items())
-        self.fits = not match.faults  # Its shapes and types do. Its values are yet to be read.
+        self.fits = match.fits  # Its shapes and types do. Its values are yet to be read.
         self.declared: dict[FieldPath, Array] = match.arrays
         self.described: dict[FieldPath, Spec] = match.described
+        self.kinds_test = ValueTest(match.kinds)
 
 
 _Form = TypeVar("_Form", bound=SampleForm)
@@ -154,7 +156,11 @@ class StackedForm(SampleForm):
                     continue
             if not _stacked_values_fit(run.stacked[field.place], spec):
                 return False
-        return True
+        if not self.kinds_test.is_needed:
+            return True
+        if columns:
+            return self.kinds_test.passes(columns[0])
+        return self.kinds_test.passes(zip(*run.batch))  # The rows of a `TensorDataset` have never been samples.
 
     def _children_of(self, path: FieldPath, value: Any) -> Children:
         """Return a container's fields. A list of numbers is one leaf, unless the schema describes each number."""

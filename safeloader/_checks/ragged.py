@@ -18,10 +18,12 @@ import torch
 from torch import aminmax, cat  # A name in the torch module is slow to look up.
 
 from .._core.fields import ARRAYS, NUMBERS, Children, FieldPath, family, walk
-from .._schema.match import Match, array_type
-from .._schema.specs import Array, Dimension, Keyed, Positional, Spec
+from .._schema.kinds.running import ValueTest, overrides
+from .._schema.match import Match, declared_type
+from .._schema.specs import Array, Dimension, Keyed, Patches, Positional, Spec
 from .._schema.values import offenders
 from .columns import Column, Splitter, Unlike, items_of
+from .forms import signature
 
 Sizes = Sequence[Sequence[int]]  # For each axis, its size in each sample.
 Reader = Callable[[Column], Sizes]  # It raises `Unlike` if a rank, a dtype or a value may not fit.
@@ -44,8 +46,13 @@ class RaggedForm:
     def __init__(self, sample: Any, spec: Spec) -> None:
         self._spec = spec
         match = Match(spec, sample, values=False)
-        if match.faults:
+        if not match.fits:
             raise Unlike
+        self._kinds_test = ValueTest(match.kinds)
+        self._has_shape_errors = any(
+            overrides(kind, "shape_errors") for kinds in match.kinds.values() for kind in kinds.values()
+        )
+        self._fitting_layouts: set[Hashable] = set()
         parts = _DescribedParts(spec, match)
         example = list(walk(sample, children_of=parts.children_of))
         self._splitter = Splitter(example, parts.is_described)
@@ -71,7 +78,21 @@ class RaggedForm:
             rows = list(zip(*map(sizes.__getitem__, axes)))
             if not fitting_rows.issuperset(rows):
                 self._match_new_rows(samples, rows, fitting_rows)
+        if self._has_shape_errors:
+            self._match_new_layouts(samples)
+        if self._kinds_test.is_needed and not self._kinds_test.passes(samples):
+            raise Unlike
         return columns
+
+    def _match_new_layouts(self, samples: list[Any]) -> None:
+        """Ask the matcher about each new layout. A kind may compare its field with one that the schema leaves out."""
+        if len(self._fitting_layouts) > _MOST_ROWS:
+            self._fitting_layouts.clear()
+        for sample in samples:
+            layout = signature(sample, whole=False)
+            if layout not in self._fitting_layouts and not Match(self._spec, sample, values=False).fits:
+                raise Unlike
+            self._fitting_layouts.add(layout)
 
     def _match_new_rows(self, samples: list[Any], rows: list[Any], fitting_rows: set[tuple[int, ...]]) -> None:
         """Ask the matcher about one sample for each row of sizes that it has not seen."""
@@ -122,6 +143,10 @@ class _DescribedParts:
 
     def __init__(self, spec: Spec, match: Match) -> None:
         self._match = match
+        if isinstance(spec, Patches):
+            spec = spec.each
+            if isinstance(spec, Array):
+                raise Unlike
         self._is_lone_shape = isinstance(spec, Array)
         self._later_fields: set[FieldPath] = set()  # Of the tuples whose first field a lone shape describes.
 
@@ -166,7 +191,7 @@ class _ArrayField:
     """A field that the schema describes as an array. Each `read_` method is a `Reader` for one class of value."""
 
     def __init__(self, spec: Array, example: Any) -> None:
-        field_type = array_type(example)
+        field_type = declared_type(example, spec)
         assert field_type is not None and field_type.shape is not None
         self.spec = spec
         self.cls = type(example)
@@ -249,7 +274,7 @@ class _ArrayField:
 
     def read_one_by_one(self, column: Column) -> Sizes:
         """Read values that have no faster reader, such as nested lists and subclasses of tensors."""
-        field_types = list(map(array_type, column))
+        field_types = [declared_type(value, self.spec) for value in column]
         for field_type in field_types:
             if field_type is None or field_type.shape is None or field_type.dtype not in (self._dtype_name, None):
                 raise Unlike

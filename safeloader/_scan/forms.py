@@ -46,6 +46,9 @@ class ScannedForm(SampleForm):
         # What a schema describes in a container that was not looked into may differ in each sample.
         if any(path not in self.layout for path in (*self.declared, *self.described)):
             self.fits = False
+        # The ranges of values that a scan reads say nothing of a kind's errors, and leave PIL images out.
+        if self.kinds_test.is_needed or self._limits_an_image():
+            self.fits = False
         self.seen = 0  # How many of its samples have been considered for a picture.
         self.outline = tuple((path, _outline(field_type)) for path, field_type in self.layout.items())
         self.empty = [path for path, field_type in self.layout.items() if field_type.shape and 0 in field_type.shape]
@@ -57,6 +60,10 @@ class ScannedForm(SampleForm):
         self.weight = 4 * sum(size for _, _, size in self.arrays)  # Roughly the bytes of one sample.
         if self.opaque:
             self.weight += _OPAQUE_WEIGHT
+
+    def _limits_an_image(self) -> bool:
+        images = [path for path, field_type in self.layout.items() if field_type.kind == "image"]
+        return any(limits_on(path, self.declared) for path in images)
 
     def _arrays(self) -> list[tuple[int, _ArrayKey, int]]:
         """Return the place of the column, the key and the number of values of each field that has some."""

@@ -46,8 +46,9 @@ class Schema:
 
     def check(self, sample: Any) -> list[Finding]:
         """Return one finding for each field of `sample` that does not fit."""
-        findings = [fault.finding for fault in Match(self._spec, sample).faults]
-        return [amend(finding, problem=f"the sample {finding.problem}") for finding in findings]
+        match = Match(self._spec, sample)
+        findings = [amend(fault.finding, problem=f"the sample {fault.finding.problem}") for fault in match.faults]
+        return findings + match.unchecked
 
     def __repr__(self) -> str:
         return f"Schema({source_of(self._spec)})"

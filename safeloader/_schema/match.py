@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from .._core.checksum import checksum
 from .._core.faults import Aspect, Fault
 from .._core.fields import (
     ARRAY_KINDS,
@@ -15,14 +17,18 @@ from .._core.fields import (
     FieldPath,
     FieldType,
     TooDeep,
+    dtype_name,
     family,
     field_name,
     named_fields,
     type_of,
+    value_at,
 )
 from .._core.findings import Finding
-from .._core.text import brief, count, shape_text
-from .specs import Array, Dimension, Instance, Keyed, Positional, Spec, family_of
+from .._core.text import brief, clean, count, shape_text
+from .kinds.base import Field, Problem
+from .kinds.running import KindFailed, Kinds, fields_of, kinds_in, problems_of
+from .specs import Array, Dimension, Instance, Keyed, Patches, Positional, Spec, family_of, source_of
 from .values import describe, offenders, with_place_of_nan
 
 
@@ -44,6 +50,16 @@ def array_type(value: Any, depth: int = 0) -> FieldType | None:
     return None
 
 
+def declared_type(value: Any, spec: Array) -> FieldType | None:
+    """Return the `array_type` of a field that `spec` describes. For a kind, a PIL image is the array that it holds."""
+    if spec.kind is None or family(value) != "image":
+        return array_type(value)
+    from PIL import ImageMode
+
+    dtype = np.dtype(ImageMode.getmode(value.mode).typestr)
+    return type_of(value)._replace(dtype=dtype_name(dtype.newbyteorder("=")))
+
+
 def _type_of_nested_lists(rows: Sequence[Any], depth: int) -> FieldType | None:
     """Return the type of a list whose rows are lists of numbers, all of one shape. Mixed dtypes count as float64."""
     row_types = {array_type(row, depth + 1) if isinstance(row, (list, tuple)) else None for row in rows}
@@ -60,8 +76,8 @@ def _type_of_nested_lists(rows: Sequence[Any], depth: int) -> FieldType | None:
     return FieldType("numbers", (len(rows), *shapes.pop()), dtype)
 
 
-def _has_axes(value: Any) -> bool:
-    field_type = array_type(value)
+def _has_axes(value: Any, spec: Array) -> bool:
+    field_type = declared_type(value, spec)
     return field_type is not None and bool(field_type.shape)
 
 
@@ -104,6 +120,12 @@ def _fits_the_sizes(shape: tuple[int, ...], dimensions: tuple[Dimension, ...]) -
     return True
 
 
+def _wanted_text(spec: Array) -> str:
+    if spec.kind is None:
+        return str(spec)
+    return f"an array for {spec.kind!r}"
+
+
 def limits_on(path: FieldPath, declared: dict[FieldPath, Array]) -> Array | None:
     """Return the spec that limits a field's values, if any. That of a nested list is declared for the whole of it."""
     for depth in range(len(path) + 1):
@@ -111,6 +133,18 @@ def limits_on(path: FieldPath, declared: dict[FieldPath, Array]) -> Array | None
         if spec is not None and spec.limits_values:
             return spec
     return None
+
+
+def fault_of(check: str, problem: Problem, path: FieldPath) -> Fault:
+    """Return the fault for what a kind has found in the field at `path`."""
+    fault = Fault(Finding(check, clean(problem.text, 600), field=field_name(path)), path=path)
+    if problem.help:
+        fault.advise(problem.help)
+    return fault
+
+
+def _has_a_fault_at(spec: Spec, path: FieldPath, sample: Any) -> bool:
+    return any(fault.path == path for fault in Match(spec, sample).faults)
 
 
 class Match:
@@ -121,15 +155,67 @@ class Match:
         self.faults: list[Fault] = []
         self.arrays: dict[FieldPath, Array] = {}
         self.described: dict[FieldPath, Spec] = {}  # containers too, unless the spec is a lone shape
+        self.kinds: dict[FieldPath, Kinds] = {}  # by the part that is checked as one sample, if it has any
+        self.unchecked: list[Finding] = []  # one for each kind that has raised
         self._named_sizes: dict[str, tuple[int, FieldPath]] = {}  # each with the first field that had the name
         self._reads_values = values
+        self._spec = spec
         try:
-            if isinstance(spec, Array):
-                self._match_lone_shape(spec, sample, ())
+            if isinstance(spec, Patches):
+                self._match_patches(spec.each, sample)
             else:
-                self._match(spec, sample, ())
+                self._match_part(spec, sample, ())
         except TooDeep as error:
             self.faults.append(Fault(Finding("schema", str(error))))
+
+    @property
+    def fits(self) -> bool:
+        """Whether every check has run, and has found nothing."""
+        return not self.faults and not self.unchecked
+
+    def _match_patches(self, spec: Spec, sample: Any) -> None:
+        """Match each item of a list of patches, and any other sample as a whole."""
+        if not isinstance(sample, list) or not sample:
+            self._match_part(spec, sample, ())
+            return
+        self.described[()] = Positional((spec,) * len(sample))
+        for index in range(len(sample)):
+            self._named_sizes.clear()
+            self._match_part(spec, sample, (index,))
+
+    def _match_part(self, spec: Spec, sample: Any, root: FieldPath) -> None:
+        """Match the part of a sample that the schema describes, and then run the kinds of its fields."""
+        if isinstance(spec, Array):
+            self._match_lone_shape(spec, value_at(sample, root), root)
+        else:
+            self._match(spec, value_at(sample, root), root)
+        kinds = {path: kind for path, kind in kinds_in(self.arrays).items() if path[: len(root)] == root}
+        if not kinds:
+            return
+        self.kinds[root] = kinds
+        fields = fields_of(sample, kinds, root)
+        faulty = {fault.path for fault in self.faults}
+        for path in kinds:
+            if path not in faulty:
+                self._match_kind(Field(path, fields, kinds), sample)
+
+    def _match_kind(self, field: Field, sample: Any) -> None:
+        """Add the first error that a kind finds in its field."""
+        try:
+            problems = problems_of(field, "shape_errors")
+            if not problems and self._reads_values:
+                problems = problems_of(field, "errors")
+        except KindFailed as failure:
+            self.unchecked.append(failure.finding)
+            return
+        if not problems:
+            return
+        fault = fault_of("schema", problems[0], field.path)
+        fault.got = type_of(field.value)
+        if self._reads_values:  # Otherwise the fault is only counted.
+            fault.amend(checksum=checksum(sample))
+            fault.recurs = functools.partial(_has_a_fault_at, self._spec, field.path)
+        self.faults.append(fault)
 
     def _match_lone_shape(self, spec: Array, value: Any, path: FieldPath) -> None:
         """Match a schema that is one shape. It describes the first field of a tuple, or the only array of a mapping."""
@@ -147,14 +233,14 @@ class Match:
         if fields is None:
             self._match_array(spec, value, path)
             return
-        keys = [key for key, field in fields.items() if _has_axes(field)]
+        keys = [key for key, field in fields.items() if _has_axes(field, spec)]
         if len(keys) == 1:
             self._match_array(spec, fields[keys[0]], (*path, keys[0]))
             return
 
         example_key = next(iter(keys or fields), "key")
-        fault = self._add_wrong_type(path, value, f"one array; which key does {str(spec)!r} describe?")
-        fault.advise(f"name the key, as in schema={{{brief(example_key)}: {str(spec)!r}}}")
+        fault = self._add_wrong_type(path, value, f"one array; which key does {source_of(spec)} describe?")
+        fault.advise(f"name the key, as in schema={{{brief(example_key)}: {source_of(spec)}}}")
 
     def _match(self, spec: Spec, value: Any, path: FieldPath) -> None:
         self.described[path] = spec
@@ -193,9 +279,9 @@ class Match:
 
     def _match_array(self, spec: Array, value: Any, path: FieldPath) -> None:
         """Match an array's shape, then its dtype, then its values. Only the first that is wrong is a fault."""
-        found = array_type(value)
+        found = declared_type(value, spec)
         if found is None or found.shape is None:
-            fault = self._add_wrong_type(path, value, str(spec))
+            fault = self._add_wrong_type(path, value, _wanted_text(spec))
             fault.wanted_shape = spec.shape
             return
         self.arrays[path] = spec

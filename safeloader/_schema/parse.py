@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -15,7 +16,8 @@ import torch
 from .._core.errors import SchemaError
 from .._core.fields import MAX_DEPTH, FieldPath, dtype_name, field_name
 from .._core.options import suggestion
-from .._core.text import brief, clean
+from .._core.text import brief, clean, error_text
+from .kinds.base import Kind
 from .specs import FAMILIES, REST, Array, Dimension, Instance, Keyed, Positional, Spec
 
 MAX_LENGTH = 10_000
@@ -127,6 +129,10 @@ def _parse_leaf(given: Any) -> Spec:
         return given
     if given is ...:
         return Array((REST,))
+    if isinstance(given, Kind):
+        return _parse_kind(given)
+    if isinstance(given, type) and Kind in given.__mro__:
+        raise SchemaError(f"this is the class of a kind, which has to be called: write {given.__name__}(...)")
     if isinstance(given, str):
         if len(given) > MAX_LENGTH:
             raise SchemaError(
@@ -143,7 +149,24 @@ def _parse_leaf(given: Any) -> Spec:
         raise SchemaError(f'write "[{given}]" for {given} values, or "int[] in 0..{given - 1}" for a class label')
     if hasattr(given, "_spec"):  # It is a `Schema`, which may also be one field of another.
         return given._spec  # type: ignore[no-any-return]
-    raise SchemaError('use a string such as "3xHxW", a class, None, or a tuple or dict of those')
+    raise SchemaError('use a string such as "3xHxW", a kind, a class, None, or a tuple or dict of those')
+
+
+def _parse_kind(kind: Kind) -> Array:
+    """Return the kind's shape, with the limits that the kind adds to it."""
+    declared = _parse_leaf(... if kind.shape is None else kind.shape)
+    if not isinstance(declared, Array) or declared.kind is not None:
+        raise SchemaError('the shape of a kind describes one array, as "3xHxW" does')
+    method = f"{type(kind).__name__}.limits"
+    try:
+        limited = kind.limits(declared)
+    except SchemaError:
+        raise
+    except Exception as error:
+        raise SchemaError(f"{method} raised {error_text(error)}") from error
+    if not isinstance(limited, Array):
+        raise SchemaError(f"{method} must return the spec that it is given or a changed copy, not {brief(limited)}")
+    return dataclasses.replace(limited, kind=kind)
 
 
 def _parse_tuple_of_axes(items: Sequence[Any]) -> Array:

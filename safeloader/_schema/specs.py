@@ -57,6 +57,7 @@ class Array:
     dtype: str | None = None  # an exact dtype, or one of `FAMILIES`
     ranges: tuple[tuple[float, float], ...] = ()  # Each value must lie in one of them, ends included.
     finite: bool = False
+    kind: Any = dataclasses.field(default=None, hash=False)  # a `Kind`, which may be the user's and have no hash
 
     @property
     def shape(self) -> tuple[int | str, ...]:
@@ -113,13 +114,22 @@ class Keyed:
     fields: tuple[tuple[Any, Spec], ...]
 
 
-Spec = Array | Instance | Positional | Keyed | None  # None allows anything.
+@dataclasses.dataclass(frozen=True)
+class Patches:
+    """A whole schema under a collate that takes a list for several samples. No user writes one."""
+
+    each: Spec
+
+
+Spec = Array | Instance | Positional | Keyed | Patches | None  # None allows anything.
 
 
 def source_of(spec: Spec) -> str:
     """Return Python source that parses back to `spec`."""
     if spec is None:
         return "None"
+    if isinstance(spec, Patches):
+        return source_of(spec.each)
     if isinstance(spec, Instance):
         if spec.cls in (str, bytes):
             return repr(spec.cls.__name__)
@@ -132,4 +142,6 @@ def source_of(spec: Spec) -> str:
     if isinstance(spec, Keyed):
         items = ", ".join(f"{key!r}: {source_of(field)}" for key, field in spec.fields)
         return "{" + items + "}"
+    if spec.kind is not None:
+        return repr(spec.kind)
     return repr(str(spec))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._core.fields import FieldPath
+from ..._core.fields import ARRAYS, FieldPath
 from ..._core.summary import numbers_of
+from ..._core.text import brief
 from ..specs import Array
 
 
@@ -45,6 +47,8 @@ class Field(NamedTuple):
 class Kind:
     """What a field means. A subclass overrides any of the methods, which by default find nothing."""
 
+    shape: Any = None
+
     def __init__(self, shape: Any = None) -> None:
         """`shape` is a schema of one array, such as "float32[3, H, W]"."""
         self.shape = shape
@@ -67,3 +71,39 @@ class Kind:
     def warnings(self, field: Field) -> Iterable[Problem]:
         """Yield what only looks wrong. A loader calls it for its first few hundred samples, and `scan` for all."""
         return ()
+
+    def column_names(self) -> Sequence[str]:
+        """Return a name for each place on the field's last axis, if it has names. Findings then use them."""
+        return ()
+
+    def __repr__(self) -> str:
+        """Return the call that makes this kind, as far as its arguments are kept as attributes of the same names."""
+        arguments = []
+        for name, parameter in inspect.signature(type(self)).parameters.items():
+            value = getattr(self, name, parameter.default)
+            if not _are_equal(value, parameter.default):
+                arguments.append(f"{name}={_argument_text(value)}")
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not type(self) or vars(self).keys() != vars(other).keys():
+            return False
+        return all(_are_equal(value, vars(other)[name]) for name, value in vars(self).items())
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if isinstance(first, ARRAYS) or isinstance(second, ARRAYS):
+        return np.array_equal(first, second)
+    return bool(first == second)
+
+
+def _argument_text(value: Any) -> str:
+    """Return a plain value in full, and only a little of any other, such as a tokenizer."""
+    if isinstance(value, (str, int, float, tuple, list)):
+        return repr(value)
+    return brief(value)
