@@ -63,6 +63,7 @@ class SafeLoaderWarning(UserWarning):
 
 
 # ruff: noqa: E402
+from . import kinds
 from ._core import errors as _errors
 from ._core.findings import Finding
 from ._core.version import VERSION
@@ -104,6 +105,7 @@ __all__ = [
     "exclude",
     "explain",
     "guard",
+    "kinds",
     "safe_collate",
     "scan",
     "show",
