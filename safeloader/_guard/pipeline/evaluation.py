@@ -12,13 +12,14 @@ from ..._core.history import Batch, EpochFacts
 from ..._core.listing import listing_of
 from ..._core.text import brief, cut
 from ..._core.unwrap import Indices, group_by_innermost
+from .colours import Colours, are_alike, are_swapped, is_normalised_again
 from .epochs import Epoch, EpochStart, PipelineFault, Split, Watcher
-from .inputs import Inputs, Scale
+from .inputs import MOST_BATCHES, Inputs, Scale
 from .members import Numbering, drawable_keys
 
 _EXAMPLES = 5
 _LEAST_BATCHES = 2  # of an evaluation, to judge its scale by
-_MOST_BATCHES = 100
+_ENOUGH_IMAGES = 64  # to tell that their colours are those of the training
 _ALIKE = 1.3  # two loops scale alike if their factors differ by less
 
 
@@ -136,6 +137,7 @@ class InputScale(Watcher):
 
     def __init__(self, start: EpochStart) -> None:
         self._training = start.training
+        self._has_passed_on_scale = False
 
     def see(self, epoch: Epoch, batch: Batch) -> PipelineFault | None:
         inputs = epoch.split.inputs
@@ -149,13 +151,73 @@ class InputScale(Watcher):
             return None
         self.is_waiting = False
 
-        fault = _fault_of_scale(inputs, [split.inputs for split in self._training.all_splits()])
+        of_training = [split.inputs for split in self._training.all_splits()]
         # Unshuffled data may begin with a quiet class. So where no transform explains it, all of it must differ.
-        has_seen_enough = is_last or not epoch.total or batch.known_samples.number >= _MOST_BATCHES
-        if fault is not None and fault.origin is None and not has_seen_enough:
+        has_seen_enough = is_last or not epoch.total or batch.known_samples.number >= MOST_BATCHES
+        if not self._has_passed_on_scale:
+            fault = _fault_of_scale(inputs, of_training)
+            if fault is not None:
+                self.is_done = fault.origin is not None or has_seen_enough
+                return fault if self.is_done else None
+            self._has_passed_on_scale = True
+        return self._see_colours(epoch, is_last, of_training)
+
+    def _see_colours(self, epoch: Epoch, is_last: bool, of_training: list[Inputs]) -> PipelineFault | None:
+        """Judge the colours once the evaluation is over, since one class or scene may have any. Stop if all is well."""
+        inputs = epoch.split.inputs
+        of_training = [trained for trained in of_training if trained.are_images]
+        if not inputs.are_images or not of_training:
+            self.is_done = True
+            return None
+        if not is_last and epoch.batches < MOST_BATCHES:
+            if epoch.batches.bit_count() == 1:
+                self.is_done = _has_familiar_colours(inputs, of_training)
+            return None
+        if is_last and len(inputs.given.arrived()) < len(inputs.given):
+            self.is_waiting = not epoch.repeats_calls
             return None
         self.is_done = True
-        return fault
+        faults = [_fault_of_colours(inputs, trained) for trained in of_training]
+        if None in faults or inputs.are_made_up():
+            return None
+        return faults[0]
+
+
+def _has_familiar_colours(evaluated: Inputs, of_training: list[Inputs]) -> bool:
+    """Return True if enough of the evaluation's images have been seen, and look like those of a training loader."""
+    in_evaluation = evaluated.colours()
+    if in_evaluation is None or len(in_evaluation.means) < _ENOUGH_IMAGES:
+        return False
+    in_training = (trained.colours() for trained in of_training)
+    return any(colours is None or are_alike(colours, in_evaluation) for colours in in_training)
+
+
+def _fault_of_colours(evaluated: Inputs, trained: Inputs) -> PipelineFault | None:
+    """Return a fault if one side has the images of the other, with their channels swapped or normalised again."""
+    in_evaluation = evaluated.colours()
+    in_training = trained.colours()
+    if in_evaluation is None or in_training is None:
+        return None
+    declared = trained.normalisations + evaluated.normalisations
+    means = f"the channel means are {_means(in_training)} in training, and {_means(in_evaluation)} in evaluation"
+    if are_swapped(in_training, in_evaluation, declared):
+        return PipelineFault(
+            "the first and third colour channels look swapped between training and evaluation, as in BGR and RGB",
+            "cv2.imread gives BGR, and Pillow and torchvision give RGB: use cv2.cvtColor(image, cv2.COLOR_BGR2RGB)",
+            details=(means,),
+        )
+    for side, own, other in (("evaluation", in_evaluation, in_training), ("training", in_training, in_evaluation)):
+        if is_normalised_again(own, other, declared):
+            return PipelineFault(
+                f"the model's inputs look normalised twice in {side}, and once otherwise",
+                "apply Normalize once: look in the dataset, its transforms, the collate_fn and the loop",
+                details=(means,),
+            )
+    return None
+
+
+def _means(colours: Colours) -> str:
+    return ", ".join(f"{mean:.3g}" for mean in colours.means.mean(axis=0))
 
 
 def _fault_of_scale(evaluated: Inputs, of_training: list[Inputs]) -> PipelineFault | None:
@@ -208,16 +270,20 @@ def _origin_in_the_transforms(trained: Inputs, evaluated: Inputs) -> str | None:
     return difference
 
 
-def _difference(trained: dict[str, str], evaluated: dict[str, str]) -> str | None:
-    """Return, in words, a scaling transform that one side lacks or has with other settings."""
+def _difference(trained: dict[str, list[str]], evaluated: dict[str, list[str]]) -> str | None:
+    """Return, in words, a scaling transform that one side lacks, repeats or has with other settings."""
     # ToTensor and ToDtype do one job, so only a side that has neither lacks it.
     for side, own, others in (("evaluation", evaluated, trained), ("training", trained, evaluated)):
         own_jobs = set(map(_normalises, own))
         for name in sorted(others, key=_normalises, reverse=True):
             if _normalises(name) not in own_jobs:
                 return f"the {side} transforms lack {name}"
+        uses = sum(len(own[name]) for name in own if _normalises(name))
+        other_uses = sum(len(others[name]) for name in others if _normalises(name))
+        if uses == 2 and other_uses == 1:
+            return f"the {side} transforms have Normalize twice"
     for name, settings in trained.items():
-        if evaluated.get(name, settings) != settings:
+        if evaluated.get(name, settings)[-1] != settings[-1]:
             return f"{name} has other settings in evaluation"
     return None
 

@@ -6,7 +6,7 @@ import functools
 import math
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 from torch import Tensor
@@ -15,8 +15,10 @@ from ..._core.history import Batch
 from ..._core.sketch import sketch_of
 from .. import compat
 from ..axis.copies import as_table, is_rescaled
+from .colours import Colours, Normalisation, measure
 
 KEPT_BATCHES = 8
+MOST_BATCHES = 100  # of an evaluation, to judge it by
 
 _VALUES_PER_BATCH = 4096
 _LEAST_VALUES = 64  # to tell a scale
@@ -40,7 +42,8 @@ class Scale(NamedTuple):
 class _RecentValues:
     """Some values from each of the last few batches. Those from a device count once they have reached the CPU."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int = KEPT_BATCHES) -> None:
+        self._most = most
         self._copies: dict[int, tuple[Tensor, Callable[[], bool]]] = {}  # by the batch's serial number
 
     def __len__(self) -> int:
@@ -52,7 +55,7 @@ class _RecentValues:
             self._copies[batch.serial] = compat.send_to_cpu(values)
         else:
             self._copies[batch.serial] = values, lambda: True
-        if len(self._copies) > KEPT_BATCHES:
+        if len(self._copies) > self._most:
             oldest = next(iter(self._copies))
             del self._copies[oldest]
 
@@ -81,15 +84,27 @@ class Inputs:
 
     def __init__(self, datasets: Sequence[Any]) -> None:
         """`datasets` are the innermost ones behind the loader."""
-        self.transforms: dict[str, str] | None = None
+        self.transforms: dict[str, list[str]] | None = None  # the settings of each use of a transform, by its name
+        self.normalisations: list[Normalisation] = []
         if len(datasets) == 1:
-            self.transforms = _scaling_transforms(datasets[0])
+            self._note_transforms(_scaling_transforms(datasets[0]))
         self.axes: int | None = None  # how many the input has
         self.given = _RecentValues()
+        self._colours = _RecentValues(MOST_BATCHES)
         # The same positions of each batch, as the loader yielded it and as the model got it.
         self._before_loop = _RecentValues()
         self._after_loop = _RecentValues()
         self._keeps_the_shape = True  # and the layout, so that those positions are the same
+
+    def _note_transforms(self, transforms: list[Any] | None) -> None:
+        if transforms is None:
+            return
+        self.transforms = {}
+        for transform in transforms:
+            mean, std, scale = (vars(transform).get(key) for key in ("mean", "std", "scale"))
+            self.transforms.setdefault(type(transform).__name__, []).append(ascii([mean, std, scale]))
+            if _is_three_numbers(mean) and _is_three_numbers(std):
+                self.normalisations.append(Normalisation(tuple(mean), tuple(std)))
 
     def add(self, tensor: Tensor, batch: Batch, trains: bool) -> None:
         """Keep some values of the model's first input, if it is a batch of floats. A batch's last call counts."""
@@ -101,6 +116,9 @@ class Inputs:
         tensor = compat.plain(tensor)
         if not trains or self.transforms is not None:
             self._note_the_loop(tensor, batch)
+        measured = measure(tensor)
+        if measured is not None:
+            self._colours.put(batch, measured)
         self.given.put(batch, _spread_values(tensor))  # last, so that the others have arrived once it has
 
     def _note_the_loop(self, tensor: Tensor, batch: Batch) -> None:
@@ -122,6 +140,15 @@ class Inputs:
             after = _spread_values(tensor)
         self._before_loop.put(batch, before)
         self._after_loop.put(batch, after)
+
+    @property
+    def are_images(self) -> bool:
+        """True if the inputs have the shape of colour images."""
+        return len(self._colours) > 0
+
+    def colours(self) -> Colours | None:
+        """Return the colours of the images that have arrived, or None if those are too few."""
+        return Colours.of(self._colours.arrived().values())
 
     def are_made_up(self) -> bool:
         """Return True if the inputs have the shape of the loader's batches and none of their values, as noise has."""
@@ -155,12 +182,12 @@ def _spread_values(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1)[::stride].clone()
 
 
-def _scaling_transforms(dataset: Any) -> dict[str, str] | None:
-    """Return the settings of each transform that changes the scale, by its name. None if they cannot be told."""
+def _scaling_transforms(dataset: Any) -> list[Any] | None:
+    """Return the transforms that change the scale, or None if they cannot be told."""
     outermost = getattr(dataset, "__dict__", {}).get("transform")
     if _composed_of(outermost) is None:
         return None
-    found = {}
+    found = []
     transforms = [outermost]
     for transform in transforms:  # the list grows by the parts of each composed one
         parts = _composed_of(transform)
@@ -170,8 +197,12 @@ def _scaling_transforms(dataset: Any) -> dict[str, str] | None:
         if "Lambda" in name or isinstance(transform, (types.FunctionType, functools.partial)):
             return None  # it may scale
         if any(word in name for word in _SCALING):
-            found[name] = ascii([vars(transform).get(key) for key in ("mean", "std", "scale")])
+            found.append(transform)
     return found
+
+
+def _is_three_numbers(value: Any) -> TypeGuard[Sequence[float]]:
+    return isinstance(value, (list, tuple)) and len(value) == 3 and all(type(each) in (int, float) for each in value)
 
 
 def _composed_of(transform: Any) -> Sequence[Any] | None:
