@@ -27,7 +27,7 @@ from .._workers.batch import MISSING
 from .inputs import ScanSettings
 from .positions import PositionsByType
 from .results import ScanResults
-from .values import Numbers, lows_and_highs, suspects
+from .values import Numbers, blank_images, lows_and_highs, suspects
 
 _MOST_FORMS = 4096
 _MOST_CHANNELS = 4
@@ -108,6 +108,7 @@ class FormCounter:
         self._tried_outlines: set[Hashable] = set()
         self._positions: dict[ScannedForm, list[int]] = collections.defaultdict(list)
         self._ranges: dict[FieldPath, list[tuple[Numbers, ...]]] = collections.defaultdict(list)
+        self._blank: dict[FieldPath, list[int]] = collections.defaultdict(list)
 
     def form_of(self, sample: Any) -> ScannedForm | None:
         """Return a sample's form, or None if the sample is missing or is nested too deeply."""
@@ -167,6 +168,8 @@ class FormCounter:
             doubtful.update(column.entries[place] for place in suspects(lows, highs, spec))
             if path in self._ranges or len(self._ranges) < MOST_FIELDS:
                 self._ranges[path].append((lows, highs, np.array(column.sizes), positions[column.entries]))
+                for place in blank_images(column.values, kind):
+                    self._blank[path].append(int(positions[column.entries[place]]))
         return doubtful
 
     def hand_over(self, results: ScanResults) -> None:
@@ -182,6 +185,9 @@ class FormCounter:
                     results.positions_by_type.add(path, field_type, runs)
         for path, ranges in self._ranges.items():
             results.outliers.fields[path].see(*map(np.concatenate, zip(*ranges)))
+        for path, positions in self._blank.items():
+            results.outliers.fields[path].blank.add(len(positions), positions)
+        self._blank.clear()
         self._positions.clear()
         self._ranges.clear()
 

@@ -55,18 +55,16 @@ class Oddities:
             self._judge()
 
     def free_axes(self, path: FieldPath) -> tuple[int, ...]:
-        """Return the axes of a field that may have any size: the height and width of a folder's images."""
-        if self._folder is None or "image" not in self._folder.kinds:
+        """Return the axes of a field that may have any size. Only the files of a folder have such."""
+        if self._folder is None:
             return ()
-        path_of_images = ("image",) if self._is_mixed_folder else ()
-        if path != path_of_images:
-            return ()
-        return (1, 2)
+        return self._folder.free_axes(path)
 
     def _judge(self) -> None:
         if self._folder is None and "collate" not in self._settings.options.ignore:
             self._report_what_cannot_be_stacked()
         usual_layout = self._compare_fields()
+        self._compare_sample_rates()
         if self._is_bare_dataset:
             self._spare_other_sizes()
         if self._settings.has_loader and self._settings.stacks:
@@ -227,6 +225,15 @@ class Oddities:
                 fault.amend(level="warning", blame="nothing")
 
     # Folders that hold two kinds of file, such as images and their masks
+
+    def _compare_sample_rates(self) -> None:
+        if "mismatch" in self._settings.options.ignore:
+            return
+        rates = self._results.outliers.sample_rates
+        self.notes += rates.notes()
+        for fault, positions in rates.odd():
+            if not self._report_if_a_folder_of_their_own(fault, positions):
+                self._mark_as_odd(fault, positions)
 
     def _look_for_two_kinds_of_file(self, path: FieldPath, accepted: Collection[FieldType]) -> None:
         """Report the second kind also where it is so large that neither kind is the usual one."""

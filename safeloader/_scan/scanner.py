@@ -180,6 +180,9 @@ class Scanner:
         first_timed = 0 if self._has_loaded else 1  # A worker's first load also imports and opens things.
         self._has_loaded = True
         results.outliers.see_times(batch.seconds[first_timed:], positions[first_timed:])
+        dataset = self._settings.dataset
+        if isinstance(dataset, Folder):
+            results.outliers.sample_rates.see(dataset.path_of_sample_rates, batch.samples, positions)
         if self._fingerprinter is not None:
             with self._boundary.around("the search for samples that are in both splits"):
                 results.fingerprints += self._fingerprinter.of_batch(batch, positions)
