@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._core.audio import SAMPLE_RATE
 from .._core.census import USUAL_SHARE
 from .._core.faults import Fault
 from .._core.fields import FieldPath, field_name
@@ -63,8 +62,6 @@ class SampleRates:
                 f"has a sample rate of {rate} Hz, but most recordings have {usual} Hz",
                 "warning",
                 field=field_name(self.path),
-                got=f"{rate} Hz",
-                expected=f"{usual} Hz",
                 help=(f"resample it to {usual} Hz, unless your dataset resamples each file as it loads it",),
             )
             faults.append((Fault(finding, path=self.path), sorted(self.positions[rate])))
@@ -78,7 +75,7 @@ class SampleRates:
         named = [f"{rate} Hz in {count(len(self.positions[rate]), 'file')}" for rate in rates[:_MOST_RATES_NAMED]]
         if len(rates) > len(named):
             named.append("...")
-        return [f"The {SAMPLE_RATE} varies ({', '.join(named)}). Resample the recordings to one rate."]
+        return [f"The sample rate varies ({', '.join(named)}). Resample the recordings to one rate."]
 
 
 def _value_at(path: FieldPath, sample: Any) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from safeloader import scan
+from safeloader import exclude, scan
 
 soundfile = pytest.importorskip("soundfile")
 nibabel = pytest.importorskip("nibabel")
@@ -118,3 +118,13 @@ def test_a_blank_image_shows_after_normalising(layout):
     mean = torch.tensor([0.485, 0.456, 0.406])[:, None, None]
     (remark,) = scanned([layout((image - mean) / 0.22) for image in images]).remarks
     assert remark.endswith("each channel, in 1 sample: sample 17")
+
+
+def test_broken_and_odd_recordings_can_be_excluded(tmp_path):
+    datasets = pytest.importorskip("torchvision.datasets")
+    for number in range(8):
+        record(tmp_path / "dogs" / f"{number}.wav")
+    record(tmp_path / "dogs" / "2.wav", 2000, 8000)
+    cut(tmp_path / "dogs" / "5.wav")
+    dataset = datasets.DatasetFolder(tmp_path, lambda path: soundfile.read(path)[0], (".wav",))
+    assert exclude(dataset, scanned(tmp_path)).indices == [0, 1, 3, 4, 6, 7]
