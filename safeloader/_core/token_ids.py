@@ -73,3 +73,15 @@ def _id_of(tokenizer: Any, *attributes: str) -> int | None:
 
 def _special_among(added_tokens: dict[int, Any]) -> list[int]:
     return [number for number, token in added_tokens.items() if token.special]
+
+
+def spelling_of(tokenizer: Any, token_id: int | None) -> str:
+    """Return a token as the vocabulary spells it, or "" if it is not there."""
+    if token_id is None or token_id < 0:
+        return ""
+    for method in ("convert_ids_to_tokens", "id_to_token"):
+        with may_fail():  # The tokenizer has at most one of the methods, and may refuse the id.
+            spelling = getattr(tokenizer, method)(token_id)
+            if isinstance(spelling, str):
+                return spelling
+    return ""

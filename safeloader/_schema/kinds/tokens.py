@@ -15,6 +15,8 @@ from .base import Field, Kind, Problem
 class Tokens(Kind):
     """Token ids. Each is in the tokenizer's vocabulary, added tokens included, or is the -100 of a label."""
 
+    may_be_made_by_the_collate = True
+
     def __init__(self, tokenizer: Any, shape: Any = None) -> None:
         """`tokenizer` is one of transformers or of tokenizers, or a processor that holds one."""
         super().__init__(shape)
