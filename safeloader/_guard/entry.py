@@ -31,6 +31,8 @@ from .hooks import ENTRY_KEY, Hooks, leaving_error
 from .modules import has_weights, is_stock
 from .pipeline.watch import PipelineWatch
 from .reporter import Reporter
+from .shifted_labels import CHECK as LABELS_SHIFTED
+from .shifted_labels import LabelWatch
 from .stack import is_running
 from .step import failure, record
 from .step.device import Precheck
@@ -41,6 +43,7 @@ from .step.record import Step
 _MOST_INNER_CALLS = 16  # a part that is called so often, and only from inside the model, gives its hooks up
 _NO_LIMIT = -1  # a count that goes down from here never reaches 0
 _STEP_TRACING = "the tracing of a failing step to its sample"
+_LABELS_CHECK = f"the {LABELS_SHIFTED} check"
 _numbers = itertools.count()
 
 
@@ -85,6 +88,11 @@ class EntryHooks(Hooks):
         self._probes = Probes(reporter, module)
         self._pipeline = PipelineWatch(reporter) if has_weights(module) else None
 
+        self._labels: LabelWatch | None = None
+        if LABELS_SHIFTED not in reporter.options.ignore:
+            with reporter.boundary.around(_LABELS_CHECK):
+                self._labels = LabelWatch.of(module)
+
         self.precheck: Precheck | None = None
         if isinstance(module, LIMITED) and "out-of-range" not in reporter.options.ignore:
             self.precheck = Precheck()
@@ -124,6 +132,8 @@ class EntryHooks(Hooks):
                 was_last = self.is_last(module)  # a tracked call is about to move the hook
             if compiler:
                 compiled.between_graphs(self, arguments)
+            if self._labels is not None:
+                self._look_at_the_labels(self._labels, arguments, options)
 
             outer_frame = _outermost.frame
             if outer_frame is None or not is_running(outer_frame):
@@ -142,6 +152,18 @@ class EntryHooks(Hooks):
         finally:
             compat.set_compiler(compiler)
         return None
+
+    def _look_at_the_labels(self, watch: LabelWatch, arguments: Any, options: Any) -> None:
+        """Show a call of a causal model to its watch, and drop that once it is done or has failed."""
+        if record.is_paused:
+            return
+        self._labels = None
+        with self.reporter.boundary.around(_LABELS_CHECK):
+            finding = watch.see(arguments, options)
+            if finding is not None:
+                self.reporter.journal.warn_once(finding, self.reporter.options, key=finding.check)
+            if not watch.is_done:
+                self._labels = watch
 
     def _begin(self, module: nn.Module, arguments: Any, options: Any, may_track: bool) -> None:
         """Record an outermost call as a step, show it to the pipeline's checks, and track it if it is due."""

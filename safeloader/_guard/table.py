@@ -24,6 +24,7 @@ from __future__ import annotations
 from .._core.checks import NOT_CHECKED, Check
 from .axis import checks as axis
 from .pipeline import evaluation, training, unscored
+from .shifted_labels import labels_shifted
 from .step import causes, nonfinite
 
 TABLE = (
@@ -70,6 +71,14 @@ TABLE = (
         "event",
         nonfinite.non_finite_step,
         "NaN or infinity reaches the loss or a gradient.",
+    ),
+    # The labels of a language model.
+    Check(
+        "labels-shifted",
+        "warning",
+        "event",
+        labels_shifted,
+        "A causal model of transformers is given labels that are shifted already.",
     ),
     # Splits, epochs and ranks.
     Check(
