@@ -82,3 +82,14 @@ def in_both_splits(key: Any, twin: str, proof: str, checksum: str | None) -> Fin
     problem = f"is also in the other split, {twin}: {proof}"
     advice = "safeloader.exclude(dataset, report) leaves these out of the scanned side"
     return Finding("split-overlap", problem, "warning", key, help=(advice,), blame="sample", checksum=checksum)
+
+
+def copy_in_one_split(key: Any, original: str, proof: str, differing: list[str], checksum: str | None) -> Finding:
+    """Return the finding for a copy of the sample `original`. With `differing` labels, either may be the wrong one."""
+    problem = f"is a copy of {original}: {proof}"
+    if not differing:
+        advice = "safeloader.exclude(dataset, report) leaves out the copies, and keeps the sample that they copy"
+        return Finding("duplicate", problem, "warning", key, help=(advice,), blame="sample", checksum=checksum)
+    problem += f"; the two differ in {', '.join(differing)}"
+    advice = "unless a random transform makes them differ, see which label is right; exclude keeps both"
+    return Finding("duplicate", problem, "warning", key, help=(advice,), blame="nothing")

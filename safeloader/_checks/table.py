@@ -28,7 +28,7 @@ from .aliasing import SameObject
 from .collating import collate_raised
 from .drift import drift_fault
 from .empty import no_batches
-from .events import changed_in_place, in_both_splits, transfer_failed, worker_died, worker_stalled
+from .events import changed_in_place, copy_in_one_split, in_both_splits, transfer_failed, worker_died, worker_stalled
 from .finite import non_finite_faults
 from .generators import shared_generators
 from .handles import shared_handles
@@ -71,6 +71,9 @@ TABLE = (
 _SPLIT_OVERLAP = Check(
     "split-overlap", "warning", "event", in_both_splits, "`scan(against=)` finds a sample in both splits."
 )
+_DUPLICATE = Check(
+    "duplicate", "warning", "event", copy_in_one_split, "`scan(duplicates=True)` finds a copy of a sample."
+)
 
 # `scan` does not run these. It takes their ids, so that one `ignore=` can serve both it and a loader.
 LOADER_ONLY = frozenset({"no-batches", "few-weights", "sharded-twice", "stale-workers"})
@@ -78,7 +81,7 @@ LOADER_ONLY = frozenset({"no-batches", "few-weights", "sharded-twice", "stale-wo
 
 def scan_checks() -> tuple[Check, ...]:
     """Return the rows whose ids `scan` takes."""
-    return (*TABLE, _SPLIT_OVERLAP)
+    return (*TABLE, _SPLIT_OVERLAP, _DUPLICATE)
 
 
 def reported_once() -> frozenset[str]:

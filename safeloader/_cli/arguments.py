@@ -20,12 +20,12 @@ Load every sample once, go on past crashes and hangs, and report all that are ba
 TARGET is one of:
   data.py:name       a dataset or a DataLoader in a file, or a function that returns one
   package.data:name  the same in a module
-  FOLDER             its .npy, .npz, .pt, HDF5 and image files, with no code needed
+  FOLDER             its .npy, .npz, .pt, HDF5, image, audio and NIfTI files, with no code needed
 
 examples:
   safeloader scan images/ --html report.html
   safeloader scan data.py:make_dataset --schema "3xHxW" --json report.json
-  safeloader scan images/train --against images/val
+  safeloader scan images/train --against images/val --duplicates
   torchrun --nproc-per-node 8 -m safeloader scan data.py:make_dataset --json report.json
 
 exit status: 0 clean, 1 findings, 2 could not run"""
@@ -112,6 +112,7 @@ def _define_scan(parser: argparse.ArgumentParser) -> None:
     option("target", metavar="TARGET", help="file.py:name, module:name or a folder")
     option("--schema", metavar="S", help="""one sample, as in "3xHxW" or '("3xHxW", "int[] in 0..9")'""")
     option("--against", metavar="T", help="another TARGET: report the samples that are in both")
+    option("--duplicates", action="store_true", help="report the samples that are exact copies of another")
     option("--workers", metavar="N", type=_at_least(0), help="default: the loader's, else one for each core, up to 8")
     option("--limit", metavar="N", type=_at_least(1), help="scan only the first N samples")
     option("--timeout", metavar="S", type=float, default=60, help="seconds that one sample may take (default: 60)")

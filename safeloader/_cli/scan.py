@@ -48,6 +48,7 @@ def main(options: argparse.Namespace) -> int:
             timeout=options.timeout,
             progress=None,
             against=against,
+            duplicates=options.duplicates,
         )
         try:
             if ranks.rank == 0:

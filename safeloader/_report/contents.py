@@ -13,9 +13,14 @@ from collections.abc import Callable, Collection
 from .._core.findings import Finding, amend
 from .data import HIGHEST_VALUE, LOWEST_VALUE, VALUE, Chart, FieldCharts, ReportData
 
+# A line of a finding's details that begins with one of these holds contents, and is left out.
+SHARED_KEY = "its key is "
+ERROR_OF_KEY = "the first error of key= is "
+LABELS_OF_COPIES = "the labels differ: "
+_LINES_WITH_CONTENTS = ("the row has ", SHARED_KEY, ERROR_OF_KEY, LABELS_OF_COPIES)
+
 _HIDDEN = "..."
 _HIDDEN_QUOTATION = f"'{_HIDDEN}'"
-_ROW_EXCERPT = "the row has "
 _EXCEPTION_NAME = r"\b[A-Z]\w*(?:Error|Exception)"
 # What an exception quotes, or the repr of an array. A message may have been cut short inside a quotation.
 _QUOTED = re.compile(r"""(?<!\w)b?(['"])(?P<text>(?:\\.|(?!\1(?!\w)).)*)(?:\1|$)|\b(?:tensor|array)\(.*""")
@@ -69,7 +74,7 @@ def _hide_values(finding: Finding) -> Finding:
         text = _ONE_VALUE.sub(f"the value {_HIDDEN}", text)
         return _RANGE_OF_VALUES.sub(f"the values {_HIDDEN}", text)
 
-    details = tuple(line for line in finding.details if not line.startswith(_ROW_EXCERPT))
+    details = tuple(line for line in finding.details if not line.startswith(_LINES_WITH_CONTENTS))
     return _rewrite(amend(finding, details=details, inputs=(), other_fields=()), ("problem", "got", "origin"), hide)
 
 

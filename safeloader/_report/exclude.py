@@ -252,7 +252,7 @@ class _ReportedFiles:
 
 def _indices_with_good_files(dataset: Any, part: _DatasetFindings) -> list[int]:
     """Return the indices of `dataset` whose file the folder's report does not prove bad."""
-    findings = [finding for finding in part.findings if finding.file]
+    findings = [finding for finding in part.findings if finding.file and not _is_the_last_copy(finding, part.about)]
     reported = _ReportedFiles(part.about, findings)
     numbers = reported.numbers_of(_listed_files(dataset, reported.root))
     total = part.about["length"] or 0
@@ -269,6 +269,14 @@ def _indices_with_good_files(dataset: Any, part: _DatasetFindings) -> list[int]:
     say_what_was_kept(decision, set(numbers.values()) - deleted, names)
     bad = decision.bad | deleted
     return [index for index in range(len(dataset)) if numbers.get(index) not in bad]
+
+
+def _is_the_last_copy(finding: Finding, about: Identity) -> bool:
+    """Return True for a duplicate whose original has been deleted since the scan."""
+    if finding.check != "duplicate":
+        return False
+    original = os.path.relpath(finding.files[-1], str(about["folder"]))
+    return not os.path.exists(os.path.join(str(about.get("real_folder")), original))
 
 
 def _listed_files(dataset: Any, root: str) -> list[str]:

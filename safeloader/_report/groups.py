@@ -140,7 +140,8 @@ def facts_of(finding: Finding) -> list[Line]:
     lines = [("inside", finding.inner)]
     if not names_a_sample(finding) and finding.check != "load":  # Any other has its file in its headline.
         lines.append(("file", location(finding)))
-    lines += [("reads", file) for file in finding.files if file != finding.file]
+    other_file = "copies" if finding.check == "duplicate" else "reads"
+    lines += [(other_file, file) for file in finding.files if file != finding.file]
     lines += [("origin", finding.origin), ("at", finding.at)]
     lines += [("detail", line) for line in finding.details]
     return list(dict.fromkeys((label, clean(text)) for label, text in lines if text))

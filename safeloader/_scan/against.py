@@ -13,15 +13,20 @@ import numpy as np
 from .._checks.events import in_both_splits
 from .._core.evidence import with_listed_file
 from .._core.findings import Finding
-from .._core.listing import listed_file
-from .._core.text import brief, count
-from .fingerprints import CONTENT, FILE, IS_RICH, MARKS, NUMBERS_PER_SAMPLE, PATH, POSITION, WHOLE, checksum_in
+from .._core.text import brief, count, cut
+from .._report.contents import SHARED_KEY
+from .fingerprints import CONTENT, FILE, IS_RICH, MARKS, PATH, POSITION, WHOLE, checksum_in
 from .inputs import ScanInput
-from .results import INTERRUPTED, STREAM, ScanResults
+from .results import INTERRUPTED, NOWHERE, STREAM, ScanResults
+from .windows import overlapping_windows
 
 Numbers = np.ndarray[Any, Any]
 
 _MOST_NAMED = 5
+_ON_KEYS = (
+    "split by the key, as scikit-learn's GroupShuffleSplit does, so that all the samples of one key are on one side",
+    "or safeloader.exclude(dataset, report) leaves these out of the scanned side",
+)
 # The fingerprints that are compared, the strongest first, and what a match in each shows.
 _PROOFS = {
     FILE: "its file has the same bytes",
@@ -32,8 +37,8 @@ _PROOFS = {
 
 def compare_splits(scanned: ScanInput, results: ScanResults, other: ScanInput, other_results: ScanResults) -> None:
     """Give `results` a finding for each sample that is a copy of one in the other split, and notes on its doubts."""
-    ours = _table_of(results)
-    theirs = _table_of(other_results)
+    ours = results.fingerprints.table()
+    theirs = other_results.fingerprints.table()
     is_match = np.zeros(len(ours), bool)
     is_copy = np.zeros(len(ours), bool)
     for column, proof in _PROOFS.items():
@@ -46,14 +51,54 @@ def compare_splits(scanned: ScanInput, results: ScanResults, other: ScanInput, o
         is_copy[rows[is_new_copy]] = True
         for row, twin in zip(rows[is_new_copy], twins[is_new_copy]):
             position = int(ours[row, POSITION])
-            twin_name = _name_twin(other, int(theirs[twin, POSITION]))
-            finding = _finding(scanned, position, twin_name, proof, int(ours[row, MARKS]))
-            results.findings.append((position, finding))
+            twin_name = _name_twin(other, other_results, int(theirs[twin, POSITION]))
+            finding = in_both_splits(scanned.key_at(position), twin_name, proof, checksum_in(int(ours[row, MARKS])))
+            results.findings.append((position, _with_file(finding, results, position)))
 
     by_chance = sorted(ours[is_match & ~is_copy, POSITION].tolist())
     if by_chance:
         results.notes.append(_note_on_chance(scanned, by_chance))
     _note_what_was_not_compared(results, other_results)
+
+    _compare_keys(scanned, results, other, other_results, copies=set(ours[is_copy, POSITION].tolist()))
+    windows = overlapping_windows(results.fingerprints.windows, other_results.fingerprints.windows)
+    if windows is not None:
+        results.findings.append((NOWHERE, windows))
+
+
+def _compare_keys(
+    scanned: ScanInput, results: ScanResults, other: ScanInput, other_results: ScanResults, copies: set[int]
+) -> None:
+    """Give `results` a finding for each sample whose `key=` is in the other split. The `copies` have one already."""
+    ours = results.fingerprints.keys
+    theirs = other_results.fingerprints.keys
+    for failure in filter(None, (ours.failure("scanned"), theirs.failure("other"))):
+        results.findings.append((NOWHERE, failure))
+    missing = ours.missing + theirs.missing
+    if missing:
+        results.notes.append(f"{count(missing, 'sample')} of the two splits had no key: it was None, NaN or empty.")
+    if not ours.by_position:
+        return
+
+    first_positions = {key: position for position, key in sorted(theirs.by_position.items(), reverse=True)}
+    table = results.fingerprints.table()
+    for position, marks in table[:, [POSITION, MARKS]].tolist():
+        key = ours.by_position.get(position)
+        if key not in first_positions or position in copies:
+            continue
+        assert key is not None
+        twin_name = _name_twin(other, other_results, first_positions[key])
+        finding = Finding(
+            "split-overlap",
+            f"has a key that is also in the other split, {twin_name}",
+            "warning",
+            scanned.key_at(position),
+            details=(SHARED_KEY + cut(key),),
+            help=_ON_KEYS,
+            blame="sample",
+            checksum=checksum_in(marks),
+        )
+        results.findings.append((position, _with_file(finding, results, position)))
 
 
 def _note_what_was_not_compared(results: ScanResults, other_results: ScanResults) -> None:
@@ -73,12 +118,8 @@ def _note_what_was_not_compared(results: ScanResults, other_results: ScanResults
 # Matching rows
 
 
-def _table_of(results: ScanResults) -> Numbers:
-    return np.frombuffer(results.fingerprints, np.uint64).reshape(-1, NUMBERS_PER_SAMPLE)
-
-
 def _count_without_a_fingerprint(results: ScanResults) -> int:
-    table = _table_of(results)
+    table = results.fingerprints.table()
     is_compared = np.any([_stands_for_its_sample(table, column) for column in _PROOFS], axis=0)
     return results.scanned - int(is_compared.sum())
 
@@ -163,29 +204,22 @@ def _occurrences(prints: Numbers, among: Numbers) -> Numbers:
 # Words
 
 
-def _finding(scanned: ScanInput, position: int, twin_name: str, proof: str, marks: int) -> Finding:
-    finding = in_both_splits(scanned.key_at(position), twin_name, proof, checksum_in(marks))
-    file = _file_at(scanned, position)
+def _with_file(finding: Finding, results: ScanResults, position: int) -> Finding:
+    file = results.fingerprints.files.get(position)
     if file:
         return with_listed_file(finding, file, "folder")
     return finding
 
 
-def _name_twin(other: ScanInput, position: int) -> str:
+def _name_twin(other: ScanInput, other_results: ScanResults, position: int) -> str:
     """Return the words that say where in the other split a sample is."""
     if other.settings.stream:
         return f"at position {position % STREAM}"
     name = f"as its sample {brief(other.keys[position])}"
-    file = _file_at(other, position)
+    file = other_results.fingerprints.files.get(position)
     if file:
         name += f" ({file})"
     return name
-
-
-def _file_at(split: ScanInput, position: int) -> str | None:
-    if split.settings.stream:
-        return None
-    return listed_file(split.settings.dataset, split.keys[position])
 
 
 def _note_on_chance(scanned: ScanInput, positions: list[int]) -> str:

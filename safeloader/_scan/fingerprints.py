@@ -1,15 +1,15 @@
-"""Takes 64-bit fingerprints of samples and their files, by which `against.py` finds the samples in both splits."""
+"""Takes 64-bit fingerprints of samples and their files, by which `against.py` and `duplicates.py` find copies."""
 
 from __future__ import annotations
 
 import array
 import dataclasses
 import functools
-import hashlib
+import math
 import os
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -23,15 +23,26 @@ from .._core.user_code import may_fail
 from .._diagnose.files import is_label, reads_in_c
 from .._diagnose.sources import existing
 from .._workers.batch import MISSING, LoadedBatch
+from .digests import digest
+from .group_keys import GroupKeys
+from .manifests import FileColumn, file_columns
+from .traits import Label, Leaf, labels_of, print_of_half
+from .windows import WindowFinder, Windows
 
-# The six numbers that are kept of each sample. A fingerprint of 0 means that the sample has none of that sort.
+if TYPE_CHECKING:
+    from .inputs import ScanSettings
+
+# The numbers that are kept of each sample. A fingerprint of 0 means that the sample has none of that sort.
 POSITION = 0
 MARKS = 1  # One more than the checksum that a `Finding` would have, and the bit `IS_RICH`.
 PATH = 2  # The fingerprint of the path of its main file.
 FILE = 3  # That of the bytes of its main file.
 CONTENT = 4  # That of its values that cannot be a label, an index or a name.
 WHOLE = 5  # That of all its values.
-NUMBERS_PER_SAMPLE = 6
+# Only a search for duplicates takes these two.
+ALL_FILES = 6  # That of the bytes of all its data files, since a blank mask may be the largest.
+HALF = 7  # That of every second value.
+_NUMBERS_PER_SAMPLE = 8
 
 # A sample is rich if it holds too much to equal another by chance. It takes any one of these.
 IS_RICH = 1 << 20
@@ -47,6 +58,40 @@ _LARGEST_FILE = 1 << 28  # A larger one holds many samples.
 _MOST_WIDE_MAPPINGS = 8
 
 
+@dataclasses.dataclass
+class Fingerprints:
+    """What is kept of some samples, to compare them with others. The mappings go by a sample's position."""
+
+    numbers: array.array[int] = dataclasses.field(default_factory=lambda: array.array("Q"))
+    files: dict[int, str] = dataclasses.field(default_factory=dict)
+    labels: dict[int, tuple[Label, ...]] = dataclasses.field(default_factory=dict)
+    keys: GroupKeys = dataclasses.field(default_factory=GroupKeys)
+    windows: Windows = dataclasses.field(default_factory=dict)
+    with_unseen_files: int = 0  # The samples with no known file, of a dataset that may read files in C.
+
+    def __iadd__(self, other: Fingerprints) -> Fingerprints:
+        self.numbers += other.numbers
+        self.files |= other.files
+        self.labels |= other.labels
+        self.keys.merge(other.keys)
+        for layout, windows in other.windows.items():
+            self.windows.setdefault(layout, array.array("Q")).extend(windows)
+        self.with_unseen_files += other.with_unseen_files
+        return self
+
+    def table(self) -> np.ndarray[Any, Any]:
+        """Return the numbers, with a row for each sample."""
+        return np.frombuffer(self.numbers, np.uint64).reshape(-1, _NUMBERS_PER_SAMPLE)
+
+
+class _KnownFiles(NamedTuple):
+    """What one innermost dataset shows of its files."""
+
+    listing: Listing | None
+    reads_unseen: bool
+    columns: list[FileColumn]  # Only where it reads unseen, since a file that was seen to be opened is better proof.
+
+
 class _ValuePrints(NamedTuple):
     """What a sample's values give."""
 
@@ -54,6 +99,7 @@ class _ValuePrints(NamedTuple):
     whole: int = 0
     marks: int = 0
     size: int = 0  # The number of values in its arrays.
+    leaves: Sequence[Leaf] = ()
 
 
 class _FilePrints(NamedTuple):
@@ -76,46 +122,70 @@ class _WideMapping(NamedTuple):
 class Fingerprinter:
     """Takes the fingerprints of one dataset's samples, in one worker."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-        # By the `id` of each innermost dataset: its list of files, and whether it reads files in ways that are unseen.
-        self._listings: dict[int, tuple[Listing | None, bool]] = {}
+    def __init__(self, settings: ScanSettings) -> None:
+        self._settings = settings
+        self._dataset = settings.dataset
+        self._window_finder = WindowFinder(settings.dataset)
+        self._known_files: dict[int, _KnownFiles] = {}  # By the `id` of each innermost dataset.
         # By `id`. The mapping itself is held, so that its `id` stays its own.
         self._wide_mappings: dict[int, tuple[Any, _WideMapping]] = {}
 
-    def of_batch(self, batch: LoadedBatch, positions: Sequence[int]) -> array.array[int]:
-        """Return the six numbers of each sample, end to end."""
-        numbers = array.array("Q")
+    def of_batch(self, batch: LoadedBatch, positions: Sequence[int]) -> Fingerprints:
+        """Return what is kept of each sample."""
+        prints = Fingerprints()
         opened = {}
         if batch.opened:
             opened = batch.opened.by_entry(any_kind=True)
         for entry, (position, sample) in enumerate(zip(positions, batch.samples)):
-            values = self._of_sample(sample)
-            path = None
+            values = self._of_sample(sample, prints.windows)
+            paths = []
             if batch.keys is not None:
-                path = self._main_file(batch.keys[entry], entry, opened, values.size)
-            file = _of_file(path)
-            marks = values.marks
-            if file.size >= _RICH_FILE:
-                marks |= IS_RICH
-            numbers.extend((position, marks, file.path, file.content, values.content, values.whole))
-        return numbers
+                paths = self._data_files(batch.keys[entry], entry, opened, values.size)
+                if not paths and self._files_known_for(batch.keys[entry]).reads_unseen:
+                    prints.with_unseen_files += 1
+            self._add(prints, position, values, paths)
+            if self._settings.key is not None and sample is not MISSING:
+                prints.keys.read(self._settings.key, sample, position)
+        return prints
 
-    def _of_sample(self, sample: Any) -> _ValuePrints:
+    def _add(self, prints: Fingerprints, position: int, values: _ValuePrints, paths: list[str]) -> None:
+        """Add one sample, whose main file is the first of `paths`."""
+        file = _NO_FILE
+        if paths:
+            file = _of_file(paths[0])
+            prints.files[position] = paths[0]
+        marks = values.marks
+        if file.size >= _RICH_FILE:
+            marks |= IS_RICH
+        all_files = 0
+        half = 0
+        if self._settings.duplicates:
+            all_files = _of_all_files(paths)
+            half = print_of_half(values.leaves)
+            prints.labels[position] = labels_of(values.leaves)
+        prints.numbers.extend((position, marks, file.path, file.content, values.content, values.whole, all_files, half))
+
+    def _of_sample(self, sample: Any, windows: Windows) -> _ValuePrints:
+        """Return the fingerprints of a sample's values, and add its largest array to the `windows` if it is one."""
         if sample is not MISSING:
             with may_fail():  # A sample that refuses to be read has no fingerprint, and the report counts those.
-                return _of_values(self._leaves(sample))
+                fields = self._leaves(sample)
+                arrays = [value for _, value in fields if isinstance(value, ARRAYS)]
+                values = _of_values(fields)
+                if arrays and values.content:
+                    self._window_finder.add(max(arrays, key=lambda each: math.prod(each.shape)), windows)
+                return values
         return _ValuePrints()
 
-    def _leaves(self, sample: Any) -> list[Any]:
+    def _leaves(self, sample: Any) -> list[tuple[FieldPath, Any]]:
         """Return the sample's leaves, with each wide mapping as one."""
         if isinstance(sample, ARRAYS):  # For a small row, starting a walk would add a tenth to the time.
-            return [sample]
+            return [((), sample)]
         values = []
         for path, value in leaves(sample, children_of=_children_unless_wide):
             if _is_a_wide_mapping(path, value):
                 value = self._of_wide_mapping(value)
-            values.append(value)
+            values.append((path, value))
         return values
 
     def _of_wide_mapping(self, mapping: Any) -> _WideMapping:
@@ -123,43 +193,48 @@ class Fingerprinter:
         if id(mapping) not in self._wide_mappings:
             if len(self._wide_mappings) == _MOST_WIDE_MAPPINGS:
                 self._wide_mappings.clear()
-            values = [value for _, value in leaves(mapping)]
-            prints = _of_values([repr(list(mapping)), *values])
+            prints = _of_values([((), repr(list(mapping))), *leaves(mapping)])
             self._wide_mappings[id(mapping)] = mapping, _WideMapping(prints.whole)
         _, stand_in = self._wide_mappings[id(mapping)]
         return stand_in
 
-    def _main_file(self, key: Any, entry: int, opened: dict[int, list[str]], sample_size: int) -> str | None:
-        """Return the sample's main file: not its label, and not a mask, which may be blank for many samples.
+    def _files_known_for(self, key: Any) -> _KnownFiles:
+        dataset, _ = innermost(self._dataset, key)
+        if id(dataset) not in self._known_files:
+            reads_unseen = reads_in_c(dataset)
+            columns = []
+            if reads_unseen:
+                columns = file_columns(dataset)
+            self._known_files[id(dataset)] = _KnownFiles(listing_of(dataset), reads_unseen, columns)
+        return self._known_files[id(dataset)]
+
+    def _data_files(self, key: Any, entry: int, opened: dict[int, list[str]], sample_size: int) -> list[str]:
+        """Return the sample's files but for its label. The largest comes first, since a mask is most often smaller.
 
         `opened` has the files that each entry of the batch has opened.
         """
         path = listed_file(self._dataset, key)
         if path:
-            return path
-        dataset, key = innermost(self._dataset, key)
-        if id(dataset) not in self._listings:
-            self._listings[id(dataset)] = listing_of(dataset), reads_in_c(dataset)
-        listing, reads_unseen = self._listings[id(dataset)]
+            return [path]
+        known = self._files_known_for(key)
+        _, key = innermost(self._dataset, key)
 
-        candidates = []
-        if listing is not None and type(key) is int:
-            candidates.append(listing.path(key))
+        candidates: list[str | None] = []
         if entry in opened:
             candidates += _opened_only_by(entry, opened)
-        if not candidates:
-            return None
-        paths = list(filter(existing, candidates))
+        if type(key) is int:
+            candidates += [column.path(key) for column in known.columns]
+            if known.listing is not None:
+                candidates.append(known.listing.path(key))
+        paths = [path for path in dict.fromkeys(candidates) if path and existing(path)]
+        paths.sort(key=os.path.getsize, reverse=True)
 
         data_files = [path for path in paths if not is_label(Source(path))]
-        if data_files:
-            return max(data_files, key=os.path.getsize)
-        if reads_unseen:
-            return None
+        if data_files or known.reads_unseen:
+            return data_files
         # A text file with fewer bytes than the sample has values is its label, beside a file that was read unseen.
         smallest = max(_SMALLEST_TEXT_FILE, sample_size)
-        texts = [path for path in paths if os.path.getsize(path) >= smallest]
-        return max(texts, key=os.path.getsize, default=None)
+        return [path for path in paths if os.path.getsize(path) >= smallest]
 
 
 def _opened_only_by(entry: int, opened: dict[int, list[str]]) -> list[str]:
@@ -178,26 +253,23 @@ def _children_unless_wide(path: FieldPath, value: Any) -> Children:
     return children(value)
 
 
-def _digest(parts: Iterable[bytes]) -> int:
-    """Return a fingerprint of the bytes. It is never 0."""
-    digest = hashlib.blake2b(digest_size=8)
-    for part in parts:
-        digest.update(part)
-    return int.from_bytes(digest.digest(), "little") or 1
-
-
 # Files
 
 
-def _of_file(path: str | None) -> _FilePrints:
-    if path is None:
-        return _NO_FILE
+def _of_all_files(paths: list[str]) -> int:
+    contents = sorted(_of_file(path).content for path in paths)
+    if not contents or 0 in contents:
+        return 0
+    return digest(content.to_bytes(8, "little") for content in contents)
+
+
+def _of_file(path: str) -> _FilePrints:
     try:
         status = os.stat(path)
         if not 0 < status.st_size <= _LARGEST_FILE:
             return _NO_FILE
         content = _digest_of_file(path, status.st_size, status.st_mtime_ns)
-        return _FilePrints(_digest([os.fsencode(path)]), content, status.st_size)
+        return _FilePrints(digest([os.fsencode(path)]), content, status.st_size)
     except (OSError, ValueError):  # The load of this sample has reported that.
         return _NO_FILE
 
@@ -206,18 +278,21 @@ def _of_file(path: str | None) -> _FilePrints:
 def _digest_of_file(path: str, size: int, changed_at: int) -> int:
     """Return the fingerprint of a file's bytes. `size` and `changed_at` keep the cache from going stale."""
     with open(path, "rb") as file:
-        return _digest(iter(functools.partial(file.read, 1 << 20), b""))
+        return digest(iter(functools.partial(file.read, 1 << 20), b""))
 
 
 # Values
 
 
-def _of_values(values: Iterable[Any]) -> _ValuePrints:
+def _of_values(fields: Iterable[tuple[FieldPath, Any]]) -> _ValuePrints:
     """Return the fingerprints of a sample's leaves."""
     collector = _ValueCollector([], [], [])
-    for value in values:
+    read = []
+    for path, value in fields:
+        parts_before = len(collector.content)
         collector.add(value)
-    return collector.prints()
+        read.append(Leaf(path, collector.for_checksum[-1], is_content=len(collector.content) > parts_before))
+    return collector.prints(read)
 
 
 @dataclasses.dataclass(slots=True)
@@ -275,20 +350,20 @@ class _ValueCollector:
         if not self.is_rich:
             self.is_rich = _has_many_distinct_values(values)
 
-    def prints(self) -> _ValuePrints:
+    def prints(self, read: list[Leaf]) -> _ValuePrints:
         content = 0
         if self.content:
-            content = _digest(self.content)
+            content = digest(self.content)
         whole = 0
         if self._tells_which_sample_it_is():
-            whole = _digest([content.to_bytes(8, "little"), *self.rest])
+            whole = digest([content.to_bytes(8, "little"), *self.rest])
         marks = 0
         digits = checksum_of_fields(self.for_checksum)
         if digits is not None:
             marks = 1 + int(digits, 16)
         if self.is_rich:
             marks |= IS_RICH
-        return _ValuePrints(content, whole, marks, self.size)
+        return _ValuePrints(content, whole, marks, self.size, read)
 
     def _tells_which_sample_it_is(self) -> bool:
         """Return False if unlike samples could give the same bytes, as two blank images with one label do."""

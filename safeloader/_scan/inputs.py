@@ -42,6 +42,8 @@ class ScanSettings:
     options: Options  # They lack `source`, which only the main process calls.
     stream: bool
     fingerprints: bool = False  # The samples are to be compared with those of another split.
+    duplicates: bool = False  # The samples are to be compared with each other.
+    key: Callable[[Any], Any] | None = None  # The user's `key=`, which gives a sample's patient, speaker or document.
 
     has_loader: bool = False
     loader_workers: int = 0

@@ -5,7 +5,6 @@ A scan knows a sample by its position, which is its place in the list of keys th
 
 from __future__ import annotations
 
-import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -17,6 +16,7 @@ from .._core.evidence import Source
 from .._core.faults import Fault
 from .._core.fields import FieldPath, FieldType
 from .._core.findings import Finding
+from .fingerprints import Fingerprints
 from .outliers import Outliers
 from .positions import PositionsByType
 
@@ -57,12 +57,12 @@ class ScanResults:
     pictures: dict[int, bytes] = field(default_factory=dict)
     sources: dict[int, Source] = field(default_factory=dict)
 
-    # For the checks between workers, NaN that the collate makes or all samples have, the outliers, and `against=`.
+    # For the checks between workers, NaN that the collate makes or all samples have, the outliers, and copies.
     snapshots: list[tuple[int, WorkerSnapshot]] = field(default_factory=list)
     collate_nans: CollateNanCount = field(default_factory=CollateNanCount)
     shared_nans: dict[FieldPath, SharedNan] = field(default_factory=dict)  # It knows samples by their positions.
     outliers: Outliers = field(default_factory=Outliers)
-    fingerprints: array.array[int] = field(default_factory=lambda: array.array("Q"))
+    fingerprints: Fingerprints = field(default_factory=Fingerprints)
 
     stopped: str | None = None  # Why the scan has ended early.
     cut_short: str | None = None  # Why one worker's stream was not read to its end, while the others went on.

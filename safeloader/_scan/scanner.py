@@ -68,7 +68,7 @@ class Scanner:
         self._counter = FormCounter(settings)
         self._examples = Examples(settings)
         self._collator = Collator(settings) if settings.collate is not None else None
-        self._fingerprinter = Fingerprinter(settings.dataset) if settings.fingerprints else None
+        self._fingerprinter = Fingerprinter(settings) if settings.fingerprints else None
         self._held = (
             settings.batch_size if settings.keeps_batches else _FEWEST_HELD
         )  # It grows once samples have been weighed.
