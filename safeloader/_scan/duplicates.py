@@ -16,6 +16,7 @@ import numpy as np
 from .._checks.events import copy_in_one_split
 from .._core.evidence import with_listed_file
 from .._core.findings import Finding, amend
+from .._core.journal import with_source
 from .._core.text import brief, count, cut
 from .._core.unwrap import innermost
 from .._report.contents import LABELS_OF_COPIES
@@ -128,7 +129,7 @@ class _Search:
         """Return a sample's labels. That of a file in a folder is the folder that it lies in."""
         position = self._positions[row]
         dataset = self._input.settings.dataset
-        file = self._file(row)
+        file = self._prints.files.get(position)
         if isinstance(dataset, Folder) and file:
             folder = os.path.relpath(os.path.dirname(file), dataset.root)
             return (Label("their folder", hash(folder), repr(folder)), *self._prints.labels[position])
@@ -179,7 +180,11 @@ class _Search:
         return amend(finding, files=(file, original_file))
 
     def _file(self, row: int) -> str | None:
-        return self._prints.files.get(self._positions[row])
+        """Return a sample's main file, or else the one that the user's `source=` gives."""
+        position = self._positions[row]
+        if position in self._prints.files:
+            return self._prints.files[position]
+        return with_source(Finding("duplicate", index=self._input.key_at(position)), self._input.source).file
 
     def _name(self, row: int) -> str:
         position = self._positions[row]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import array
 import dataclasses
 import functools
-import math
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -100,6 +99,7 @@ class _ValuePrints(NamedTuple):
     marks: int = 0
     size: int = 0  # The number of values in its arrays.
     leaves: Sequence[Leaf] = ()
+    largest: Any = None  # Its largest array that is not constant, as the dataset has returned it.
 
 
 class _FilePrints(NamedTuple):
@@ -137,7 +137,8 @@ class Fingerprinter:
         if batch.opened:
             opened = batch.opened.by_entry(any_kind=True)
         for entry, (position, sample) in enumerate(zip(positions, batch.samples)):
-            values = self._of_sample(sample, prints.windows)
+            values = self._of_sample(sample)
+            self._window_finder.add(values.largest, prints.windows)
             paths = []
             if batch.keys is not None:
                 paths = self._data_files(batch.keys[entry], entry, opened, values.size)
@@ -165,16 +166,10 @@ class Fingerprinter:
             prints.labels[position] = labels_of(values.leaves)
         prints.numbers.extend((position, marks, file.path, file.content, values.content, values.whole, all_files, half))
 
-    def _of_sample(self, sample: Any, windows: Windows) -> _ValuePrints:
-        """Return the fingerprints of a sample's values, and add its largest array to the `windows` if it is one."""
+    def _of_sample(self, sample: Any) -> _ValuePrints:
         if sample is not MISSING:
             with may_fail():  # A sample that refuses to be read has no fingerprint, and the report counts those.
-                fields = self._leaves(sample)
-                arrays = [value for _, value in fields if isinstance(value, ARRAYS)]
-                values = _of_values(fields)
-                if arrays and values.content:
-                    self._window_finder.add(max(arrays, key=lambda each: math.prod(each.shape)), windows)
-                return values
+                return _of_values(self._leaves(sample))
         return _ValuePrints()
 
     def _leaves(self, sample: Any) -> list[tuple[FieldPath, Any]]:
@@ -288,11 +283,17 @@ def _of_values(fields: Iterable[tuple[FieldPath, Any]]) -> _ValuePrints:
     """Return the fingerprints of a sample's leaves."""
     collector = _ValueCollector([], [], [])
     read = []
+    largest = None
+    largest_size = 0
     for path, value in fields:
         parts_before = len(collector.content)
         collector.add(value)
-        read.append(Leaf(path, collector.for_checksum[-1], is_content=len(collector.content) > parts_before))
-    return collector.prints(read)
+        leaf = Leaf(path, collector.for_checksum[-1], is_content=len(collector.content) > parts_before)
+        read.append(leaf)
+        if leaf.is_content and isinstance(value, ARRAYS) and leaf.size > largest_size:
+            largest = value
+            largest_size = leaf.size
+    return collector.prints(read, largest)
 
 
 @dataclasses.dataclass(slots=True)
@@ -350,7 +351,7 @@ class _ValueCollector:
         if not self.is_rich:
             self.is_rich = _has_many_distinct_values(values)
 
-    def prints(self, read: list[Leaf]) -> _ValuePrints:
+    def prints(self, read: list[Leaf], largest: Any) -> _ValuePrints:
         content = 0
         if self.content:
             content = digest(self.content)
@@ -363,7 +364,7 @@ class _ValueCollector:
             marks = 1 + int(digits, 16)
         if self.is_rich:
             marks |= IS_RICH
-        return _ValuePrints(content, whole, marks, self.size, read)
+        return _ValuePrints(content, whole, marks, self.size, read, largest)
 
     def _tells_which_sample_it_is(self) -> bool:
         """Return False if unlike samples could give the same bytes, as two blank images with one label do."""

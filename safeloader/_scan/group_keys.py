@@ -73,7 +73,7 @@ def _as_text(key: Any) -> str | None:
     if isinstance(key, numbers.Real):
         return _number_as_text(key)
     # The text of any other of these is an address, or depends on the order of its items.
-    has_no_text = type(key).__repr__ is object.__repr__ and type(key).__str__ is object.__str__
+    has_no_text = str(key) == object.__repr__(key)
     if has_no_text or callable(key) or isinstance(key, (set, frozenset, dict)):
         raise TypeError(f"a {type(key).__name__} cannot serve as a key")
     return str(key) or None

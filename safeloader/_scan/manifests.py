@@ -14,6 +14,7 @@ from .._core.user_code import may_fail
 
 _MOST_COLUMNS = 64
 _LONGEST_PATH = 4095
+_TEXTS = ("string", "large_string")  # The dtypes of a `datasets` table.
 
 
 class FileColumn:
@@ -73,7 +74,7 @@ def _columns_of(value: Any, size: int) -> Iterator[FileColumn]:
             for number in range(min(frame.shape[1], _MOST_COLUMNS)):
                 yield FileColumn(frame.iloc[:, number].array)
     elif is_table(value) and len(value) == size:
-        texts = [name for name, feature in value.features.items() if getattr(feature, "dtype", None) == "string"]
+        texts = [name for name, feature in value.features.items() if getattr(feature, "dtype", None) in _TEXTS]
         for name in texts[:_MOST_COLUMNS]:
             yield FileColumn(value.select_columns(name).with_format(None), name)
     elif _has_rows(value, size):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import array
 import bisect
 import functools
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -41,6 +42,14 @@ class Layout(NamedTuple):
 Windows = dict[Layout, "array.array[int]"]
 
 
+class _Series(NamedTuple):
+    """The memory of an array that windows are cut from."""
+
+    address: int
+    size: int  # bytes
+    fingerprint: int  # It is 0 for a series that is mostly blank, since another could pass for it.
+
+
 class WindowFinder:
     """Tells where in its series the largest array of a sample lies, in one worker."""
 
@@ -52,36 +61,39 @@ class WindowFinder:
         view = _as_view(value)
         if view is None or view.size < 2:
             return
-        series = self._held_around(view)
-        if series is None:
-            series = _memory_of(value)
-        if series is None or series.nbytes <= view.nbytes:
-            return
-        step = (series.size // _BYTES_OF_A_SERIES) | 1  # An odd step does not stay in one byte of each number.
-        some_bytes = series[::step].tobytes()
-        if len(set(some_bytes)) < _FEWEST_DISTINCT_BYTES:  # Another series that is mostly blank could pass for it.
-            return
-        fingerprint = digest([series.size.to_bytes(8, "little"), some_bytes])
-        numbers = windows.setdefault(Layout(view.shape, view.strides), array.array("Q"))
-        numbers.extend((fingerprint, _address(view) - _address(series)))
-
-    def _held_around(self, view: Numbers) -> Numbers | None:
-        """Return the dataset's array that a view lies in. `torch.from_numpy` of a slice keeps no link to that."""
-        starts, memories = self._held
         address = _address(view)
-        number = bisect.bisect_right(starts, address) - 1
-        if number >= 0 and address < starts[number] + memories[number].size:
-            return memories[number]
+        series = self._held_around(address)
+        if series is None:
+            memory = _memory_of(value)
+            if memory is None or memory.size <= view.nbytes:
+                return
+            series = _series_of(memory)
+        if series.fingerprint:
+            numbers = windows.setdefault(Layout(view.shape, view.strides), array.array("Q"))
+            numbers.extend((series.fingerprint, address - series.address))
+
+    def _held_around(self, address: int) -> _Series | None:
+        """Return the dataset's array at this address. `torch.from_numpy` of a slice keeps no link to that."""
+        number = bisect.bisect_right(self._held, address, key=operator.attrgetter("address")) - 1
+        if number >= 0 and address < self._held[number].address + self._held[number].size:
+            return self._held[number]
         return None
 
     @functools.cached_property
-    def _held(self) -> tuple[list[int], list[Numbers]]:
-        """The addresses of the dataset's arrays, in ascending order, and their bytes."""
-        memories = [_memory_of(value) for value in _arrays_of(self._dataset)]
-        ascending = sorted(
-            (each for each in memories if each is not None), key=lambda each: (_address(each), each.size)
-        )
-        return [_address(memory) for memory in ascending], ascending
+    def _held(self) -> list[_Series]:
+        """The dataset's arrays, by address."""
+        # They are kept alive, so that no other array gets their addresses.
+        self._memories = [each for each in map(_memory_of, _arrays_of(self._dataset)) if each is not None]
+        return sorted(map(_series_of, self._memories))
+
+
+def _series_of(memory: Numbers) -> _Series:
+    step = (memory.size // _BYTES_OF_A_SERIES) | 1  # An odd step does not stay in one byte of each number.
+    some_bytes = memory[::step].tobytes()
+    fingerprint = 0
+    if len(set(some_bytes)) >= _FEWEST_DISTINCT_BYTES:
+        fingerprint = digest([memory.size.to_bytes(8, "little"), some_bytes])
+    return _Series(_address(memory), memory.size, fingerprint)
 
 
 def _arrays_of(dataset: Any) -> Iterator[Any]:
@@ -98,7 +110,9 @@ def _address(values: Numbers) -> int:
 def _as_view(value: Any) -> Numbers | None:
     """Return an array on the very memory of `value`, or None if there can be none."""
     if isinstance(value, np.ndarray):
-        return None if value.dtype.hasobject else value
+        if value.dtype.hasobject:
+            return None
+        return value
     if type(value) is not torch.Tensor or not value.is_cpu or value.is_nested or value.layout is not torch.strided:
         return None
     try:

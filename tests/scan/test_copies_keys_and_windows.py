@@ -236,3 +236,36 @@ def test_views_that_share_nothing_are_quiet(kind):
     train, held = split_at_random(APART[kind])
     report = quietly(train, against=held)
     assert (report.findings, report.scanned) == ([], 160)
+
+
+@pytest.mark.parametrize("dtype", ["string", "large_string"])
+def test_a_copied_recording_is_found_through_a_table(dtype, tmp_path):
+    soundfile, datasets = pytest.importorskip("soundfile"), pytest.importorskip("datasets")
+    paths = [str(tmp_path / f"{number}.wav") for number in range(12)]
+    for path in paths:
+        soundfile.write(path, np.random.uniform(-0.3, 0.3, 4000), 16000)
+    shutil.copy(paths[3], paths[10])
+    table = datasets.Dataset.from_dict({"path": paths}, datasets.Features(path=datasets.Value(dtype)))
+    assert quietly(Clips(table, lambda rows, i: rows[i]["path"], soundfile.read), duplicates=True).bad_indices == [10]
+
+
+def test_source_names_both_files():
+    data = Made(30, lambda i: ROWS[i % 29].outer(ROWS[0]))
+    (finding,) = quietly(data, duplicates=True, source=lambda index: f"row{index}").findings
+    assert finding.files == ("row29", "row0")
+
+
+def test_exclude_takes_a_copied_recording_that_has_a_label_file(tmp_path):
+    soundfile = pytest.importorskip("soundfile")
+    paths = [tmp_path / f"{number}.wav" for number in range(12)]
+    for path in paths:
+        soundfile.write(path, np.random.uniform(-0.3, 0.3, 4000), 16000)
+        path.with_suffix(".txt").write_text("yes")
+    shutil.copy(paths[3], paths[10])
+
+    def path_at(rows, index):
+        rows[index].with_suffix(".txt").read_text()
+        return rows[index]
+
+    data = Clips(paths, path_at, soundfile.read)
+    assert set(range(12)) - kept(data, quietly(data, duplicates=True)) == {10}
