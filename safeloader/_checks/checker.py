@@ -7,6 +7,7 @@ A check is simply run on every batch. Two are spared where a test of whole colum
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -17,6 +18,7 @@ from .._core.checks import Check
 from .._core.faults import Fault
 from .._core.fields import Layout, TooDeep
 from .._core.options import Options
+from .._schema.collates import under_collate
 from .._workers.batch import MISSING, LoadedBatch
 from . import table
 from .columns import CollateRun, Column, Unlike
@@ -55,13 +57,14 @@ class Checker:
 
         `collate` is the user's own, if any. What only looks wrong is searched for in the first `most_samples`.
         """
+        options = dataclasses.replace(options, spec=under_collate(options.spec, collate))
         self._collate = collate
         self._most_samples = most_samples
         self.is_stacked = is_stacked
         self._options = options
         self._boundary = boundary
         self._nans = NanHistory() if nans is None else nans
-        self._schema = options.schema
+        self.schema = options.schema
         self._searches_for_nan = "non-finite" not in options.ignore
         # The checks by their scope. Each of those that columns can rule out is in a group of its own.
         self._groups: dict[str, Functions] = {name: {} for name in (*_SCOPES, *_RULED_OUT_BY_COLUMNS)}
@@ -72,7 +75,7 @@ class Checker:
         self.has_collated_checks = bool(self._groups["collated"])
         self.has_finished_checks = bool(self._groups["finished"])
         self._watches_batches = True
-        make_form = functools.partial(StackedForm, spec=self._schema, searches_for_nan=self._searches_for_nan)
+        make_form = functools.partial(StackedForm, spec=self.schema, searches_for_nan=self._searches_for_nan)
         self._forms = Forms(make_form, whole=True, most=_MOST_FORMS)
         self._last_stacked_form: StackedForm | None = None
         self._last_ragged_form: RaggedForm | None = None
@@ -150,13 +153,13 @@ class Checker:
 
     def _ragged_columns(self, samples: list[Any]) -> list[Column] | None:
         """Return the columns that the schema describes if the samples surely fit it, and else None."""
-        if self._schema is None:
+        if self.schema is None:
             return []
         if self._last_ragged_form is not None:
             with _UNTIL_IN_DOUBT:
                 return self._last_ragged_form.columns_of(samples)
         with _UNTIL_IN_DOUBT:
-            self._last_ragged_form = RaggedForm(samples[0], self._schema)
+            self._last_ragged_form = RaggedForm(samples[0], self.schema)
             return self._last_ragged_form.columns_of(samples)
         return None
 
@@ -187,7 +190,7 @@ class Checker:
         """Return the faults of a collated batch, other than those of values that are `known` to be at fault."""
         faults = []
         if not is_finite:
-            faults += self._run("non-finite", collated)
+            faults += self._run("non-finite", collated._replace(schema=self.schema))
         faults += self._run("collated", collated)
         if not faults:
             return []
@@ -243,7 +246,10 @@ class Checker:
             for fault in found:
                 if not fault.finding.check:
                     fault.amend(check=check.id, level=check.level)
-            faults += found
+                if fault.finding.check == "not-checked":  # It is about the check, and not about one sample.
+                    self._boundary.say(fault.finding)
+                else:
+                    faults.append(fault)
         return faults
 
     def _give_up(self, group: str, check: Check) -> None:

@@ -19,6 +19,8 @@ from .._core.checksum import checksum
 from .._core.faults import Fault, new_fault
 from .._core.fields import WIDEST, Attribute, FieldPath, family, field_name, leaves, read_out, type_of, value_at
 from .._core.text import function_name
+from .._schema.match import column_names_at
+from .._schema.specs import Spec
 from .._schema.values import describe, non_finite, with_place_of_nan
 from .._workers.batch import MISSING
 from .bad_rows import Array, bad_rows, samples_of, with_rows_first
@@ -50,6 +52,7 @@ class Collated(NamedTuple):
     is_short: bool = False  # Other batches have more samples.
     given: Sequence[Any] = ()  # The samples that a custom collate was given, substitutes included.
     history: NanHistory | None = None  # That of the earlier batches, or None where every NaN is to be reported.
+    schema: Spec = None  # It may have names for a field's columns.
 
 
 def non_finite_faults(collated: Collated) -> list[Fault]:
@@ -58,11 +61,11 @@ def non_finite_faults(collated: Collated) -> list[Fault]:
     if history is None:
         history = NanHistory()
     if collated.batch is MISSING:
-        return _in_the_samples(collated.samples, history, is_stacked=False)
+        return _in_the_samples(collated, history, is_stacked=False)
     if collated.collate is not None:
         return _under_a_custom_collate(collated, history)
     if any(_is_non_finite(value) for _, value in leaves(read_out(collated.batch))):
-        faults = _in_the_samples(collated.samples, history, is_stacked=True)
+        faults = _in_the_samples(collated, history, is_stacked=True)
         return _once_for_the_batch(faults, len(collated.samples), history)
     return []
 
@@ -73,7 +76,7 @@ def _under_a_custom_collate(collated: Collated, history: NanHistory) -> list[Fau
     bad_fields = non_finite_fields(collated.batch, size, history.skipped)
     if not bad_fields:
         return []  # The collate may have mended the samples' NaN, or have left it unread.
-    faults = _in_the_samples(collated.samples, history, is_stacked=False)
+    faults = _in_the_samples(collated, history, is_stacked=False)
     faults = _once_for_the_batch(faults, len(collated.samples), history)
     came_with_the_samples = bool(faults)
     for path, value in bad_fields:
@@ -84,10 +87,10 @@ def _under_a_custom_collate(collated: Collated, history: NanHistory) -> list[Fau
     return faults
 
 
-def _in_the_samples(samples: Mapping[int, Any], history: NanHistory, is_stacked: bool) -> list[Fault]:
+def _in_the_samples(collated: Collated, history: NanHistory, is_stacked: bool) -> list[Fault]:
     """Return a fault for each field of each sample that holds NaN or infinity, and note those fields in the history."""
     faults = []
-    for entry, sample in samples.items():
+    for entry, sample in collated.samples.items():
         for path, value in _fields_of_a_sample(sample, is_stacked):
             key = field_key("sample", path)
             if key in history.skipped:
@@ -95,7 +98,9 @@ def _in_the_samples(samples: Mapping[int, Any], history: NanHistory, is_stacked:
             bad_values = non_finite(value)
             if bad_values is None:
                 continue
-            fault = _fault(f"has {with_place_of_nan(describe(bad_values), value)}", bad_values, entry, path)
+            names = column_names_at(collated.schema, sample, path)
+            fault = _fault(f"has {with_place_of_nan(describe(bad_values), value, names)}", bad_values, entry, path)
+            fault.column_names = names
             fault.aspect = "values"
             fault.got = type_of(value)
             fault.violates = _is_non_finite
@@ -121,7 +126,7 @@ def _once_for_the_batch(faults: list[Fault], size: int, history: NanHistory) -> 
         shared = SharedNan()
         for fault in of_the_field:
             assert fault.entry is not None
-            shared.add(fault.entry, fault.nan_holder)
+            shared.add(fault.entry, fault.nan_holder, fault.column_names)
         explained = shared.samples_with_no_other()
         if not explained:
             continue

@@ -147,7 +147,7 @@ class StackedForm(SampleForm):
                 continue
             if spec.ranges:
                 # Python goes over a whole batch of labels in less time than one call into torch takes.
-                if field.cls is int and _is_in_the_first_range(columns[field.place], spec):
+                if field.cls is int and _is_in_the_widest_range(columns[field.place], spec):
                     continue
             elif field.place in run.float_views:
                 # The batch is in this core's cache, and torch would wake other cores to sum it.
@@ -254,9 +254,9 @@ def _rules_out_nan(spec: Array) -> bool:
     return all(math.isfinite(bound) for bounds in spec.ranges for bound in bounds)
 
 
-def _is_in_the_first_range(column: Column, spec: Array) -> bool:
-    """Return True if all these Python ints lie in the spec's first range, which is usually its only one."""
-    low, high = spec.ranges[0]
+def _is_in_the_widest_range(column: Column, spec: Array) -> bool:
+    """Return True if all these Python ints lie in the spec's widest range, which is usually its only one."""
+    low, high = spec.widest_range
     return bool(low <= min(column) <= max(column) <= high)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,10 +34,12 @@ class SharedNan:
         self._shared: Array = np.ones((), bool)
         self._shape: tuple[int, ...] = ()  # of the field, in a sample that has no other NaN if there is one
         self._kinds: set[str] = set()
+        self._column_names: Sequence[str] = ()
         self._samples_by_pattern: dict[bytes, list[int]] = collections.defaultdict(list)
 
-    def add(self, number: int, value: Any) -> None:
+    def add(self, number: int, value: Any, column_names: Sequence[str] = ()) -> None:
         """Count the field of one sample, which the caller knows by `number`."""
+        self._column_names = column_names
         self.samples += 1
         if not self._shared.any():
             return
@@ -53,6 +56,7 @@ class SharedNan:
         """Add the samples that another worker or rank has counted."""
         self.samples += other.samples
         self._kinds |= other._kinds
+        self._column_names = other._column_names
         for digest, numbers in other._samples_by_pattern.items():
             self._samples_by_pattern[digest] += numbers
         self._narrow(other._shared, other._shape)
@@ -76,7 +80,9 @@ class SharedNan:
 
     def fault(self, beginning: str, path: FieldPath) -> Fault:
         """Return the fault of all these samples. `beginning` is its subject and verb, such as "every sample has"."""
-        got = with_place_of(" or ".join(sorted(self._kinds)), np.broadcast_to(self._shared, self._shape))
+        got = with_place_of(
+            " or ".join(sorted(self._kinds)), np.broadcast_to(self._shared, self._shape), self._column_names
+        )
         fault = new_fault(f"{beginning} {got}", _IN_ALL_SAMPLES, IF_MEANT, path=path)
         fault.amend(check="non-finite", level="warning", expected="finite values", got=got, blame="nothing")
         return fault

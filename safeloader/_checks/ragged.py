@@ -198,7 +198,7 @@ class _ArrayField:
         self.dimensions = spec.spelled_out(len(field_type.shape))
         self._dtype_name = field_type.dtype
         self._limits_values = spec.limits_values
-        self._low, self._high = spec.ranges[0] if spec.ranges else (-math.inf, math.inf)
+        self._low, self._high = spec.widest_range
         self._is_dense = self.cls is np.ndarray or _is_a_dense_tensor(example)
         self._dtype = example.dtype if self._is_dense else None
         self.holds_ids = bool(spec.ranges) and _is_a_short_tensor_of_integers(example)

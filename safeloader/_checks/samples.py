@@ -27,8 +27,9 @@ from .._schema.match import Match
 
 
 def schema_faults(sample: Any, options: Options) -> list[Fault]:
-    """Return a fault for each way in which a sample does not fit the schema."""
-    return Match(options.spec, sample).faults
+    """Return a fault for each way in which a sample does not fit the schema, and for each kind that raises."""
+    match = Match(options.spec, sample)
+    return match.faults + [Fault(finding) for finding in match.unchecked]
 
 
 def transposed_lists(layout: Layout) -> list[Fault]:

@@ -32,6 +32,7 @@ from .events import changed_in_place, copy_in_one_split, in_both_splits, transfe
 from .finite import non_finite_faults
 from .generators import shared_generators
 from .handles import shared_handles
+from .kind_warnings import kind_fault
 from .mismatch import mismatch_fault
 from .rules import batch_rules, validate_faults
 from .samplers import sharded_twice, too_few_weights
@@ -51,6 +52,7 @@ TABLE = (
     Check("worker-died", "error", "event", worker_died, "A worker crashed, exited or was killed."),
     Check("worker-stalled", "error", "event", worker_stalled, "A worker does not answer."),
     Check("non-finite", "warning", "collated", non_finite_faults, "A field holds NaN or infinity."),
+    Check("kind", "warning", "event", kind_fault, "A field looks wrong for its kind, such as a mask or boxes."),
     Check("tokens", "warning", "finished", watch_tokens, "The tokens or labels of a batch look wrong."),
     Check("retried", "warning", "event", retried_finding, "A load failed, and succeeded when it was tried again."),
     Check("same-object", "warning", "batch", SameObject, "Different samples are one memory.", once=True),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from .fields import FieldPath, FieldType, field_name
@@ -37,6 +37,7 @@ class Fault:
     rivals: dict[int, FieldType] | None = None  # where it is not known which samples are odd: each entry's type
     nan_key: tuple[Any, ...] | None = None  # for NaN or infinity: its field, as the history of such values knows it
     nan_holder: Any = None  # and the value of that field, if it is the sample's own
+    column_names: Sequence[str] = ()  # and the names that the schema has for its columns
 
     def amend(self, **changes: Any) -> None:
         """Change some fields of the finding."""

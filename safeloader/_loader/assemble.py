@@ -40,6 +40,8 @@ def _checked(context: FetchContext, batch: LoadedBatch) -> BatchResult:
 
     checker = context.checker
     columns = checker.check(batch)
+    if context.kind_watch is not None:
+        context.kind_watch.look(batch)
     if context.is_rescuing and not context.is_stacked:
         context.replacements.keep_a_spare(batch)
     if columns is None:
@@ -117,6 +119,11 @@ def _note_layout(context: FetchContext, batch: LoadedBatch, result: BatchResult,
 
 def _finish(context: FetchContext, batch: LoadedBatch, result: BatchResult) -> None:
     """Note what later batches need to know of this one."""
+    watch = context.kind_watch
+    if watch is not None:
+        result.kind_tally = watch.take_tally(batch, context.diagnoser, context.worker)
+        if watch.done:
+            context.kind_watch = None
     if batch.opened is not None:
         batch.opened.settle()
     if context.is_rescuing and result.size and batch.whole is None:
@@ -134,6 +141,8 @@ def _unchecked(context: FetchContext, batch: LoadedBatch) -> BatchResult:
 def assemble_rows(context: FetchContext, gather: Gather, keys: list[Any]) -> BatchResult | None:
     """Return the result for some rows of a `TensorDataset`, or None if they are to be loaded and checked one by one."""
     if context.boundary.has_news:
+        return None
+    if context.kind_watch is not None and context.kind_watch.has_declared_kinds:  # It looks at single samples.
         return None
     run = gather.rows(keys)
     size = len(keys)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from .._checks.checker import Checker
+from .._checks.checker import FIRST_SAMPLES, Checker
 from .._checks.drift import DriftWatch
 from .._checks.finite import Collated
 from .._checks.mismatch import ShapeCensus
@@ -20,9 +20,10 @@ from .._core.fields import FieldPath, Layout, layout_of
 from .._diagnose.diagnoser import Diagnoser
 from .._diagnose.patterns import Survey
 from .._workers.batch import LoadedBatch
-from .._workers.status import WorkerStatus
+from .._workers.status import IS_PAST_FIRST_SAMPLES, WorkerStatus
 from .._workers.transport import Sender
 from . import compat
+from .first_samples import KindWatch
 from .notes import CollateWatch
 from .replacements import Replacements
 from .result import BatchResult
@@ -54,9 +55,15 @@ class FetchContext:
         self.boundary = Boundary()
         self.nans = self.settings.nans.for_a_fetcher(self.enforces_values, is_a_worker=self.sender is not None)
         self._custom_collate = self.settings.collate if self.settings.is_custom else None
+        most_samples = FIRST_SAMPLES
+        if self.settings.is_past_first_samples or self.status.words[IS_PAST_FIRST_SAMPLES]:
+            most_samples = 0
         self.checker = Checker(
-            self.options, self.dataset, self.boundary, self.is_stacked, self.nans, self._custom_collate
+            self.options, self.dataset, self.boundary, self.is_stacked, self.nans, self._custom_collate, most_samples
         )
+        self.kind_watch: KindWatch | None = None
+        if most_samples and "kind" not in self.options.ignore:
+            self.kind_watch = KindWatch(self.checker.schema, self.workers, self.settings.shuffles, self.boundary)
         self.stacker = Stacker(self.memory)
         self.diagnoser = Diagnoser(self.dataset, self.boundary)
         self.census = ShapeCensus(trusts_majority=self.settings.shuffles)

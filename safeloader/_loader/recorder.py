@@ -12,13 +12,14 @@ from .._checks import handles, table
 from .._checks.workers import Comparison
 from .._core import history
 from .._core.boundary import Boundary
-from .._core.errors import OriginalError, SafeLoaderWarning, sample_error
+from .._core.errors import OriginalError, SafeLoaderError, SafeLoaderWarning, sample_error
 from .._core.findings import Finding, amend
 from .._core.identity import identity
 from .._core.journal import EpochReport
 from .._core.log import is_distributed
 from .._core.options import LEFT_OUT, Options
 from . import groups
+from .first_samples import FirstSamples
 from .result import BatchResult
 from .setup_watch import SetupWatch
 from .state import LoaderState
@@ -59,6 +60,7 @@ class EpochRecorder:
         self._history = state.history
         self._steadiness = state.steadiness
         self._nans = state.nans
+        self._first_samples = state.first_samples
         self._options = options
         self._in_order = in_order
         self._comparison = Comparison()
@@ -107,8 +109,16 @@ class EpochRecorder:
                 findings = [finding for finding in findings if finding.check != "drift"]
         if findings or result.retried:
             self._report_batch([*result.retried, *findings], result)
+        if not self._first_samples.are_over:
+            self._count_among_the_first(result)
         if self.boundary.has_news:
             self.warn(self.boundary.take())
+
+    def _count_among_the_first(self, result: BatchResult) -> None:
+        """Count a batch of the loader's first samples, and give their `kind` warnings once there are enough."""
+        if result.kind_tally is not None:
+            self._close_when_dropped()
+        self.warn(self._first_samples.add(result.seen, result.kind_tally, self._batches - 1))
 
     def add_to_history(self, result: BatchResult, batched: bool, shuffled: bool) -> None:
         """Add a batch that is about to be yielded to the history, where the guard looks for it."""
@@ -177,10 +187,13 @@ class EpochRecorder:
         self, findings: list[Finding], batch: int | None = None, cause: OriginalError | None = None, stuck: bool = False
     ) -> None:
         """Report findings, and see to it that their total is given even if the loop just drops its iterator."""
-        if not self._has_finalizer:  # An epoch with no findings needs none.
-            weakref.finalize(self, _close_quietly, self.epoch, os.getpid())
-            self._has_finalizer = True
+        self._close_when_dropped()
         self.epoch.report(findings, batch, cause, stuck)
+
+    def _close_when_dropped(self) -> None:
+        if not self._has_finalizer:  # An epoch with no findings needs none.
+            weakref.finalize(self, _close_quietly, self.epoch, self._first_samples, os.getpid())
+            self._has_finalizer = True
 
     def add_unchecked(self, reason: Finding) -> None:
         """Count a batch that has not come from our fetcher, and warn of that."""
@@ -199,14 +212,14 @@ class EpochRecorder:
         self.epoch.record(self._nans.take_held())
         if self._setup is not None:
             self._setup.end_epoch(was_empty=not self._batches and not self._is_resumed)
-        self.warn([*self._comparison.at_end(), *self.boundary.take()])
+        self.warn([*self._first_samples.at_the_end(), *self._comparison.at_end(), *self.boundary.take()])
         self.epoch.close()
 
     def abandon(self) -> None:
         """Close an epoch that has been cut short, by a lost worker or by the start of the next one."""
         self._stop_being_live()
         self.epoch.record(self._nans.take_held())
-        _close_quietly(self.epoch, os.getpid())
+        _close_quietly(self.epoch, self._first_samples, os.getpid())
 
 
 def _raise_as_torch_would(finding: Finding, cause: OriginalError) -> NoReturn:
@@ -217,9 +230,11 @@ def _raise_as_torch_would(finding: Finding, cause: OriginalError) -> NoReturn:
     raise sample_error(finding, cause)
 
 
-def _close_quietly(epoch: EpochReport, pid: int) -> None:
+def _close_quietly(epoch: EpochReport, first_samples: FirstSamples, pid: int) -> None:
     """Give an epoch's total where no error can be raised, as in a finalizer. A filter may make a warning an error."""
     if pid != os.getpid():  # A forked child inherits the finalizer.
         return
+    with contextlib.suppress(SafeLoaderWarning, SafeLoaderError):
+        epoch.report(first_samples.at_a_break())
     with contextlib.suppress(SafeLoaderWarning):
         epoch.close()

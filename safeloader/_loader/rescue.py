@@ -219,7 +219,7 @@ class CarefulBatch:
         context.count_layouts(layouts.values())
         if not disagreements and faulty.isdisjoint(samples):
             first = next(iter(samples))
-            declared = Match(self._options.schema, samples[first], values=False).arrays
+            declared = Match(context.checker.schema, samples[first], values=False).arrays
             self._faults += context.check_layout(result, layouts[first], declared)
 
     def _misfits(self) -> set[int | None]:

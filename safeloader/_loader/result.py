@@ -10,6 +10,7 @@ from typing import Any
 
 from .._checks.drift import Shapes
 from .._checks.events import transfer_failed
+from .._checks.kind_tally import KindTally
 from .._checks.nan_history import FieldKey
 from .._checks.workers import WorkerSnapshot
 from .._core.errors import OriginalError
@@ -43,6 +44,7 @@ class BatchResult:
     common_failure: CommonFailure | None = None  # Every sample that was tried fails to load.
     largest_loaded: int | None = None  # Where there are findings: the largest key that has loaded, or -1.
     own_changes: Collection[int] | None = None  # If it was asked: what has changed in the worker's copy of the dataset.
+    kind_tally: KindTally | None = None  # What the kinds make of its samples, if those are among the first.
     # These two are by a finding's place in `findings`.
     nan_findings: dict[int, list[FieldKey]] | None = None  # The fields of each finding that is about NaN alone.
     groups: dict[int, list[FieldGroup]] | None = None  # The groups of each finding whose odd samples are not known.

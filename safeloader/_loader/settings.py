@@ -40,6 +40,7 @@ class FetchSettings:
     prepare: Callable[[Any], Any] | None = None  # what a trainer does to the samples before our collate gets them
     batch_size: int = 0  # 0 where it is not known
     shuffles: bool = False
+    is_past_first_samples: bool = False  # Persistent workers learn of a change from their status.
     skips_empty: bool = False  # A batch whose samples have all been dropped may be skipped.
     stream_batches: tuple[int, ...] | None = ()  # as in `EpochStart`
     token: str = dataclasses.field(default_factory=_new_token)  # names the `Receiver` of the workers' batches

@@ -83,6 +83,8 @@ def _describe_loader(settings: FetchSettings, loader: DataLoader[Any], state: Lo
     if settings.batched and type(batch_size) is int:
         settings.batch_size = batch_size
     settings.shuffles = shuffles(loader)
+    settings.is_past_first_samples = state.first_samples.are_over
+    state.first_samples.shuffles = settings.shuffles
     settings.nans = state.nans.history
     # Under torch.distributed a skipped batch would put the ranks out of step, and a trainer counts on `len(loader)`.
     settings.skips_empty = state.is_loaders_own(loader) and not is_distributed()

@@ -12,6 +12,7 @@ from .._checks.nan_history import NanReports
 from .._core.findings import Finding
 from .._core.history import LoaderHistory
 from .._core.journal import Journal
+from .first_samples import FirstSamples
 from .trainers import EpochStart
 
 
@@ -25,6 +26,7 @@ class LoaderState:
         self.history = LoaderHistory()
         self.steadiness = Steadiness()
         self.nans = NanReports()
+        self.first_samples = FirstSamples()
         # A trainer's copy of the loader is known by these. They are ids, so that the state keeps neither object alive.
         self.dataset_id = id(dataset)
         self.sampler_ids: set[int] = set()

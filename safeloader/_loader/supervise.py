@@ -118,6 +118,7 @@ class SupervisedIterator(CheckedIterator):
         is_asked = self._setup.has_changes_to_ask_about()
         for worker_status in self._statuses:
             worker_status.words[status.IS_ASKED] = is_asked
+            worker_status.words[status.IS_PAST_FIRST_SAMPLES] = self._state.first_samples.are_over
         super()._reset(loader, first_iter, *arguments, **options)
 
     def _reset_for_new_workers(self, loader: DataLoader[Any], *arguments: Any, **options: Any) -> None:

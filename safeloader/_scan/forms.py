@@ -21,6 +21,8 @@ from .._checks.forms import Forms, SampleForm
 from .._checks.samples import uncollatable
 from .._core.census import MOST_FIELDS
 from .._core.fields import ARRAY_KINDS, FieldPath, FieldType, TooDeep, walk
+from .._schema.kinds.certain import certain_kinds
+from .._schema.kinds.running import kinds_in
 from .._schema.match import limits_on
 from .._schema.specs import Array, Spec
 from .._workers.batch import MISSING
@@ -49,6 +51,7 @@ class ScannedForm(SampleForm):
         # The ranges of values that a scan reads say nothing of a kind's errors, and leave PIL images out.
         if self.kinds_test.is_needed or self._limits_an_image():
             self.fits = False
+        self.has_kinds = bool(kinds_in(self.declared) or certain_kinds(sample))
         self.seen = 0  # How many of its samples have been considered for a picture.
         self.outline = tuple((path, _outline(field_type)) for path, field_type in self.layout.items())
         self.empty = [path for path, field_type in self.layout.items() if field_type.shape and 0 in field_type.shape]
@@ -99,12 +102,10 @@ class _JoinedColumn:
 class FormCounter:
     """Counts one worker's samples and their ranges of values, until a task's results take them."""
 
-    def __init__(self, settings: ScanSettings) -> None:
+    def __init__(self, settings: ScanSettings, spec: Spec) -> None:
         self._settings = settings
         whole = settings.stacks or settings.collate is default_collate
-        self._forms = Forms(
-            functools.partial(ScannedForm, spec=settings.options.schema, whole=whole), whole, _MOST_FORMS
-        )
+        self._forms = Forms(functools.partial(ScannedForm, spec=spec, whole=whole), whole, _MOST_FORMS)
         self._tried_outlines: set[Hashable] = set()
         self._positions: dict[ScannedForm, list[int]] = collections.defaultdict(list)
         self._ranges: dict[FieldPath, list[tuple[Numbers, ...]]] = collections.defaultdict(list)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from .._checks.kind_tally import KindTally
 from .._checks.nan_history import CollateNanCount
 from .._checks.nan_places import SharedNan
 from .._checks.workers import WorkerSnapshot
@@ -61,6 +62,7 @@ class ScanResults:
     snapshots: list[tuple[int, WorkerSnapshot]] = field(default_factory=list)
     collate_nans: CollateNanCount = field(default_factory=CollateNanCount)
     shared_nans: dict[FieldPath, SharedNan] = field(default_factory=dict)  # It knows samples by their positions.
+    kind_tally: KindTally = field(default_factory=KindTally)
     outliers: Outliers = field(default_factory=Outliers)
     fingerprints: Fingerprints = field(default_factory=Fingerprints)
 
@@ -93,6 +95,7 @@ class ScanResults:
         self.collate_nans.merge(other.collate_nans)
         for path, shared in other.shared_nans.items():
             self.shared_nans.setdefault(path, SharedNan()).merge(shared)
+        self.kind_tally.merge(other.kind_tally)
         self.outliers.merge(other.outliers)
         self.fingerprints += other.fingerprints
 

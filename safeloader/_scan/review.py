@@ -55,6 +55,9 @@ class OddSampleReview:
         if self._settings.collate is not None:  # A custom collate is there to handle samples that differ.
             faults = self._lacking_usual_keys() | self._refused_by_the_collate()
         self._settle_failed_batches(faults)
+        of_the_pipeline, of_samples = self._results.kind_tally.verdicts()
+        self._results.findings += [(NOWHERE, finding) for finding in of_the_pipeline]
+        self._results.findings += of_samples
 
         share = sorted(faults)[self._ranks.rank :: self._ranks.size]
         findings = self._diagnose({position: faults[position] for position in share})

@@ -13,6 +13,7 @@ from torch.utils.data import default_collate
 
 from .._checks.checker import Checker
 from .._checks.finite import Collated
+from .._checks.kind_warnings import faults_to_name, look_at
 from .._checks.nan_places import SharedNan
 from .._checks.workers import WorkerProbe
 from .._core.boundary import Boundary
@@ -65,7 +66,7 @@ class Scanner:
         collate = None if is_stacked else settings.collate
         self._checker = Checker(options, settings.dataset, self._boundary, is_stacked, None, collate, math.inf)
         self._diagnoser = Diagnoser(settings.dataset, self._boundary, thorough=True, disposable=status.watched)
-        self._counter = FormCounter(settings)
+        self._counter = FormCounter(settings, self._checker.schema)
         self._examples = Examples(settings)
         self._collator = Collator(settings) if settings.collate is not None else None
         self._fingerprinter = Fingerprinter(settings) if settings.fingerprints else None
@@ -170,6 +171,24 @@ class Scanner:
             results.failed_batches.append(
                 (positions, self._findings(batch, collate_faults, positions, results, replays))
             )
+        if "kind" not in self._settings.options.ignore and any(form.has_kinds for form in set(forms) if form):
+            with self._boundary.around("the kind check"):
+                self._count_kind_warnings(batch, forms, positions, results)
+
+    def _count_kind_warnings(
+        self, batch: LoadedBatch, forms: list[ScannedForm | None], positions: Sequence[int], results: ScanResults
+    ) -> None:
+        """Count what only looks wrong. Whether that is the samples' fault shows once all of them are counted."""
+        looks = {}
+        for entry, form in enumerate(forms):
+            if form and form.has_kinds:
+                looks[entry] = look_at(batch.samples[entry], entry, self._checker.schema, self._boundary)
+        faults = [fault for look in looks.values() for fault in faults_to_name(look)]
+        if faults:
+            batch.faults += faults
+            self._findings(batch, faults, positions, results, replays=False)
+        for entry, look in looks.items():
+            results.kind_tally.add(look, positions[entry])
 
     def _count_loads(self, batch: LoadedBatch, positions: Sequence[int], results: ScanResults) -> None:
         """Note how a batch has loaded, and what is needed to compare it with another split or worker."""
@@ -339,7 +358,7 @@ def _note_places_of_nan(batch: LoadedBatch, positions: Sequence[int], results: S
             continue
         if fault.path in results.shared_nans or len(results.shared_nans) < MOST_FIELDS:
             shared = results.shared_nans.setdefault(fault.path, SharedNan())
-            shared.add(positions[fault.entry], fault.nan_holder)
+            shared.add(positions[fault.entry], fault.nan_holder, fault.column_names)
 
 
 def _stop_for_the_machine(fault: Fault, results: ScanResults) -> bool:

@@ -27,9 +27,9 @@ from .._core.fields import (
 from .._core.findings import Finding
 from .._core.text import brief, clean, count, shape_text
 from .kinds.base import Field, Problem
-from .kinds.running import KindFailed, Kinds, fields_of, kinds_in, problems_of
-from .specs import Array, Dimension, Instance, Keyed, Patches, Positional, Spec, family_of, source_of
-from .values import describe, offenders, with_place_of_nan
+from .kinds.running import KindFailed, Kinds, column_names_of, fields_of, kinds_in, problems_of
+from .specs import Array, Dimension, Instance, Keyed, Patches, Positional, Spec, family_of, has_kinds, source_of
+from .values import describe, filled, fitting_places, offenders, with_place_of, with_place_of_nan
 
 
 def array_type(value: Any, depth: int = 0) -> FieldType | None:
@@ -135,6 +135,17 @@ def limits_on(path: FieldPath, declared: dict[FieldPath, Array]) -> Array | None
     return None
 
 
+def column_names_at(spec: Spec, sample: Any, path: FieldPath) -> Sequence[str]:
+    """Return the names that the schema has for the columns of a field, which may be one row of a nested list."""
+    if not has_kinds(spec):
+        return ()
+    declared = Match(spec, sample, values=False).arrays
+    for depth in range(len(path) + 1):
+        if path[:depth] in declared:
+            return column_names_of(declared[path[:depth]])
+    return ()
+
+
 def fault_of(check: str, problem: Problem, path: FieldPath) -> Fault:
     """Return the fault for what a kind has found in the field at `path`."""
     fault = Fault(Finding(check, clean(problem.text, 600), field=field_name(path)), path=path)
@@ -155,7 +166,8 @@ class Match:
         self.faults: list[Fault] = []
         self.arrays: dict[FieldPath, Array] = {}
         self.described: dict[FieldPath, Spec] = {}  # containers too, unless the spec is a lone shape
-        self.kinds: dict[FieldPath, Kinds] = {}  # by the part that is checked as one sample, if it has any
+        self.roots: list[FieldPath] = []  # of the parts that are each checked as one sample
+        self.kinds: dict[FieldPath, Kinds] = {}  # by root, if that part has any
         self.unchecked: list[Finding] = []  # one for each kind that has raised
         self._named_sizes: dict[str, tuple[int, FieldPath]] = {}  # each with the first field that had the name
         self._reads_values = values
@@ -185,6 +197,7 @@ class Match:
 
     def _match_part(self, spec: Spec, sample: Any, root: FieldPath) -> None:
         """Match the part of a sample that the schema describes, and then run the kinds of its fields."""
+        self.roots.append(root)
         if isinstance(spec, Array):
             self._match_lone_shape(spec, value_at(sample, root), root)
         else:
@@ -264,12 +277,17 @@ class Match:
 
     def _match_keyed(self, spec: Keyed, value: Any, path: FieldPath) -> None:
         fields = _fields_of(value)
+        if fields is None and len(spec.optional) == len(spec.fields) > 0:
+            self.described[path] = Instance(type(value))  # The collate makes every field, as from a text.
+            return
         if fields is None:
             self._add_wrong_type(path, value, f"a mapping with keys {brief([key for key, _ in spec.fields])}")
             return
         # The sample's own key may be an `Attribute`, which equals the schema's string but prints with a dot.
         own_keys = {key: key for key in fields}
         for key, field_spec in spec.fields:
+            if key not in own_keys and key in spec.optional:
+                continue
             if key not in own_keys:
                 got = f"keys {brief(list(fields))}"
                 fault = self._add_fault(path, "type", "has", got, f"key {brief(key)}", type_of(value))
@@ -331,7 +349,11 @@ class Match:
         if spec.ranges:
             expected += f" in {spec.ranges_text}"
         fault = self._add_fault(path, "values", "has", describe(refused), expected, found)
-        if not np.isfinite(refused).any():
+        names = column_names_of(spec)
+        if names:
+            place = with_place_of(describe(refused), ~fitting_places(value, filled(value), spec), names)
+            fault.amend(problem=f"has {place}, expected {expected}")
+        elif not np.isfinite(refused).any():
             fault.amend(problem=f"has {with_place_of_nan(describe(refused), value)}, expected {expected}")
         fault.wanted_ranges = spec.ranges
         fault.violates = lambda array: offenders(array, spec) is not None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -78,6 +79,11 @@ class Array:
         """Whether the values must be read to know that an array fits."""
         return self.finite or bool(self.ranges)
 
+    @functools.cached_property
+    def widest_range(self) -> tuple[float, float]:
+        """The range in which most values are likely to lie, which the quick tests try first."""
+        return max(self.ranges, key=lambda ends: ends[1] - ends[0], default=(-math.inf, math.inf))
+
     @property
     def ranges_text(self) -> str:
         return ", ".join(_range_text(lo, hi) for lo, hi in self.ranges)
@@ -112,6 +118,7 @@ class Keyed:
     """The spec of a mapping, named tuple or dataclass with at least these keys."""
 
     fields: tuple[tuple[Any, Spec], ...]
+    optional: tuple[Any, ...] = ()  # the keys that a custom collate may add
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,6 +129,17 @@ class Patches:
 
 
 Spec = Array | Instance | Positional | Keyed | Patches | None  # None allows anything.
+
+
+def has_kinds(spec: Spec) -> bool:
+    """Return True if a kind is declared anywhere in `spec`."""
+    if isinstance(spec, Patches):
+        return has_kinds(spec.each)
+    if isinstance(spec, Positional):
+        return any(map(has_kinds, spec.fields))
+    if isinstance(spec, Keyed):
+        return any(has_kinds(field) for _, field in spec.fields)
+    return isinstance(spec, Array) and spec.kind is not None
 
 
 def source_of(spec: Spec) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import cmath
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from torch.masked import MaskedTensor
 from .._core.arrays import as_numpy, without_masked, without_subclass
 from .._core.fields import NUMBERS, is_numbers
 from .._core.summary import places_of
+from .._core.text import brief
 from .specs import Array
 
 FINITE = Array((), finite=True)
 
+_MOST_NAMED = 6  # columns in one sentence
 _NARROW = (torch.float16, torch.bfloat16)
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)  # Their sums seldom overflow.
 _ORDERED = (*_NARROW, torch.float32, torch.float64, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -69,6 +72,14 @@ def offenders(value: Any, spec: Array) -> np.ndarray[Any, Any] | None:
     array = as_numpy(value)
     if array is None:
         return None
+    fits = fitting_places(value, array, spec)
+    if fits.all():
+        return None
+    return array[~fits]  # type: ignore[no-any-return]
+
+
+def fitting_places(value: Any, array: np.ndarray[Any, Any], spec: Array) -> np.ndarray[Any, Any]:
+    """Return where `array`, which holds the numbers of the field `value`, fits `spec`."""
     if spec.finite:
         fits = np.isfinite(array)
     else:
@@ -78,9 +89,7 @@ def offenders(value: Any, spec: Array) -> np.ndarray[Any, Any] | None:
         for first, last in spec.ranges:
             in_a_range |= (array >= _rounded(first, value, array)) & (array <= _rounded(last, value, array))
         fits &= in_a_range
-    if fits.all():
-        return None
-    return array[~fits]  # type: ignore[no-any-return]
+    return np.asarray(fits)
 
 
 def non_finite(value: Any) -> np.ndarray[Any, Any] | None:
@@ -116,17 +125,29 @@ def describe(values: np.ndarray[Any, Any]) -> str:
     return " and ".join([f"values from {lo} to {hi}", *parts])
 
 
-def with_place_of_nan(words: str, value: Any) -> str:
+def with_place_of_nan(words: str, value: Any, names: Sequence[str] = ()) -> str:
     """Return `words` followed by where the field's NaN and infinity are, as in "1 NaN value in column 13"."""
-    return with_place_of(words, ~np.isfinite(filled(value)))
+    return with_place_of(words, ~np.isfinite(filled(value)), names)
 
 
-def with_place_of(words: str, is_marked: np.ndarray[Any, Any]) -> str:
-    """Return `words` followed by where a mask in the shape of one sample's field is true."""
+def with_place_of(words: str, is_marked: np.ndarray[Any, Any], names: Sequence[str] = ()) -> str:
+    """Return `words` followed by where a mask in the shape of one sample's field is true. Columns may have `names`."""
+    if names and np.atleast_1d(is_marked).shape[-1] == len(names) and is_marked.any():
+        return f"{words} {_in_named_columns(is_marked, names)}"
     places = places_of(is_marked)
     if places is None or not places.where:
         return words
     return f"{words} {places.where}"
+
+
+def _in_named_columns(is_marked: np.ndarray[Any, Any], names: Sequence[str]) -> str:
+    columns = np.flatnonzero(is_marked.reshape(-1, len(names)).any(axis=0)).tolist()
+    text = ", ".join(f"{column} ({brief(names[column])})" for column in columns[:_MOST_NAMED])
+    if len(columns) == 1:
+        return f"in column {text}"
+    if len(columns) > _MOST_NAMED:
+        text += f" and {len(columns) - _MOST_NAMED:,} more"
+    return f"in columns {text}"
 
 
 def filled(value: Any) -> np.ndarray[Any, Any]:

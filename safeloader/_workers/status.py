@@ -32,6 +32,7 @@ TURN = 6  # one of the turns below, which the main process writes
 OFFSET = 7  # the position of the current batch in a scan's task
 GIVES_STACK = 8  # true if the worker answers a signal by writing its stack
 IS_ASKED = 9  # true if the main process wants to know, in this epoch, what has changed in the worker's dataset
+IS_PAST_FIRST_SAMPLES = 10  # true if an earlier epoch has shown the main process the loader's first samples
 
 # The stages of a worker.
 STARTING = 0  # It is importing, or in `worker_init_fn`. New memory is zeroed, so nobody has to write this.

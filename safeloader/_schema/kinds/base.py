@@ -48,6 +48,7 @@ class Kind:
     """What a field means. A subclass overrides any of the methods, which by default find nothing."""
 
     shape: Any = None
+    may_be_made_by_the_collate = False  # If so, a sample need not have the field under a custom collate.
 
     def __init__(self, shape: Any = None) -> None:
         """`shape` is a schema of one array, such as "float32[3, H, W]"."""

@@ -36,6 +36,15 @@ def kinds_in(declared: Mapping[FieldPath, Array]) -> dict[FieldPath, Kind]:
     return {path: spec.kind for path, spec in declared.items() if spec.kind is not None}
 
 
+def column_names_of(spec: Array) -> tuple[str, ...]:
+    """Return the names of a field's columns, if its kind has any."""
+    if spec.kind is None:
+        return ()
+    with may_fail():  # The kind may be the user's, and a finding does without the names.
+        return tuple(map(str, spec.kind.column_names()))
+    return ()
+
+
 def fields_of(sample: Any, kinds: Kinds, root: FieldPath = ()) -> dict[FieldPath, Any]:
     """Return the leaves of the sample's part at `root`, and each field that has a kind, such as a list of boxes."""
     fields = {root + path: value for path, value in leaves(value_at(sample, root), bounded=True)}
