@@ -22,6 +22,7 @@ docs: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/loader_speed.py $(ARGS)
+	$(BIN)/python benchmarks/kinds_cost.py
 	$(BIN)/python benchmarks/bare_checks.py
 	$(BIN)/python benchmarks/slow_cases.py
 	$(BIN)/python benchmarks/training_loop.py

@@ -111,7 +111,7 @@ class Scenes(Dataset):
 
     def __init__(self):
         self.images = torch.randint(256, (64, 3, 320, 320), dtype=torch.uint8)
-        self.boxes = [torch.rand(1 + number % 7, 4).tolist() for number in range(64)]
+        self.boxes = [boxes_inside(320, 1 + number % 7).tolist() for number in range(64)]
 
     def __len__(self):
         return 800
@@ -120,6 +120,11 @@ class Scenes(Dataset):
         boxes = self.boxes[index % 64]
         target = {"boxes": torch.tensor(boxes), "labels": torch.ones(len(boxes), dtype=torch.int64)}
         return self.images[index % 64] / 255, target
+
+
+def boxes_inside(side, number):
+    starts, sizes = (torch.rand(2, number, 2) * (side // 2 - 1)) + 1
+    return torch.cat([starts, starts + sizes], dim=1)
 
 
 def lengths(number, least, most):

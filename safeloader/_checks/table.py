@@ -53,7 +53,7 @@ TABLE = (
     Check("worker-stalled", "error", "event", worker_stalled, "A worker does not answer."),
     Check("non-finite", "warning", "collated", non_finite_faults, "A field holds NaN or infinity."),
     Check("kind", "warning", "event", kind_fault, "A field looks wrong for its kind, such as a mask or boxes."),
-    Check("tokens", "warning", "finished", watch_tokens, "The tokens or labels of a batch look wrong."),
+    Check("tokens", "warning", "finished", watch_tokens, "The tokens or labels of a batch look wrong.", once=True),
     Check("retried", "warning", "event", retried_finding, "A load failed, and succeeded when it was tried again."),
     Check("same-object", "warning", "batch", SameObject, "Different samples are one memory.", once=True),
     Check("drift", "warning", "event", drift_fault, "A sample that is alone in its batch has a new shape.", once=True),

@@ -202,6 +202,8 @@ class EpochReport:
             return True
         if finding.check == "not-checked":
             return self._journal.add_if_absent((finding.check, finding.problem))
+        if finding.check == "tokens":  # One field may have several faults.
+            return self._journal.add_if_absent((finding.check, finding.field, finding.problem))
         return self._journal.add_if_absent((finding.check, finding.field))
 
     def _count_left_out(self, finding: Finding) -> None:

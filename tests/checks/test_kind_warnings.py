@@ -152,7 +152,7 @@ def test_under_monais_collate_the_schema_is_that_of_each_patch():
         warnings.simplefilter("ignore")
         collate = pytest.importorskip("monai.data").list_data_collate
     data = [[{"image": torch.rand(1, 4, 4)}, {"image": torch.rand(1, 4, 4)}] for _ in range(8)]
-    schema = {"image": Positive("[1, H, W] in 0..1")}
+    schema = {"image": Kind("[1, H, W] in 0..1")}
     assert findings_of(data, 2, schema=schema, collate_fn=collate) == []
     data[5][1]["image"] += 2
     with pytest.raises(SampleError, match=r"(?s)sample 5 .*sample\[1\]\['image'\]"):

@@ -19,7 +19,9 @@ def certain_kinds(sample: Any) -> dict[FieldPath, Kind]:
         return {}
     kinds: dict[FieldPath, Kind] = {}
     for path, value in leaves(sample, bounded=True):
-        if isinstance(value, tv_tensors.Image):
+        if isinstance(value, tv_tensors.Image) and value.ndim > 3:  # torchvision allows any leading axes.
+            kinds[path] = Image("[...]")
+        elif isinstance(value, tv_tensors.Image):
             kinds[path] = Image()
         elif isinstance(value, tv_tensors.Mask):
             kinds[path] = Mask()
