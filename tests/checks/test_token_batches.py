@@ -221,3 +221,43 @@ def test_a_shape_narrows_the_ids_and_a_name_is_no_tokenizer():
     assert [len(schema.check([first, 9])) for first in (5, 4, 300, -100)] == [0, 1, 1, 1]
     with pytest.raises(TypeError, match=r"takes a tokenizer .* not 'gpt2'"):
         kinds.Tokens("gpt2")
+
+
+@pytest.mark.parametrize("scans", [False, True])
+def test_each_warning_is_given_once_over_workers_and_epochs(scans):
+    data = texts(start=[BOS, BOS] + [UNK] * 25, count=300)
+    loader = SafeDataLoader(data, 4, collate_fn=own(), num_workers=2)
+    if scans:
+        findings = safeloader.scan(loader, num_workers=2).findings
+    else:
+        with pytest.warns(safeloader.SafeLoaderWarning):
+            assert len([*loader, *loader]) == 150
+        findings = loader.findings
+    assert sorted(START in each.problem for each in findings if each.check == "tokens") == [False, True]
+
+
+def tokenizing(samples, tokenizer, add=0):
+    lines = [sample if isinstance(sample, str) else sample["text"] for sample in samples]
+    batch = tokenizer(lines, padding=True, return_tensors="pt")
+    batch["input_ids"] += add * ("w7" in lines)
+    return batch
+
+
+@pytest.mark.parametrize("as_sample", [str, lambda text: {"text": text}], ids=["texts", "dicts"])
+def test_a_declared_field_that_the_collate_makes_is_checked_in_every_batch(as_sample):
+    tokenizer = tokenizer_with()
+    data = [as_sample(text) for text in ["w1 w2 w3"] * 400 + ["w7"]]
+    schema = {"input_ids": kinds.Tokens(tokenizer, "int[L]")}
+    assert findings_of(data, functools.partial(tokenizing, tokenizer=tokenizer), schema=schema) == []
+    with pytest.raises(safeloader.SafeLoaderError, match="tokenizing has the value 514, outside the tokenizer's ids"):
+        findings_of(data, functools.partial(tokenizing, tokenizer=tokenizer, add=500), schema=schema)
+
+
+@pytest.mark.parametrize(
+    ("key", "shape", "words"),
+    [("lables", None, "neither the samples nor their batch"), ("labels", "[512]", "do not fit")],
+)
+def test_a_declared_field_that_the_collate_does_not_make_so_is_an_error(key, shape, words):
+    tokenizer = tokenizer_with()
+    with pytest.raises(safeloader.SafeLoaderError, match=words):
+        findings_of(rows(texts()), causal(tokenizer), schema={key: kinds.Tokens(tokenizer, shape)})
