@@ -5,10 +5,10 @@ H and W are height and width, C is channels, D is the depth of a volume, and T i
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from .._core.fields import FieldPath
-from .specs import Array, Keyed, Positional, Spec
+from .specs import Array, Keyed, Patches, Positional, Spec
 
 SMALLEST_SIDE = 4
 _MOST_COLOURS = 4
@@ -80,10 +80,33 @@ def declared_axes(spec: Array, rank: int) -> str | None:
     return axes
 
 
+def arrays_in(spec: Spec) -> Iterator[Array]:
+    """Yield every shape in a schema."""
+    if isinstance(spec, Array):
+        yield spec
+    elif isinstance(spec, Patches):
+        yield from arrays_in(spec.each)
+    elif isinstance(spec, Positional):
+        for field in spec.fields:
+            yield from arrays_in(field)
+    elif isinstance(spec, Keyed):
+        for _, field in spec.fields:
+            yield from arrays_in(field)
+
+
 def spec_at(spec: Spec, path: FieldPath, all_paths: Iterable[FieldPath]) -> Array | None:
-    """Return the shape that a schema declares for one of a sample's fields, if any."""
+    """Return the shape that a schema declares for one of a sample's fields, if any.
+
+    Each row of nested lists is a field, and gets the shape of the whole.
+    """
     paths = list(all_paths)
+    if isinstance(spec, Patches):
+        spec = spec.each
+        if path and isinstance(path[0], int) and not isinstance(spec, Positional):
+            path = path[1:]
     for depth, key in enumerate(path):
+        if isinstance(spec, Array) and depth and isinstance(key, int):
+            break
         if isinstance(spec, Keyed):
             spec = dict(spec.fields).get(key)
         elif isinstance(spec, Positional):

@@ -1,7 +1,7 @@
 """What each field of a sample is, such as an image or its mask.
 
-A kind is certain if it follows from the field's type, or from Hugging Face's names. Otherwise it is guessed from the
-field's shape, dtype and name, and then serves only to draw it.
+A kind is certain if the schema declares it, or if it follows from the field's type or from Hugging Face's names.
+Otherwise it is guessed from the field's shape, dtype and name, and then serves only to draw it.
 """
 
 from __future__ import annotations
@@ -16,6 +16,13 @@ from .._core.arrays import as_numpy
 from .._core.fields import FieldPath, family, type_of
 from .._core.user_code import may_fail
 from .axes import declared_axes, guessed_axes, spec_at
+from .kinds.audio import Audio
+from .kinds.base import Kind
+from .kinds.boxes import Boxes
+from .kinds.columns import Columns
+from .kinds.image import Image
+from .kinds.mask import Mask
+from .kinds.tokens import Tokens
 from .specs import Array, Spec, family_of
 
 KindName = Literal["image", "mask", "boxes", "tokens", "audio", "spectrogram", "volume", "video", "columns"]
@@ -28,6 +35,7 @@ class FieldKind(NamedTuple):
     is_certain: bool = False
     box_format: str | None = None  # such as "xyxy"; None if the boxes do not declare one
     axes: str | None = None  # of an image, mask, volume or video, such as "CHW": see `axes.py`
+    declared: Kind | None = None  # what the schema says that it is
 
 
 _WORDS: dict[KindName, set[str]] = {  # The first kind that has a word of the field's name is taken.
@@ -61,6 +69,7 @@ class _Field(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     declared_axes: str | None = None
+    declared_kind: Kind | None = None
 
     @property
     def name(self) -> str:
@@ -83,16 +92,18 @@ def kinds_of(fields: Mapping[FieldPath, Any], spec: Spec = None) -> dict[FieldPa
     kinds: dict[FieldPath, FieldKind] = {}
     has_a_picture = False
     for field in _array_fields(fields, spec):
-        if field.name.endswith(_COMPANIONS):
+        kind = _from_schema(field)
+        if kind is None and field.name.endswith(_COMPANIONS):
             continue
-        kind = _from_type(field)
+        if kind is None:
+            kind = _from_type(field)
         if kind is None:
             kind = _from_hugging_face_name(field, fields)
         if kind is None:
             kind = _guess(field, has_a_picture)
         if kind is None:
             continue
-        kinds[field.path] = kind
+        kinds[field.path] = kind._replace(declared=field.declared_kind)
         if kind.name in ("image", "volume", "video"):
             has_a_picture = True
     return kinds
@@ -118,9 +129,32 @@ def _array_fields(fields: Mapping[FieldPath, Any], spec: Spec) -> list[_Field]:
         declared = spec_at(spec, field.path, fields)
         if number == 0 and isinstance(spec, Array):  # A lone shape describes the first array.
             declared = spec
-        if declared is not None and field.declared_axes is None:
-            arrays[number] = field._replace(declared_axes=declared_axes(declared, len(field.shape)))
+        if declared is None:
+            continue
+        axes = field.declared_axes
+        if axes is None:
+            axes = declared_axes(declared, len(field.shape))
+        arrays[number] = field._replace(declared_axes=axes, declared_kind=declared.kind)
     return arrays
+
+
+def _from_schema(field: _Field) -> FieldKind | None:
+    """Return what a field is declared as. A kind of the user's own is drawn as the one that it derives from."""
+    declared = field.declared_kind
+    if isinstance(declared, Tokens):
+        return FieldKind("tokens", True)
+    if isinstance(declared, Audio) and len(field.shape) <= 2:
+        return FieldKind("audio", True)
+    if isinstance(declared, Columns) and len(field.shape) <= 2:
+        return FieldKind("columns", True)
+    if isinstance(declared, Boxes) and not hasattr(field.value, "format"):  # A tv_tensor knows better.
+        return FieldKind("boxes", True, declared.format)
+    axes = _axes_of(field)
+    if isinstance(declared, Mask) and axes is not None:
+        return FieldKind("mask", True, axes=axes)
+    if isinstance(declared, Image) and axes is not None:
+        return _picture_kind(field, axes)._replace(is_certain=True)
+    return None
 
 
 def _class_in(package: str, value: Any) -> str | None:

@@ -81,7 +81,7 @@ def show(
         count: How many samples to show, if no `indices` are given.
         steps: Also show each sample after each of its reads and transforms.
         schema: What one sample looks like, which says how to draw it. By default the loader's, if it has one.
-        tokenizer: One of transformers or tokenizers, to show tokens as text. By default the collate's, if it has one.
+        tokenizer: One of transformers or tokenizers, to show tokens as text. By default the schema's or the collate's.
     """
     if tokenizer is not None and not callable(getattr(tokenizer, "decode", None)):
         raise TypeError(f"tokenizer must be an object with a decode method, and not a {type(tokenizer).__name__}")

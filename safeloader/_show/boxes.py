@@ -10,12 +10,11 @@ import numpy as np
 
 from .._core.fields import FieldPath
 from .._core.text import clean
+from .._schema.kinds.boxes import LABEL_NAMES, NUMBERS_OF_A_BOX, Boxes
 from .content import Colour, Context, Fields
 from .palette import BLACK, WHITE, Legend, class_text, colour_of
 from .planes import Array, Size, read
 
-_LABEL_NAMES = ("labels", "label", "class_labels", "classes", "category_id", "category_ids", "category", "cls")
-_NUMBERS_OF_A_BOX = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "xywhr": 5, "cxcywhr": 5, "xyxyxyxy": 8}
 _MOST_BOXES = 300
 _MOST_LABELS = 24  # More would hide the picture.
 
@@ -37,12 +36,12 @@ def draw_boxes(
     for path in paths:
         array = read(fields[path])
         box_format, remark = _format_of(path, fields, context)
-        if array is None or array.shape[-1] != _NUMBERS_OF_A_BOX.get(box_format):
+        if array is None or array.shape[-1] != NUMBERS_OF_A_BOX.get(box_format):
             remarks.append("some boxes cannot be read")
             continue
         rows = array.real.reshape(-1, array.shape[-1]).astype(np.float64)
         scale = np.ones(2)
-        if context.kinds[path].box_format is None and rows.size and 0 < np.abs(rows).max() <= 1:
+        if rows.size and _are_fractions(rows, path, context):
             scale = np.array(image_size[::-1], float)
             remark += ", in fractions of the image"
         remarks.append(remark)
@@ -58,6 +57,14 @@ def draw_boxes(
     caption = ", ".join([_count_text(len(boxes)), *dict.fromkeys(remarks), *_oddities(boxes, image_size)])
     legend = [_entry(box.label, context.class_names) for box in boxes if box.label is not None]
     return _draw(tile, image_size, boxes, context.class_names), caption, list(dict.fromkeys(legend))[:_MOST_LABELS]
+
+
+def _are_fractions(rows: Array, path: FieldPath, context: Context) -> bool:
+    """Return True if boxes are to be drawn as fractions. Those that are meant as pixels are drawn as pixels."""
+    declared = context.declared(path)
+    if isinstance(declared, Boxes):
+        return declared.are_fractions(rows)
+    return context.kinds[path].box_format is None and bool(0 < np.abs(rows).max() <= 1)
 
 
 def _count_text(number: int) -> str:
@@ -97,7 +104,7 @@ def _corners(row: Array, box_format: str) -> tuple[Array, bool]:
 
 def _labels_of(path: FieldPath, number: int, fields: Fields) -> list[Any]:
     """Return the label of each box, or None for each if no field beside the boxes has one for each."""
-    places = [(*path[:-1], name) for name in _LABEL_NAMES]
+    places = [(*path[:-1], name) for name in LABEL_NAMES]
     is_an_item = bool(path) and isinstance(path[-1], int)
     if is_an_item:
         places.append((*path[:-1], path[-1] + 1))
@@ -106,7 +113,7 @@ def _labels_of(path: FieldPath, number: int, fields: Fields) -> list[Any]:
         if len(labels) == number:
             return labels
     if is_an_item and number == 1:  # In a list of lists, each box is a field of its own.
-        for name in _LABEL_NAMES:
+        for name in LABEL_NAMES:
             labels = _labels_at((*path[:-2], name), fields)
             if path[-1] < len(labels):
                 return [labels[path[-1]]]

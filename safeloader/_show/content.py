@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 from .._core.fields import FieldPath
 from .._core.summary import FieldSummary
+from .._core.text import clean
 from .._schema.field_kinds import FieldKind
+from .._schema.kinds.base import Kind
 
 Fields = Mapping[FieldPath, Any]  # the leaves of one sample, or of one sample's part of a batch
 Colour = tuple[int, int, int]
@@ -37,6 +39,19 @@ class Context:
     normalizations: tuple[Normalization, ...] = ()  # those among the dataset's transforms
     class_names: Mapping[int, str] = dataclasses.field(default_factory=dict)
     tokenizer: Any = None
+
+    def declared(self, path: FieldPath) -> Kind | None:
+        """Return the kind that the schema gives a field, if any."""
+        if path not in self.kinds:
+            return None
+        return self.kinds[path].declared
+
+    def column_names(self, path: FieldPath) -> list[str]:
+        """Return the names that the schema gives to a field's columns, fit to be printed."""
+        declared = self.declared(path)
+        if declared is None:
+            return []
+        return [clean(str(name), 40) for name in declared.column_names()]
 
 
 class LoadStep(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,16 +11,21 @@ import numpy as np
 from .._core.boundary import Boundary
 from .._core.fields import FieldPath
 from .._schema.axes import guessed_axes
+from .._schema.kinds.mask import Mask
 from .boxes import draw_boxes
 from .content import Context, Fields, Figure
 from .images import Tiles, draw_image
 from .masks import OVER_AN_IMAGE, draw_mask
 from .palette import NOT_FINITE
 from .planes import Array, extent, planes_of, read, side_by_side, size_for
-from .plots import LONGEST_TABLE, draw_lines, draw_spectrogram, draw_waveform
+from .plots import LONGEST_TABLE, Plot, draw_lines, draw_spectrogram, draw_waveform
 
 _PICTURES = ("image", "volume", "video")
-_PLOTS = {"audio": draw_waveform, "spectrogram": draw_spectrogram, "columns": draw_lines}
+_PLOTS: dict[str, Callable[[Array, int], Plot]] = {
+    "audio": draw_waveform,
+    "spectrogram": draw_spectrogram,
+    "columns": draw_lines,
+}
 _MOST_FIGURES = 16  # A sample may be a list of hundreds of frames.
 
 
@@ -166,7 +171,11 @@ def _figure(scene: _Scene, fields: Fields, context: Context, side: int, is_a_thu
     is_bare = field.kind in _PICTURES and scene.mask is None and not scene.boxes
     if is_a_thumbnail and is_bare:  # The page enlarges a small one, which keeps the file small.
         side = min(side, max(extent(field.array, field.axes).values()))
-    if field.kind in _PLOTS:
+    names = context.column_names(field.path)
+    if field.kind == "columns" and field.array.shape[1:] == (len(names),):
+        pixels, caption, legend = draw_lines(field.array, side, names)
+        tiles = Tiles([pixels], [], [caption], legend)
+    elif field.kind in _PLOTS:
         pixels, caption, legend = _PLOTS[field.kind](field.array, side)
         tiles = Tiles([pixels], [], [caption], legend)
     elif field.kind == "mask":
@@ -197,10 +206,17 @@ def _figure(scene: _Scene, fields: Fields, context: Context, side: int, is_a_thu
     return Figure(tuple(paths), file.getvalue(), caption, tuple(dict.fromkeys(tiles.legend)))
 
 
+def _ignored(mask: _Field, context: Context) -> int | None:
+    declared = context.declared(mask.path)
+    if isinstance(declared, Mask):
+        return declared.ignore
+    return None
+
+
 def _lone_mask(mask: _Field, context: Context, side: int) -> Tiles:
     planes = planes_of(mask.array, mask.axes)
     black = [np.zeros((*size_for(plane, side), 3), np.uint8) for plane in planes.arrays]
-    pixels, caption, legend = draw_mask(black, planes.arrays, context.class_names, opacity=1)
+    pixels, caption, legend = draw_mask(black, planes.arrays, context.class_names, 1, _ignored(mask, context))
     return Tiles(pixels, [], [planes.caption, caption], legend)
 
 
@@ -208,7 +224,9 @@ def _with_mask(tiles: Tiles, mask: _Field, context: Context) -> Tiles:
     planes = planes_of(mask.array, mask.axes).arrays
     if len(planes) == 1:  # The tiles of one plane are its channels.
         planes = planes * len(tiles.pixels)
-    pixels, caption, legend = draw_mask(tiles.pixels, planes, context.class_names, OVER_AN_IMAGE)
+    pixels, caption, legend = draw_mask(
+        tiles.pixels, planes, context.class_names, OVER_AN_IMAGE, _ignored(mask, context)
+    )
     return Tiles(pixels, tiles.not_finite, [*tiles.captions, caption], tiles.legend + legend)
 
 

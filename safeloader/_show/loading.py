@@ -14,6 +14,9 @@ from .._core.summary import FieldSummary
 from .._core.tokenizers import tokenizer_of
 from .._core.user_code import may_fail
 from .._loader.trainers import samplers_of
+from .._schema.axes import arrays_in
+from .._schema.kinds.tokens import Tokens
+from .._schema.specs import Spec
 from .choosing import Choice, choose
 from .collating import Collated, Row, collate
 from .content import Context, Loaded, LoadedSample
@@ -71,6 +74,8 @@ class _Gathered:
         self._restorers = restorers
         self._tokenizer = tokenizer
         if tokenizer is None:
+            self._tokenizer = _tokenizer_declared_in(given.spec)
+        if self._tokenizer is None:
             self._tokenizer = tokenizer_of(given.collate)
 
     def add(self, fetched: list[Fetched]) -> None:
@@ -179,13 +184,19 @@ class _Gathered:
         return Context({}, normalizations, class_names, self._tokenizer_for(watches))
 
     def _tokenizer_for(self, watches: list[LoadWatch]) -> Any:
-        """Return the tokenizer that was passed or that the collate holds, or else the only one in use."""
+        """Return the tokenizer that was passed or declared, or that the collate holds, or else the only one in use."""
         if self._tokenizer is not None:
             return self._tokenizer
         called = {key: tokenizer for watch in watches for key, tokenizer in watch.tokenizers.items()}
         if len(called) == 1:
             return called.popitem()[1]
         return tokenizer_of(self._given.dataset)
+
+
+def _tokenizer_declared_in(spec: Spec) -> Any:
+    """Return the tokenizer of the first `Tokens` in a schema, or None."""
+    kinds = (array.kind for array in arrays_in(spec))
+    return next((kind.tokenizer for kind in kinds if isinstance(kind, Tokens)), None)
 
 
 def _agreed(values: list[Any], otherwise: Any) -> Any:

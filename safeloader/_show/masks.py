@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .brightness import are_bytes
-from .palette import BLACK, NOT_FINITE, NOT_FINITE_ENTRY, WHITE, Legend, class_text, colour_of
+from .palette import BLACK, IGNORED_PIXELS, NOT_FINITE, NOT_FINITE_ENTRY, WHITE, Legend, class_text, colour_of
 from .planes import Array, nearest, not_finite, thinned
 
 OVER_AN_IMAGE = 0.45  # how much of a pixel's colour is the mask's
@@ -29,13 +29,13 @@ class _Style(NamedTuple):
 
 
 def draw_mask(
-    tiles: list[Array], planes: list[Array], class_names: Mapping[int, str], opacity: float
+    tiles: list[Array], planes: list[Array], class_names: Mapping[int, str], opacity: float, ignore: int | None
 ) -> tuple[list[Array], str, Legend]:
     """Return the tiles with each one's plane of the mask on it, and a caption and a legend."""
     side = max(max(tile.shape[:2]) for tile in tiles)
     drawn = [thinned(plane, side) for plane in planes]
     if planes[0].shape[2] == 1:
-        style = _style_of_one_channel(_values_in(planes, drawn), class_names)
+        style = _style_with_ignored(_values_in(planes, drawn), class_names, ignore)
     else:
         pixels = np.concatenate([row for values in drawn for row in values])
         style = _style_of_channels(np.nan_to_num(pixels), class_names)
@@ -105,6 +105,28 @@ def _legend_of_classes(numbers: Array, class_names: Mapping[int, str]) -> Legend
         else:
             legend.append((colour_of(number), class_text(number, class_names)))
     return legend
+
+
+def _style_with_ignored(values: Array, class_names: Mapping[int, str], ignore: int | None) -> _Style:
+    """Return the style of a mask with one channel, in which the pixels that the loss ignores are grey."""
+    if ignore is None or ignore not in values:
+        return _style_of_one_channel(values, class_names)
+    entry = (IGNORED_PIXELS, f"{ignore} (ignored)")
+    others = values[values != ignore]
+    if others.size:
+        style = _style_of_one_channel(others, class_names)
+    else:
+        style = _Style(_paint_soft, [], "mask in which every value drawn is ignored")
+    if others.size == 1:
+        style = style._replace(caption=f"{style.caption}, or is ignored")
+
+    def paint(plane: Array) -> tuple[Array, Array]:
+        is_ignored = plane[..., 0] == ignore
+        colours, strength = style.paint(np.where(is_ignored[..., None], 0, plane))
+        colours[is_ignored] = IGNORED_PIXELS
+        return colours, np.where(is_ignored, 1, strength)
+
+    return style._replace(paint=paint, legend=[entry, *style.legend])
 
 
 def _style_of_one_channel(values: Array, class_names: Mapping[int, str]) -> _Style:

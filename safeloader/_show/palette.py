@@ -12,6 +12,7 @@ Legend = list[tuple[Colour, str]]
 
 NOT_FINITE: Colour = (255, 0, 255)  # No class has a colour near this magenta.
 NOT_FINITE_ENTRY = (NOT_FINITE, "NaN or infinite")
+IGNORED_PIXELS: Colour = (200, 200, 200)
 BLACK: Colour = (0, 0, 0)
 WHITE: Colour = (255, 255, 255)
 

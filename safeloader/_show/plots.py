@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from .._core.text import count
@@ -40,9 +42,11 @@ def draw_waveform(array: Array, side: int) -> Plot:
     return np.vstack(bands), caption + _left_out(channels), _legend(spans, "channel")
 
 
-def draw_lines(array: Array, side: int) -> Plot:
-    """Return a line along the longer axis for each row or column, all on one scale."""
+def draw_lines(array: Array, side: int, names: Sequence[str] = ()) -> Plot:
+    """Return a line for each column that has a name, or else along the longer axis, all on one scale."""
     rows = _as_rows(array)
+    if names:
+        rows = array.T
     spans = [_spans(row, 2 * side) for row in rows[:_MOST_LINES]]
     finite = _finite_in(spans)
     levels = own_range(finite)
@@ -53,7 +57,8 @@ def draw_lines(array: Array, side: int) -> Plot:
     noun = "row"
     if array.ndim == 2 and array.shape[0] > array.shape[1]:
         noun = "column"
-    return pixels, f"{count(rows.shape[1], 'value')} in a line, {levels.caption}{_left_out(rows)}", _legend(spans, noun)
+    caption = f"{count(rows.shape[1], 'value')} in a line, {levels.caption}{_left_out(rows)}"
+    return pixels, caption, _legend(spans, noun, names)
 
 
 def draw_spectrogram(array: Array, side: int) -> Plot:
@@ -142,9 +147,11 @@ def _draw_line(pixels: Array, span: Array, low: float, high: float, number: int)
     pixels[:, ~np.isfinite(span).all(axis=0)] = NOT_FINITE
 
 
-def _legend(spans: list[Array], noun: str) -> Legend:
+def _legend(spans: list[Array], noun: str, names: Sequence[str] = ()) -> Legend:
     legend = []
-    if len(spans) > 1:
+    if names:
+        legend = [(colour_of(number + 1), names[number]) for number in range(len(spans))]
+    elif len(spans) > 1:
         legend = [(colour_of(number + 1), f"{noun} {number}") for number in range(len(spans))]
     if not np.isfinite(spans).all():
         legend.append(NOT_FINITE_ENTRY)

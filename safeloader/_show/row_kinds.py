@@ -26,11 +26,14 @@ def kinds_of_row(row: Fields, before: Fields, spec: Spec) -> dict[FieldPath, Fie
         path: kind for path, kind in kinds_in(before, spec).items() if kind.is_certain or kind != guessed.get(path)
     }
     for path, value in row.items():
-        if path in kinds and kinds[path].is_certain:
-            continue
         earlier = _earlier_path(path, before)
-        if earlier in declared and _rank(before[earlier]) == _rank(value):
-            kinds[path] = declared[earlier]
+        kind = declared.get(earlier)
+        if kind is None:
+            continue
+        if path in kinds and kinds[path].is_certain:
+            kinds[path] = kinds[path]._replace(declared=kind.declared)
+        elif kind.name == "boxes" or _rank(before[earlier]) == _rank(value):
+            kinds[path] = kind
     return kinds
 
 
@@ -38,6 +41,8 @@ def _earlier_path(path: FieldPath, before: Fields) -> FieldPath:
     """Return where a row's field was in the sample: at the same path, or else under the same name."""
     if path in before or not path or not isinstance(path[-1], str):
         return path
+    if (*path, 0) in before:  # The collate has made one array of a list of rows.
+        return (*path, 0)
     namesakes = [other for other in before if other[-1:] == path[-1:]]
     if len(namesakes) == 1:
         return namesakes[0]

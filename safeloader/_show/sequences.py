@@ -9,10 +9,11 @@ import numpy as np
 
 from .._core.fields import FieldPath
 from .._core.summary import Numbers, numbers_of
+from .._core.token_ids import IGNORED
 from .._core.user_code import may_fail
 from .content import Context, Fields
 from .plots import LONGEST_TABLE
-from .vocabulary import IGNORED, Vocabulary
+from .vocabulary import Vocabulary
 
 _INPUT = "input_ids"
 _MOST_CLASSES = 100  # Labels that are all smaller are rather the classes of tokens than tokens.

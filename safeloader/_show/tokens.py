@@ -10,9 +10,10 @@ import numpy as np
 
 from .._core.fields import field_name
 from .._core.text import clean, count
+from .._core.token_ids import IGNORED
 from .sequences import Labels, TokenSequence
 from .snapshot import Mark, Token, TokenRow
-from .vocabulary import IGNORED, Vocabulary
+from .vocabulary import Vocabulary
 
 _SHORTEST_FOLDED_RUN = 3
 _KEPT_AT_EACH_END = 64

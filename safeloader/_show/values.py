@@ -90,6 +90,7 @@ class Tables:
         # The texts of each field's numbers, by the position of their sample.
         self._singles: dict[FieldPath, dict[int, str]] = {}
         self._rows: dict[FieldPath, dict[int, list[str]]] = {}
+        self._names: dict[FieldPath, list[str]] = {}  # of the columns
         for position, sample in enumerate(samples):
             self._add(position, sample, {len(sequence.ids) for sequence in sequences[position]})
         if len(self._singles) <= _MOST_NUMBERS_OUTSIDE_A_TABLE:
@@ -106,7 +107,11 @@ class Tables:
             if numbers.size != numbers.shape[-1]:
                 continue
             is_shown_with_tokens = numbers.dtype.kind != "f" and numbers.shape[-1] in lengths_of_tokens
-            if numbers.size > _MOST_NUMBERS_IN_A_LINE and not is_shown_with_tokens:
+            names = sample.context.column_names(path)
+            has_names = len(names) == numbers.size
+            if has_names:
+                self._names[path] = names
+            if has_names or (numbers.size > _MOST_NUMBERS_IN_A_LINE and not is_shown_with_tokens):
                 texts = [_value_text((), number, sample.context) for number in numbers.ravel().tolist()]
                 self._rows.setdefault(path, {})[position] = texts
 
@@ -130,7 +135,10 @@ class Tables:
 
     def _table_of_rows(self, path: FieldPath) -> Table:
         width = max(map(len, self._rows[path].values()))
-        rows = [(clean(field_name(path, self._root)), *(f"[{column}]" for column in range(width)))]
+        names = self._names.get(path, [])
+        if len(names) != width:
+            names = [f"[{column}]" for column in range(width)]
+        rows = [(clean(field_name(path, self._root)), *names)]
         for position, texts in self._rows[path].items():
             blanks = [""] * (width - len(texts))
             rows.append((clean(self._samples[position].title), *texts, *blanks))

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._core.text import clean
+from .._core.token_ids import IGNORED, special_ids
 from .._core.user_code import may_fail
-
-IGNORED = -100  # the label that torch's losses pass over
 
 _PART_OF_A_CHARACTER = "\ufffd"
 _MOST_TOKENS_OF_A_CHARACTER = 4
@@ -26,28 +25,11 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds its tokenizer.
-        self.end = self._id_of("eos_token_id")
-        self.mask = self._id_of("mask_token_id")
-        self.padding = self._id_of("pad_token_id")
-        self.special: set[int] = set()
-
-        # Each kind of tokenizer answers only some of these questions.
-        with may_fail():
-            self.padding = int(self._tokenizer.padding["pad_id"])
-        with may_fail():
-            self.special.update(self._tokenizer.all_special_ids)
-        with may_fail():
-            self._add_special(self._tokenizer.added_tokens_decoder)
-        with may_fail():
-            self._add_special(self._tokenizer.get_added_tokens_decoder())
-
-    def _id_of(self, attribute: str) -> int | None:
-        with may_fail():  # The tokenizer may lack the attribute, or that token.
-            return int(getattr(self._tokenizer, attribute))
-        return None
-
-    def _add_special(self, added_tokens: dict[int, Any]) -> None:
-        self.special.update(number for number, token in added_tokens.items() if token.special)
+        ids = special_ids(self._tokenizer)
+        self.end = ids.end
+        self.mask = ids.mask
+        self.padding = ids.padding
+        self.special = ids.every
 
     def word(self, token_id: int) -> str:
         """Return the text of one token on its own. It is never empty."""

@@ -102,7 +102,7 @@ class Boxes(Kind):
         is_real = ~_is_padding(field, boxes, labels)
         has_no_area = is_real & ~_have_area(boxes, self.format)
         is_outside = is_real & (_shares_outside(boxes, self.format, size) > _MOST_OUTSIDE)
-        is_not_finite = ~np.isfinite(boxes).all(axis=1)
+        is_not_finite = np.asarray(~np.isfinite(boxes).all(axis=1))
         if is_not_finite.any():
             yield Problem(f"has a box with NaN or infinity: {_rows_text(is_not_finite)}", topic="not finite")
         elif has_no_area.any():
@@ -143,6 +143,12 @@ class Boxes(Kind):
             text = f"has boxes that fit the format {' or '.join(others)} better than {self.format}"
             yield Problem(text, self._conversion_from(others[0]), "another format", needs_most=True)
 
+    def are_fractions(self, boxes: Numbers) -> bool:
+        """Return True if these rows are to be read as fractions of the image."""
+        if self.normalized:
+            return True
+        return self._may_be_fractions and _are_fractions(boxes)
+
     @property
     def _may_be_fractions(self) -> bool:
         if self.normalized is None:
@@ -158,7 +164,7 @@ class Boxes(Kind):
 
     def _size_for(self, field: Field, boxes: Numbers) -> Size | None:
         """Return the image's size in the unit of the boxes, or None if it is unknown."""
-        if self.normalized or (self._may_be_fractions and _are_fractions(boxes)):
+        if self.are_fractions(boxes):
             return 1, 1
         images = declared_images(field)
         if not images:

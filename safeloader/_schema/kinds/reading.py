@@ -35,7 +35,7 @@ def shape_of(value: Any) -> Shape | None:
     numbers = numbers_in(value)
     if numbers is None:
         return None
-    return numbers.shape
+    return tuple(numbers.shape)
 
 
 def undeclared_images(field: Field) -> dict[FieldPath, Shape]:
