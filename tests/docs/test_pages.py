@@ -3,6 +3,7 @@
 import pathlib
 import re
 import runpy
+import warnings
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 
 import safeloader
 from examples import Made, warned
-from recipe_data import DIRT, clean_data
+from recipe_data import CLEAN, DIRT, FAULTY_PIPELINES, clean_data
 from safeloader import Finding, SafeLoaderError, SchemaError
 from safeloader._checks import table
 from safeloader._cli.arguments import main
@@ -58,13 +59,31 @@ def test_examples(page, capsys):
         assert set(shown.splitlines()) <= set(output.splitlines())
 
 
+def run_recipe(name, samples):
+    names = {**given_names(), **{each: getattr(safeloader, each) for each in ("SafeDataLoader", "wrap", "kinds")}}
+    recipes = EXAMPLE.findall((ROOT / "docs" / "recipes.md").read_text("utf-8"))
+    exec(next(code for code, _ in recipes if f"({name}, " in code), {**names, name: samples})
+
+
+@pytest.mark.parametrize("name", CLEAN)
+def test_each_recipe_is_quiet_on_clean_data(name):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", safeloader.SafeLoaderWarning)
+        run_recipe(name, clean_data()[name])
+
+
+@pytest.mark.parametrize(("name", "make", "words"), FAULTY_PIPELINES, ids=[each[2] for each in FAULTY_PIPELINES])
+def test_each_recipe_warns_of_its_faulty_pipelines(name, make, words):
+    with pytest.warns(safeloader.SafeLoaderWarning, match=words):
+        run_recipe(name, [make() for _ in range(64)])
+
+
 @pytest.mark.parametrize(("name", "dirt"), [(name, each) for name in DIRT for each in range(len(DIRT[name]))])
 def test_each_recipe_catches_its_dirt(name, dirt):
-    names = {**given_names(), "SafeDataLoader": safeloader.SafeDataLoader, "wrap": safeloader.wrap}
-    names[name][5] = DIRT[name][dirt]
-    recipes = EXAMPLE.findall((ROOT / "docs" / "recipes.md").read_text("utf-8"))
+    samples = clean_data()[name]
+    samples[5] = DIRT[name][dirt]
     with pytest.raises(SafeLoaderError) as caught:
-        exec(next(code for code, _ in recipes if f"({name}, " in code), names)
+        run_recipe(name, samples)
     assert caught.value.index == 5
 
 

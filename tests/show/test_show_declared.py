@@ -77,7 +77,7 @@ def test_a_thumbnail_is_drawn_by_the_kinds():
     odd = {**sample, "depth": sample["depth"].clone()}
     odd["depth"][40] = 30
     report = scan([sample] * 5 + [odd], schema=schema, num_workers=0, progress=False)
-    assert any(has(png, IGNORED_PIXELS).any() for png in report._data.pictures.values())
+    assert any(has(each.png, IGNORED_PIXELS).any() for each in report.pictures)
 
 
 def test_a_short_recording_is_a_waveform(view_of):
