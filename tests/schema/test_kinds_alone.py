@@ -103,6 +103,12 @@ def test_to_tensor_on_a_mask_is_told(kind, border):
         assert topics(kind, transforms.ToTensor()(scene(seed, border)[1])) == ["divided by 255"]
 
 
+def test_interpolation_is_told_with_four_classes():
+    mask = PIL.Image.new("L", (48, 48))
+    PIL.ImageDraw.Draw(mask).ellipse((9, 9, 35, 30), 3)
+    assert topics(kinds.Mask(4), transforms.Resize(64)(mask)) == ["interpolated"]
+
+
 def test_masks_that_only_resemble_a_fault_are_quiet():
     rng = np.random.default_rng(0)
     classes = torch.as_tensor(np.array(scene(1)[1])).long()
@@ -118,6 +124,7 @@ def test_masks_that_only_resemble_a_fault_are_quiet():
         "noise": rng.integers(21, size=(32, 32)),
         "cell wall": (radius < 20).astype(int) + (radius < 18),
         "layers": np.clip((rows - 20 + 4 * np.sin(columns / 12)) // 2, 0, 9),
+        "grades": np.digitize(np.sin(rows / 6) + np.sin(columns / 7), [-1, -0.4, 0.2, 0.8, 1.4]),
         "no instances": torch.zeros(0, 8, 8),
     }
     assert [name for name, mask in masks.items() if said(kinds.Mask(21), mask)] == []

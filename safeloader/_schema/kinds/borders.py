@@ -16,7 +16,7 @@ _LONGEST_STEP = 3  # pixels
 _SHORTEST_ROW = 8
 _MOST_PIXELS = 2**18  # for each axis
 _FEWEST_STEPS = 8
-_FEWEST_CLASSES = 3  # One or two may be real rings, such as the wall of a cell.
+_MANY_CLASSES = 6
 
 
 class Interpolation(NamedTuple):
@@ -30,8 +30,10 @@ class _Runs(NamedTuple):
     """The runs of equal values along one axis."""
 
     steps: Numbers  # the value of each short run that lies between its neighbours' values
+    single: int  # steps of one pixel
     consecutive: int  # steps such as the 4 in 3, 4, 5
     peaks: int  # the other short runs
+    bands: int  # runs that would be steps, but are up to twice too long
     jumps: int  # borders between long runs that had room for a step, and have none
 
 
@@ -43,15 +45,30 @@ def interpolation_in(mask: Numbers) -> Interpolation | None:
     jumps = sum(runs.jumps for runs in axes)
     if steps < max(_FEWEST_STEPS, 2 * peaks, 0.15 * jumps):
         return None
-    classes = len(np.unique(np.concatenate([runs.steps for runs in axes])))
-    if classes < _FEWEST_CLASSES:
+    _, counts = np.unique(np.concatenate([runs.steps for runs in axes]), return_counts=True)
+    if _may_be_walls(axes, counts):
         return None
-    consecutive = sum(runs.consecutive for runs in axes)
-    has_one_direction = max(len(runs.steps) for runs in axes) >= 0.7 * steps
-    if has_one_direction and consecutive >= 0.7 * steps:  # Layers, as of a retina, are numbered in their order.
+    are_in_order = sum(runs.consecutive for runs in axes) >= 0.7 * steps
+    if are_in_order and _may_be_layers(axes, steps):
         return None
     is_strong = steps >= 5 * _FEWEST_STEPS + 6 * peaks + jumps
-    return Interpolation(classes, is_strong and classes >= 2 * _FEWEST_CLASSES and consecutive < 0.7 * steps)
+    return Interpolation(len(counts), is_strong and len(counts) >= _MANY_CLASSES and not are_in_order)
+
+
+def _may_be_walls(axes: list[_Runs], counts: Numbers) -> bool:
+    """Return True if the steps may be a real ring, such as the wall of a cell. `counts` are those of each class."""
+    if len(counts) != 2:
+        return len(counts) == 1
+    steps = counts.sum()
+    return bool(counts.min() < 0.2 * steps or sum(runs.single for runs in axes) < 0.8 * steps)
+
+
+def _may_be_layers(axes: list[_Runs], steps: int) -> bool:
+    """Return True for layers, as of a retina, which have one direction, and for grades, which vary in width."""
+    has_one_direction = max(len(runs.steps) for runs in axes) >= 0.7 * steps
+    skips_no_class = sum(runs.consecutive for runs in axes) >= 0.95 * steps
+    varies_in_width = sum(runs.bands for runs in axes) >= 0.1 * steps
+    return has_one_direction or (skips_no_class and varies_in_width)
 
 
 def _runs_along(mask: Numbers, axis: int) -> _Runs:
@@ -62,10 +79,19 @@ def _runs_along(mask: Numbers, axis: int) -> _Runs:
     is_a_start[:, 1:] = rows[:, 1:] != rows[:, :-1]
     starts = np.flatnonzero(is_a_start)
     values = rows.reshape(-1)[starts].astype(np.float64)
-    is_short = np.diff(starts, append=rows.size) <= _LONGEST_STEP
+    lengths = np.diff(starts, append=rows.size)
+    is_short = lengths <= _LONGEST_STEP
 
     rises = np.diff(values)
     rises[starts[1:] % rows.shape[1] == 0] = 0  # The end of a row is no border.
-    turns = (rises[:-1] * rises[1:]) * is_short[1:-1]
+    turns = rises[:-1] * rises[1:]  # above 0 for a run between its neighbours' values
+    is_a_step = (turns > 0) & is_short[1:-1]
     is_a_jump = (np.abs(rises) > 1) & ~is_short[:-1] & ~is_short[1:]
-    return _Runs(values[1:-1][turns > 0], int((turns == 1).sum()), int((turns < 0).sum()), int(is_a_jump.sum()))
+    return _Runs(
+        steps=values[1:-1][is_a_step],
+        single=int((is_a_step & (lengths[1:-1] == 1)).sum()),
+        consecutive=int((is_a_step & (turns == 1)).sum()),
+        peaks=int(((turns < 0) & is_short[1:-1]).sum()),
+        bands=int(((turns > 0) & ~is_a_step & (lengths[1:-1] <= 2 * _LONGEST_STEP)).sum()),
+        jumps=int(is_a_jump.sum()),
+    )

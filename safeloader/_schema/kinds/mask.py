@@ -20,6 +20,7 @@ from .image import declared_images
 from .reading import Numbers, Shape, numbers_in, shape_of, undeclared_images
 
 _EXAMPLE = "Mask(classes=21, ignore=255)"
+_WHITE = 255
 _USUAL_CLASSES = 64  # If the classes are unknown, a higher level is taken for that of a soft mask.
 _NEAREST = (
     "resize and rotate a mask with nearest: interpolation=InterpolationMode.NEAREST in torchvision, "
@@ -56,6 +57,20 @@ class Mask(Kind):
         if not ranges:
             raise SchemaError(f"none of the classes of {self!r} is in {declared.ranges_text}")
         return dataclasses.replace(declared, ranges=tuple(ranges))
+
+    def help_with_range(self, refused: Numbers) -> str:
+        values = np.unique(refused)
+        if self.classes is None or not np.isfinite(values).all():
+            return ""
+        if len(values) > 2 and (self.ignore is not None or values[-1] == _WHITE):
+            return f"interpolation makes values between two classes, and beside an ignored border; {_NEAREST}"
+        if values.tolist() == [self.classes]:
+            return f"classes count from 0, so the last of {self.classes} is {self.classes - 1}; the background is one"
+        if values.tolist() == [_WHITE] and self.classes <= 2:
+            return "for a binary mask that is saved as 0 and 255, use mask > 0; if 255 is ignored, pass ignore=255"
+        if len(values) == 1 and self.ignore is None and (values[0] == _WHITE or values[0] < 0):
+            return f"if the loss ignores these pixels, pass ignore={values[0]:g} to Mask"
+        return ""
 
     def shape_errors(self, field: Field) -> Iterator[Problem]:
         shape = shape_of(field.value)
