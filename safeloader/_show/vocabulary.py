@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._core.text import clean
-from .._core.token_ids import IGNORED, special_ids
+from .._core.token_ids import IGNORED, special_ids, spelling_of
 from .._core.user_code import may_fail
 
 _PART_OF_A_CHARACTER = "\ufffd"
@@ -35,7 +35,7 @@ class Vocabulary:
         """Return the text of one token on its own. It is never empty."""
         if self._tokenizer is None or token_id == IGNORED:
             return str(token_id)
-        entry = self._entry(token_id)
+        entry = spelling_of(self._tokenizer, token_id)
         text = self._decode([token_id]).strip(" ")
         if text and _PART_OF_A_CHARACTER not in text:
             return _visible(text)
@@ -75,18 +75,7 @@ class Vocabulary:
     def _is_known(self, token_id: int) -> bool:
         if self._tokenizer is None or token_id < 0:
             return False
-        return bool(self._entry(token_id) or self._decode([token_id]))
-
-    def _entry(self, token_id: int) -> str:
-        """Return a token as the vocabulary spells it, or "" if it is not there."""
-        if token_id < 0:
-            return ""
-        for method in ("convert_ids_to_tokens", "id_to_token"):
-            with may_fail():  # The tokenizer has at most one of the methods, and may refuse the id.
-                entry = getattr(self._tokenizer, method)(token_id)
-                if isinstance(entry, str):
-                    return entry
-        return ""
+        return bool(spelling_of(self._tokenizer, token_id) or self._decode([token_id]))
 
     def _decode(self, ids: list[int]) -> str:
         if not ids or min(ids) < 0:
