@@ -15,9 +15,10 @@ from .._core.token_ids import special_ids, tokenizer_in, vocabulary_size
 from .._core.tokenizers import tokenizer_of
 from .._core.user_code import may_fail
 from .._schema.specs import Array
+from .._workers.batch import MISSING
 from .finite import Collated
 from .token_fields import collate_made_faults, declared_tokens, left_to_the_collate
-from .token_rows import Table, beside, is_an_input, padding_id_of, rows_of, table_of, what_labels_are
+from .token_rows import Table, beside, is_an_input, padding_id_of, rows_of, table_of, what_labels_are, whole_numbers
 from .token_rules import EndNeverTarget, MostlyUnknown, PaddingAsTarget, Remark, Rows, Rule, StartTwice
 
 _IF_MEANT = 'if this is meant, pass ignore="tokens"'
@@ -51,37 +52,51 @@ class TokenWatch:
     def __call__(self, collated: Collated) -> list[Fault]:
         if collated.batch is None:
             return []  # A collate may return nothing for a batch that it has filtered out.
+        if collated.batch is MISSING:
+            return self._warnings_on_samples(collated)
         if self._made_by_the_collate is None:
             self._made_by_the_collate = {}
             if self._collate is not None and collated.samples:
                 self._made_by_the_collate = left_to_the_collate(self._specs, collated)
         faults = collate_made_faults(self._made_by_the_collate, collated)
         if self._samples_left > 0:
-            faults += self._warnings(collated)
+            faults += self._warnings(collated.batch, max(len(collated.entries), len(collated.samples), 1), "batch")
         self.done = self._samples_left <= 0 and not self._made_by_the_collate
         return faults
 
-    def _warnings(self, collated: Collated) -> list[Fault]:
-        fields = dict(leaves(collated.batch, bounded=True))
+    def _warnings_on_samples(self, collated: Collated) -> list[Fault]:
+        """Read each sample as a batch of one. A scan does not run the default collate, which would only stack them."""
+        if self._collate is not None:
+            return []
+        faults = []
+        for sample in collated.samples.values():
+            if self._samples_left > 0:
+                faults += self._warnings(sample, 1, "sample")
+        self.done = self._samples_left <= 0
+        return faults
+
+    def _warnings(self, batch: Any, size: int, root: str) -> list[Fault]:
+        fields = dict(leaves(batch, bounded=True))
         if self._inputs is None:
-            self._inputs = self._inputs_among(fields)
+            self._inputs = self._inputs_among(fields, size)
         if not self._inputs:
             self._samples_left = 0
             return []
-        size = max(len(collated.entries), len(collated.samples), 1)
         faults = []
         for each in self._inputs:
-            faults += each.see(fields, size)
+            faults += each.see(fields, size, root)
         self._samples_left -= max(size, *(each.height for each in self._inputs))
         return faults
 
-    def _inputs_among(self, fields: Fields) -> list[_Input]:
+    def _inputs_among(self, fields: Fields, size: int) -> list[_Input]:
         """Return the inputs that a batch has by name. If it has none, they are its declared fields."""
         named = [path for path in fields if is_an_input(path)]
         if named:
             return [self._named_input(path) for path in named]
 
-        declared = [path for path in self._declared if path in fields and path[-1:] != ("labels",)]
+        if () in self._declared and _has_rows(fields.get((0,)), size):  # A lone kind describes a tuple's first field.
+            return [_Input((0,), (1,), self._declared[()], checks_range=False)]
+        declared = [path for path in self._declared if _has_rows(fields.get(path), size) and path[-1:] != ("labels",)]
         if len(declared) == 2 and self._declared[declared[0]] is self._declared[declared[1]]:
             first, second = declared  # The second may be the labels of the first. The rules see whether it is.
             return [_Input(first, second, self._declared[first], checks_range=False)]
@@ -98,6 +113,12 @@ class TokenWatch:
         return _Input(path, labels_path, self._declared.get((), self._declared.get(labels_path)), checks_range=False)
 
 
+def _has_rows(value: Any, size: int) -> bool:
+    """Return True for integers with a row for each sample. A collate may have put another field in that place."""
+    numbers = whole_numbers(value)
+    return numbers is not None and len(numbers) == size
+
+
 class _Input:
     """One input of a model, with its labels, and the rules that have yet to speak of it."""
 
@@ -112,8 +133,8 @@ class _Input:
         self._may_be_causal = True
         self.height = 0  # of the last batch
 
-    def see(self, fields: Fields, size: int) -> list[Fault]:
-        """Return what the rules have to say after this batch of `size` samples."""
+    def see(self, fields: Fields, size: int, root: str) -> list[Fault]:
+        """Return what the rules have to say after this batch of `size` samples, which a message calls `root`."""
         table = table_of(fields, self._path, self._labels_path)
         if table is None:
             return []
@@ -125,7 +146,7 @@ class _Input:
             if remark is not None:
                 remarks.append(remark)
                 self._rules.remove(rule)
-        return list(map(self._fault, remarks))
+        return [self._fault(remark, root) for remark in remarks]
 
     def _rows_of(self, table: Table, size: int) -> Rows:
         padding = padding_id_of(table)
@@ -161,8 +182,8 @@ class _Input:
     def _size(self) -> int | None:
         return vocabulary_size(self._tokenizer)
 
-    def _fault(self, remark: Remark) -> Fault:
+    def _fault(self, remark: Remark, root: str) -> Fault:
         path = self._labels_path if remark.is_about_labels else self._path
         fault = new_fault(remark.problem, *remark.advice, _IF_MEANT, path=path)
-        fault.amend(field=field_name(path, "batch"), details=(remark.evidence,), blame="nothing")
+        fault.amend(field=field_name(path, root), details=(remark.evidence,), blame="nothing")
         return fault

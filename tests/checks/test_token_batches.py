@@ -261,3 +261,11 @@ def test_a_declared_field_that_the_collate_does_not_make_so_is_an_error(key, sha
     tokenizer = tokenizer_with()
     with pytest.raises(safeloader.SafeLoaderError, match=words):
         findings_of(rows(texts()), causal(tokenizer), schema={key: kinds.Tokens(tokenizer, shape)})
+
+
+def test_a_lone_kind_describes_the_first_field_of_a_tuple_only_if_that_has_rows():
+    tokens = kinds.Tokens(tokenizer_with())
+    (finding,) = findings_of(texts(), lambda samples: tuple(by_hand(samples, hide="nothing").values()), schema=tokens)
+    assert PADDING in finding.problem
+    classes_first = lambda samples: (torch.full((len(samples),), UNK), by_hand(samples)["input_ids"])  # noqa: E731
+    assert findings_of(texts(count=60), classes_first, schema=tokens) == []

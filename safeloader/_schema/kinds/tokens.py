@@ -27,6 +27,12 @@ class Tokens(Kind):
                 f"such as AutoTokenizer.from_pretrained(name), not {brief(tokenizer)}"
             )
 
+    def __repr__(self) -> str:
+        """Return the call without the tokenizer's own repr, which lists all its special tokens."""
+        if self.shape is None:
+            return "Tokens(tokenizer)"
+        return f"Tokens(tokenizer, shape={self.shape!r})"
+
     def limits(self, declared: Array) -> Array:
         size = vocabulary_size(self.tokenizer)
         if not size:
