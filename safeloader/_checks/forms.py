@@ -73,7 +73,7 @@ class SampleForm:
         self.fits = match.fits  # Its shapes and types do. Its values are yet to be read.
         self.declared: dict[FieldPath, Array] = match.arrays
         self.described: dict[FieldPath, Spec] = match.described
-        self.kinds_test = ValueTest(match.kinds)
+        self.kinds_test = ValueTest(match.kinds, sample)
 
 
 _Form = TypeVar("_Form", bound=SampleForm)

@@ -18,7 +18,7 @@ import torch
 from torch import aminmax, cat  # A name in the torch module is slow to look up.
 
 from .._core.fields import ARRAYS, NUMBERS, Children, FieldPath, family, walk
-from .._schema.kinds.running import ValueTest, overrides
+from .._schema.kinds.running import ValueTest, kinds_in, overrides
 from .._schema.match import Match, declared_type
 from .._schema.specs import Array, Dimension, Keyed, Patches, Positional, Spec
 from .._schema.values import offenders
@@ -31,6 +31,7 @@ Reader = Callable[[Column], Sizes]  # It raises `Unlike` if a rank, a dtype or a
 _DEEPEST = 4
 _MOST_FIELDS = 64  # In one container.
 _MOST_ROWS = 1 << 14  # Of sizes that are remembered to fit.
+_MOST_LAYOUTS = 2048
 _LARGEST_JOINED = 16 * 1024  # Bytes in a sample's field. A larger one is read where it is.
 _MARSHALLED = np.dtype([("code", "u1"), ("value", "<i4")])
 _shape = attrgetter("shape")
@@ -48,11 +49,9 @@ class RaggedForm:
         match = Match(spec, sample, values=False)
         if not match.fits:
             raise Unlike
-        self._kinds_test = ValueTest(match.kinds)
-        self._has_shape_errors = any(
-            overrides(kind, "shape_errors") for kinds in match.kinds.values() for kind in kinds.values()
-        )
-        self._fitting_layouts: set[Hashable] = set()
+        kinds = kinds_in(match.arrays).values()
+        self._has_kind_errors = any(overrides(kind, "shape_errors") or overrides(kind, "errors") for kind in kinds)
+        self._tests_by_layout: dict[Hashable, ValueTest] = {}  # The layouts whose shapes the kinds have passed.
         parts = _DescribedParts(spec, match)
         example = list(walk(sample, children_of=parts.children_of))
         self._splitter = Splitter(example, parts.is_described)
@@ -78,21 +77,24 @@ class RaggedForm:
             rows = list(zip(*map(sizes.__getitem__, axes)))
             if not fitting_rows.issuperset(rows):
                 self._match_new_rows(samples, rows, fitting_rows)
-        if self._has_shape_errors:
-            self._match_new_layouts(samples)
-        if self._kinds_test.is_needed and not self._kinds_test.passes(samples):
-            raise Unlike
+        if self._has_kind_errors:
+            self._require_kinds_to_pass(samples)
         return columns
 
-    def _match_new_layouts(self, samples: list[Any]) -> None:
+    def _require_kinds_to_pass(self, samples: list[Any]) -> None:
         """Ask the matcher about each new layout. A kind may compare its field with one that the schema leaves out."""
-        if len(self._fitting_layouts) > _MOST_ROWS:
-            self._fitting_layouts.clear()
+        if len(self._tests_by_layout) > _MOST_LAYOUTS:
+            self._tests_by_layout.clear()
         for sample in samples:
             layout = signature(sample, whole=False)
-            if layout not in self._fitting_layouts and not Match(self._spec, sample, values=False).fits:
+            test = self._tests_by_layout.get(layout)
+            if test is None:
+                match = Match(self._spec, sample, values=False)
+                if not match.fits:
+                    raise Unlike
+                test = self._tests_by_layout[layout] = ValueTest(match.kinds, sample)
+            if test.is_needed and not test.passes_one(sample):
                 raise Unlike
-            self._fitting_layouts.add(layout)
 
     def _match_new_rows(self, samples: list[Any], rows: list[Any], fitting_rows: set[tuple[int, ...]]) -> None:
         """Ask the matcher about one sample for each row of sizes that it has not seen."""

@@ -26,6 +26,7 @@ from .._core.fields import (
 )
 from .._core.findings import Finding
 from .._core.text import brief, clean, count, shape_text
+from .._core.user_code import may_fail
 from .kinds.base import Field, Problem
 from .kinds.running import KindFailed, Kinds, column_names_of, fields_of, kinds_in, problems_of
 from .specs import Array, Dimension, Instance, Keyed, Patches, Positional, Spec, family_of, has_kinds, source_of
@@ -355,6 +356,11 @@ class Match:
             fault.amend(problem=f"has {place}, expected {expected}")
         elif not np.isfinite(refused).any():
             fault.amend(problem=f"has {with_place_of_nan(describe(refused), value)}, expected {expected}")
+        if spec.kind is not None:
+            with may_fail():  # The kind may be the user's.
+                advice = spec.kind.help_with_range(refused)
+                if advice:
+                    fault.advise(advice)
         fault.wanted_ranges = spec.ranges
         fault.violates = lambda array: offenders(array, spec) is not None
 

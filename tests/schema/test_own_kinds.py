@@ -85,3 +85,36 @@ def test_a_schema_that_was_pickled_without_kinds_loads():
 def test_mistakes(schema, words):
     with pytest.raises(SchemaError, match=words):
         Schema(schema)
+
+
+class Small(Kind):
+    calls = 0
+
+    def quick_test(self, example):
+        return lambda value: bool(value.max() < 9)
+
+    def errors(self, field):
+        Small.calls += 1
+        if field.numbers.max() > 99:
+            yield Problem("is large")
+
+
+class SmallAndEven(Small):
+    def errors(self, field):
+        if field.numbers.max() % 2:
+            yield Problem("is odd")
+
+
+@pytest.mark.parametrize("collate", [None, list])
+def test_a_quick_test_spares_errors_and_hides_none(collate):
+    data = [torch.zeros(2) for _ in range(40)]
+    Small.calls = 0
+    list(SafeDataLoader(data, 4, schema=Small(), collate_fn=collate, ignore="kind"))
+    assert Small.calls == 0
+    data[20] += 3
+    data[25] += 50
+    data[30] += 100
+    with pytest.raises(SampleError, match="sample 30 is large"):
+        list(SafeDataLoader(data, 4, schema=Small(), collate_fn=collate))
+    with pytest.raises(SampleError, match="sample 20 is odd"):
+        list(SafeDataLoader(data, 4, schema=SmallAndEven(), collate_fn=collate))

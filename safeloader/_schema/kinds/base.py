@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,9 +69,20 @@ class Kind:
         """Yield the errors in the values. It is called for every sample that has no other error in this field."""
         return ()
 
+    def quick_test(self, example: Field) -> Callable[[Any], bool] | None:
+        """Return a cheap test of the field's value, for samples that have the shapes and dtypes of this `example`.
+
+        Where it gives True, the loader does not call `errors`. It must keep none of the example's arrays.
+        """
+        return None
+
     def warnings(self, field: Field) -> Iterable[Problem]:
         """Yield what only looks wrong. A loader calls it for its first few hundred samples, and `scan` for all."""
         return ()
+
+    def help_with_range(self, refused: np.ndarray[Any, Any]) -> str:
+        """Return a help line for these values, which are outside the field's ranges, or "" if there is none."""
+        return ""
 
     def column_names(self) -> Sequence[str]:
         """Return a name for each place on the field's last axis, if it has names. Findings then use them."""

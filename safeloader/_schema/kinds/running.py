@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from ..._core.boundary import not_checked
@@ -81,10 +81,16 @@ def _as_problems(answer: Iterable[Problem | str] | Problem | str | None) -> list
     return problems
 
 
-class ValueTest:
-    """The quick test of the kinds that read values, for samples whose shapes are known to fit."""
+def _has_its_own_quick_test(kind: Kind) -> bool:
+    """Return False for a subclass that adds errors, of which the quick test that it inherits knows nothing."""
+    owner = next(cls for cls in type(kind).__mro__ if "errors" in vars(cls) or "quick_test" in vars(cls))
+    return "quick_test" in vars(owner)
 
-    def __init__(self, kinds_by_root: Mapping[FieldPath, Kinds]) -> None:
+
+class ValueTest:
+    """The quick test of the kinds that read values, for samples that have the layout of one `example`."""
+
+    def __init__(self, kinds_by_root: Mapping[FieldPath, Kinds], example: Any) -> None:
         """A root is the path of a part that is checked as one sample: the whole of it, or one of its patches."""
         self._parts = []
         for root, kinds in kinds_by_root.items():
@@ -92,14 +98,43 @@ class ValueTest:
             if paths:
                 self._parts.append((root, kinds, paths))
         self.is_needed = bool(self._parts)
+        self._quick_tests: list[tuple[FieldPath, Callable[[Any], bool]]] | None = None
+        with may_fail():  # A kind may be the user's, and `errors` does without its quick test.
+            self._quick_tests = self._quick_tests_for(example)
+
+    def _quick_tests_for(self, example: Any) -> list[tuple[FieldPath, Callable[[Any], bool]]] | None:
+        """Return the quick test of each field that reads values, or None unless all of them have one."""
+        tests = []
+        for root, kinds, paths in self._parts:
+            fields = fields_of(example, kinds, root)
+            for path in paths:
+                if not _has_its_own_quick_test(kinds[path]):
+                    return None
+                test = kinds[path].quick_test(Field(path, fields, kinds))
+                if test is None:
+                    return None
+                tests.append((path, test))
+        return tests
 
     def passes(self, samples: Iterable[Any]) -> bool:
         """Return True if no kind finds an error in these samples. False means that it takes `Match` to tell."""
-        with may_fail():  # A kind may be the user's, and `Match` reports one that raises.
-            return all(map(self._passes_one, samples))
-        return False
+        return all(map(self.passes_one, samples))
 
-    def _passes_one(self, sample: Any) -> bool:
+    def passes_one(self, sample: Any) -> bool:
+        try:
+            return self._passes_quickly(sample) or self._has_no_errors(sample)
+        except Exception:  # A kind may be the user's, and `Match` reports one that raises.
+            return False
+
+    def _passes_quickly(self, sample: Any) -> bool:
+        if self._quick_tests is None:
+            return False
+        for path, test in self._quick_tests:
+            if not test(value_at(sample, path)):
+                return False
+        return True
+
+    def _has_no_errors(self, sample: Any) -> bool:
         for root, kinds, paths in self._parts:
             fields = fields_of(sample, kinds, root)
             for path in paths:
