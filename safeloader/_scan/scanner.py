@@ -257,7 +257,7 @@ class Scanner:
             batch.faults += _too_deep(batch.samples, forms)
         suspects = {entry: batch.samples[entry] for entry in sorted(doubtful)}
         samples = suspects
-        if self._checker.has_sample_checks or self._checker.has_collated_checks:
+        if self._checker.has_sample_checks or self._checker.has_collated_checks or self._checker.has_finished_checks:
             samples = {entry: batch.samples[entry] for entry, form in enumerate(forms) if form}
         batch.faults += self._checker.check_samples(samples, suspects)
         return samples
@@ -265,7 +265,7 @@ class Scanner:
     def _check_collated(self, collated: Collated, batch: LoadedBatch, results: ScanResults) -> None:
         """Add the faults of the collated batch, and count the fields in which the loader's collate has made NaN."""
         batch.faults += self._checker.check_collated(collated, batch.faults)
-        if collated.batch is not MISSING and self._checker.has_finished_checks:
+        if self._checker.has_finished_checks:
             batch.faults += self._checker.check_finished(collated)
         if self._collator is not None:
             results.collate_nans.add(self._collator.nans.finish_batch(), batch.faults)

@@ -47,6 +47,16 @@ def surely_fits(tensor: torch.Tensor, spec: Array) -> bool:
         return False
     if not spec.ranges:
         return True
+    if _is_in_one_range(lo, hi, spec):
+        return True
+    if lo < 0 <= hi and tensor.dtype is torch.int64 and tensor.is_cpu and type(tensor) is torch.Tensor:
+        # These may be labels with -100 among them. Read without its sign, a negative number is above all others.
+        greatest_negative = int(tensor.numpy().view(np.uint64).max()) - 2**64
+        return _is_in_one_range(lo, greatest_negative, spec) and _is_in_one_range(0, hi, spec)
+    return False
+
+
+def _is_in_one_range(lo: float, hi: float, spec: Array) -> bool:
     return any(first <= lo and hi <= last for first, last in spec.ranges)
 
 
