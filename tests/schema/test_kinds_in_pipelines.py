@@ -8,7 +8,7 @@ import torch
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from safeloader import SafeDataLoader, SafeLoaderWarning, kinds, wrap
+from safeloader import SafeDataLoader, SafeLoaderWarning, SampleError, kinds, wrap
 
 ROWS, COLUMNS = np.indices((90, 120))
 
@@ -87,3 +87,29 @@ def test_monai(mode):
     texts = warnings_of(loader)
     assert bool(texts) == (mode == "bilinear")
     assert all("with nearest" in text for text in texts)
+
+
+@pytest.mark.parametrize(
+    ("kind", "values", "words"),
+    [
+        (kinds.Mask(21, 255), [0, 64, 130, 191], "with nearest"),
+        (kinds.Mask(21), [0, 21], "the last of 21 is 20"),
+        (kinds.Mask(2), [0, 255], "mask > 0"),
+        (kinds.Mask(21), [0, -100], "ignore=-100"),
+    ],
+)
+def test_a_class_out_of_range_is_explained(kind, values, words):
+    with pytest.raises(SampleError, match=words):
+        list(SafeDataLoader([torch.tensor([values] * 4)], schema=kind))
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [("xyxy", [9, 9, 9, 20]), ("xyxy", [9, 9, 50, 20]), ("xywh", [30, 9, 20, 9]), ("cxcywh", [2, 9, 20, 9])],
+)
+def test_one_wrong_box_is_found_late_in_an_epoch(name, wrong):
+    samples = [{"image": torch.zeros(3, 30, 40), "boxes": torch.tensor([[9.0, 9, 12, 12]])} for _ in range(400)]
+    samples[390]["boxes"][0] = torch.tensor(wrong)
+    with pytest.raises(SampleError) as caught:
+        list(SafeDataLoader(samples, 8, schema={"boxes": kinds.Boxes(name, normalized=False)}))
+    assert caught.value.index == 390

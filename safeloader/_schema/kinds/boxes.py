@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from ..._core.fields import FieldPath, field_name
 from ..._core.options import suggestion
 from ..._core.text import brief, shape_text
 from .base import Field, Kind, Problem
+from .boxes_inside import MOST_BOXES, BoxesInside
 from .image import declared_images
 from .reading import Numbers, height_and_width, numbers_in, shape_of, undeclared_images
 
@@ -94,6 +95,24 @@ class Boxes(Kind):
             )
         if len(boxes):
             yield from self._misplaced(field, boxes, labels)
+
+    def quick_test(self, example: Field) -> Callable[[Any], bool] | None:
+        boxes = self._rows_of(example)
+        if boxes is None or len(boxes) > MOST_BOXES or self.format not in _UPRIGHT:
+            return None
+        if not _is_a_list_of_boxes(example.value) or any(self.errors(example)):
+            return None
+        # The values of each sample decide what its boxes' unit is, and whether two numbers beside them are labels.
+        has_an_open_unit = self._may_be_fractions and not self.normalized
+        has_an_unclear_neighbour = bool(example.path) and isinstance(example.path[-1], int) and len(boxes) != 2
+        if has_an_unclear_neighbour:
+            has_an_unclear_neighbour = shape_of(example.fields.get((*example.path[:-1], example.path[-1] + 1))) == (2,)
+        if has_an_open_unit or has_an_unclear_neighbour:
+            return None
+        size = self._size_for(example, boxes)
+        if size is None:
+            return None
+        return BoxesInside(example.value, self.format, *size, _MOST_OUTSIDE)
 
     def _misplaced(self, field: Field, boxes: Numbers, labels: dict[FieldPath, int]) -> Iterator[Problem]:
         size = self._size_for(field, boxes)
