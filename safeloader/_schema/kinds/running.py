@@ -121,10 +121,9 @@ class ValueTest:
         return all(map(self.passes_one, samples))
 
     def passes_one(self, sample: Any) -> bool:
-        try:
+        with may_fail():  # A kind may be the user's, and `Match` reports one that raises.
             return self._passes_quickly(sample) or self._has_no_errors(sample)
-        except Exception:  # A kind may be the user's, and `Match` reports one that raises.
-            return False
+        return False
 
     def _passes_quickly(self, sample: Any) -> bool:
         if self._quick_tests is None:
