@@ -22,7 +22,7 @@ from torch.utils.data import (
 
 from examples import Net, warned
 from ranks import two_ranks
-from safeloader import SafeDataLoader, SafeLoaderError, guard, scan
+from safeloader import SafeDataLoader, SafeLoaderError, guard, kinds, scan
 
 
 class Tiles(Dataset):
@@ -151,6 +151,32 @@ def unscored_samples():
             model(x)
 
 
+def flattened_masks():
+    classes = (torch.arange(256) // 64).view(16, 16)
+    epoch([(torch.rand(3, 16, 16), classes / 255) for _ in range(64)], schema=(kinds.Image(), kinds.Mask(4)))
+
+
+def padding_in_the_labels():
+    ids = torch.tensor([5, 9, 7, 2, 0, 0, 0])
+    epoch(Clips(lambda self, i: {"input_ids": ids + 0, "attention_mask": (ids != 0).long(), "labels": ids + 0}))
+
+
+def duplicate():
+    images = torch.rand(50, 3, 8, 8)
+    images[31] = images[4]
+    (finding,) = scan(TensorDataset(images), duplicates=True, progress=False).findings
+    raise SafeLoaderError(finding)
+
+
+def labels_shifted():
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=2)
+    guard(model := transformers.GPT2LMHeadModel(config), batch_size=4)
+    block = torch.arange(48).view(4, 12)
+    model(block[:, :-1], labels=block[:, 1:])
+
+
 SCENARIOS = {
     "load": lambda: epoch(Tiles(fault=lambda tile: tile.reshape(3, 8, 8))),
     "schema": lambda: epoch(Tiles(np.ones((16, 16, 3), "f4")), schema="3×H×W"),
@@ -164,6 +190,8 @@ SCENARIOS = {
     "worker-died": lambda: epoch(Tiles(fault=lambda tile: os.kill(os.getpid(), 11)), num_workers=2),
     "worker-stalled": lambda: epoch(Tiles(fault=lambda tile: time.sleep(600)), num_workers=2, timeout=3),
     "non-finite": lambda: epoch(Tiles(np.full((3, 16, 16), np.nan, "f4"))),
+    "kind": flattened_masks,
+    "tokens": padding_in_the_labels,
     "retried": lambda: epoch(Tiles(fault=stale_once([])), retries=3),
     "same-object": lambda: epoch(Clips(lambda self, i: self.x, x=torch.rand(200, 45, 28))),
     "drift": lambda: epoch(Clips(lambda self, i: torch.rand(89 if i == 141 else 90, 4)), 1),
@@ -176,6 +204,7 @@ SCENARIOS = {
     "sharded-twice": sharded_twice,
     "stale-workers": stale_workers,
     "in-place": in_place,
+    "duplicate": duplicate,
     "batch-as-channels": lambda: step(
         (128, 94), lambda m, x, y: m.encoder(x), encoder=nn.Sequential(nn.Conv2d(32, 48, 3))
     ),
@@ -192,6 +221,7 @@ SCENARIOS = {
     "non-finite-step": lambda: train(
         Net(lambda m, x: m.distance(x).square().sqrt(), distance=nn.Linear(4, 10, bias=False)), lambda x, y: (x * 0, y)
     ),
+    "labels-shifted": labels_shifted,
     "split-overlap": lambda: evaluate(Subset(data := table(), range(160)), Subset(data, range(150, 200))),
     "class-mismatch": lambda: evaluate(table(["cat", "dog", "fox"]), table(["cat", "fox"])),
     "input-scale": lambda: evaluate(table(), table(scale=255)),

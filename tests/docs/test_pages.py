@@ -107,7 +107,7 @@ def test_a_new_row_gets_into_the_table_of_checks_without_a_section(monkeypatch):
 def test_each_section_is_of_a_check_and_has_a_scenario():
     sections = set(re.findall(r"^## (.*)", CHECKS_PAGE, re.MULTILINE))
     assert sections == set(SCENARIOS)
-    assert sections <= {check.id for check in (*table.TABLE, *guard_table.TABLE)}
+    assert sections <= {check.id for check in (*table.scan_checks(), *guard_table.TABLE)}
 
 
 @pytest.mark.parametrize("check", SCENARIOS)
