@@ -125,7 +125,7 @@ class FirstSamples:
         """Return the findings that are still held when an epoch has run to its end."""
         if self.are_over or not self._seen:
             return []
-        return self._findings()
+        return self._findings(is_whole_epoch=True)
 
     def at_a_break(self) -> list[Finding]:
         """Return the findings when the loop has left an epoch, unless it has taken too few samples to judge by."""
@@ -137,11 +137,11 @@ class FirstSamples:
             return []  # It may have been a glance at one batch, before the real epoch.
         return self._findings()
 
-    def _findings(self) -> list[Finding]:
+    def _findings(self, is_whole_epoch: bool = False) -> list[Finding]:
         self.are_over = True
         of_the_pipeline, of_samples = self._tally.verdicts()
         self._tally = KindTally()
-        if not self.shuffles:
+        if not self.shuffles and not is_whole_epoch:
             of_the_pipeline = [with_detail(finding, _IN_ORDER) for finding in of_the_pipeline]
         distinct: dict[str, Finding] = {}  # An epoch that was begun twice shows its first samples twice.
         for batch, finding in sorted(of_samples, key=lambda placed: placed[0]):

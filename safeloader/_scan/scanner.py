@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 
 from .._checks.checker import Checker
 from .._checks.finite import Collated
-from .._checks.kind_warnings import faults_to_name, look_at
+from .._checks.kind_warnings import Look, faults_to_name, look_at
 from .._checks.nan_places import SharedNan
 from .._checks.workers import WorkerProbe
 from .._core.boundary import Boundary
@@ -161,34 +161,35 @@ class Scanner:
                 collate_faults = self._check(batch, forms, positions, results, has_loaders_size)
                 _note_places_of_nan(batch, positions, results)
 
+        looks = self._looks_by_kinds(batch, forms)
+        kind_faults = [fault for look in looks.values() for fault in faults_to_name(look)]
+
         self._status.set_stage(DIAGNOSING)
         own_faults = batch.faults
         batch.faults = own_faults + collate_faults
         self._note_good_samples(batch, forms, positions, results)
         self._examples.keep_unusual(batch, forms, positions, results)
+        batch.faults += kind_faults  # The files that a sample has opened are kept only if it has a fault.
         results.findings += self._findings(batch, own_faults, positions, results, replays)
         if collate_faults:  # Within one batch the odd samples may be the majority, so the whole census decides.
             results.failed_batches.append(
                 (positions, self._findings(batch, collate_faults, positions, results, replays))
             )
-        if "kind" not in self._settings.options.ignore and any(form.has_kinds for form in set(forms) if form):
-            with self._boundary.around("the kind check"):
-                self._count_kind_warnings(batch, forms, positions, results)
-
-    def _count_kind_warnings(
-        self, batch: LoadedBatch, forms: list[ScannedForm | None], positions: Sequence[int], results: ScanResults
-    ) -> None:
-        """Count what only looks wrong. Whether that is the samples' fault shows once all of them are counted."""
-        looks = {}
-        for entry, form in enumerate(forms):
-            if form and form.has_kinds:
-                looks[entry] = look_at(batch.samples[entry], entry, self._checker.schema, self._boundary)
-        faults = [fault for look in looks.values() for fault in faults_to_name(look)]
-        if faults:
-            batch.faults += faults
-            self._findings(batch, faults, positions, results, replays=False)
-        for entry, look in looks.items():
+        if kind_faults:
+            self._findings(batch, kind_faults, positions, results, replays=False)
+        for entry, look in looks.items():  # Whether a warning is its sample's fault shows once all are counted.
             results.kind_tally.add(look, positions[entry])
+
+    def _looks_by_kinds(self, batch: LoadedBatch, forms: list[ScannedForm | None]) -> dict[int, Look]:
+        """Return what only looks wrong in each sample that has a field of a kind, by its entry."""
+        looks: dict[int, Look] = {}
+        if "kind" in self._settings.options.ignore:
+            return looks
+        with self._boundary.around("the kind check"):
+            for entry, form in enumerate(forms):
+                if form and form.has_kinds:
+                    looks[entry] = look_at(batch.samples[entry], entry, self._checker.schema, self._boundary)
+        return looks
 
     def _count_loads(self, batch: LoadedBatch, positions: Sequence[int], results: ScanResults) -> None:
         """Note how a batch has loaded, and what is needed to compare it with another split or worker."""

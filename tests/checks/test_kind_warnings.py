@@ -2,6 +2,7 @@
 
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import TensorDataset
@@ -161,3 +162,22 @@ def test_under_monais_collate_the_schema_is_that_of_each_patch():
     assert summaries(report.findings) == [("schema", "error", 5)]
     with pytest.raises(SampleError, match="expected a mapping"):
         findings_of(data, 2, schema=schema)
+
+
+class Files:
+    def __init__(self, paths):
+        self.paths = paths
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return np.load(self.paths[index])
+
+
+def test_a_warning_names_its_file(tmp_path):
+    data = Files([str(tmp_path / f"{index}.npy") for index in range(20)])
+    for index, path in enumerate(data.paths):
+        np.save(path, np.full(3, -1.0 if index == 13 else index))
+    for found in (findings_of(data, schema=Positive()), scanned(data, schema=Positive()).findings):
+        assert [finding.file for finding in found] == [data.paths[13]], found
