@@ -155,6 +155,8 @@ def schema_line(report: ReportData) -> str | None:
 
 def exclude_line(report: ReportData) -> str | None:
     """Return the call of `exclude` that the user can copy, or None where it would be of no use."""
+    if all(finding.check == "kind" for finding in report.findings):  # `exclude` keeps what only looks wrong.
+        return None
     indices = _blamed_indices(report)
     if len(indices) in (0, report.scanned):
         return None

@@ -51,6 +51,8 @@ class Oddities:
         self._is_bare_dataset = self._folder is None and not settings.has_loader
         self._is_batch_size_one = settings.has_loader and settings.batch_size == 1
         self._refused_by_the_schema = {position for position, finding in results.findings if finding.check == "schema"}
+        if settings.options.validate_batch:
+            self.notes.append("validate_batch was not run, as a scan does not make the loader's own batches.")
         if settings.compares:
             self._judge()
 

@@ -73,6 +73,7 @@ def test_a_rare_warning_names_its_sample_and_exclude_keeps_that():
     report = scanned(data, schema=Positive())
     assert summaries(report.findings) == [("kind", "warning", 7), ("kind", "warning", 590)]
     assert len(safeloader.exclude(data, report)) == 600
+    assert "safeloader.exclude" not in str(report)
 
 
 def test_a_warning_that_needs_most_is_not_given_for_sorted_data():
@@ -178,6 +179,6 @@ class Files:
 def test_a_warning_names_its_file(tmp_path):
     data = Files([str(tmp_path / f"{index}.npy") for index in range(20)])
     for index, path in enumerate(data.paths):
-        np.save(path, np.full(3, -1.0 if index == 13 else index))
+        np.save(path, np.full(3, -1.0 if index == 13 else index + 0.5))
     for found in (findings_of(data, schema=Positive()), scanned(data, schema=Positive()).findings):
-        assert [finding.file for finding in found] == [data.paths[13]], found
+        assert [finding.file for finding in found] == [data.paths[13]]

@@ -177,3 +177,8 @@ def test_a_rule_for_the_batch_sees_each_one_once_and_as_it_is_delivered():
     with warned():
         delivered = [batch.tolist() for batch in SafeDataLoader(range(12), 4, on_error="drop", **rules)]
     assert seen == delivered == [[0, 1, 2, 3], [4, 6, 7], [8, 9, 10, 11]]
+
+
+def test_scan_says_that_it_has_not_run_a_rule_for_batches():
+    loader = SafeDataLoader(list(torch.rand(8, 2)), 4, validate_batch=lambda batch: False)
+    assert "validate_batch was not run" in str(scan(loader, num_workers=0, progress=False))
