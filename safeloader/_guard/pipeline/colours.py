@@ -103,7 +103,7 @@ class Colours(NamedTuple):
 def are_alike(one: Colours, other: Colours) -> bool:
     """Return True if no channel's average differs by more than chance, and nor does the balance between them."""
     pairs = [*zip(one.means.T, other.means.T), (one.casts, other.casts)]
-    return all(_agree(ours, theirs, 0) for ours, theirs in pairs)
+    return all(_agree(ours, theirs) for ours, theirs in pairs)
 
 
 def are_swapped(one: Colours, other: Colours, declared: Sequence[Normalisation]) -> bool:
@@ -154,7 +154,7 @@ def _mirror(one: Colours, other: Colours) -> bool:
     narrow, wide = sorted((one.casts.std(), other.casts.std()))
     if wide > 2 * narrow + 0.05 * gap:
         return False
-    # What must be equal on both sides, and by which share of the gap it may differ at most, however few the images.
+    # What may differ only by chance, and by which share of the gap it may do so at most, however few the images.
     comparisons = (
         (one.casts, -other.casts, 0.25),
         (one.tints, other.tints, 0.15),
@@ -162,8 +162,7 @@ def _mirror(one: Colours, other: Colours) -> bool:
         (one.means.mean(axis=1), other.means.mean(axis=1), 0.4),
     )
     for ours, theirs, share in comparisons:
-        most = share * gap
-        if abs(ours.mean() - theirs.mean()) > most or not _agree(ours, theirs, most / 3):
+        if abs(ours.mean() - theirs.mean()) > share * gap or not _agree(ours, theirs):
             return False
     return True
 
@@ -172,7 +171,7 @@ def _has_a_cast(colours: Colours) -> bool:
     return bool(abs(colours.casts.mean()) > max(_LEAST_CAST, _CHANCE * _standard_error(colours.casts)))
 
 
-def _agree(one: Numbers, other: Numbers, allowance: float) -> bool:
+def _agree(one: Numbers, other: Numbers, allowance: float = 0) -> bool:
     """Return True if two averages differ by no more than chance and the `allowance`."""
     chance = _CHANCE * math.hypot(_standard_error(one), _standard_error(other))
     return bool(abs(one.mean() - other.mean()) <= chance + allowance)

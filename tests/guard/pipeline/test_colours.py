@@ -69,6 +69,7 @@ def test_a_swap_among_varied_photos_before_the_datasets_own_normalize():
 
 RIGHT = {
     "drift": lambda: (photos(), photos(colour=(0.45, 0.47, 0.49))),
+    "nearly a mirror": lambda: (photos(variety=0.003), photos(colour=(0.374, 0.48, 0.556), variety=0.003)),
     "night": lambda: (photos(), photos(colour=(0.18, 0.28, 0.35))),
     "sea": lambda: (photos(), photos(24, (0.3, 0.55, 0.6))),
     "few": lambda: (photos(), photos(8).flip(1)),
