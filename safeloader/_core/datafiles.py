@@ -22,6 +22,8 @@ _KINDS = {".npy": "npy", ".npz": "npz", ".pt": "pt", ".pth": "pt", ".h5": "hdf5"
 _KINDS |= dict.fromkeys(_IMAGES, "image")
 _KINDS |= dict.fromkeys((".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".aifc"), "audio")
 _KINDS |= dict.fromkeys((".nii", ".nii.gz"), "nifti")
+# Files of these kinds often lie beside a dataset's own, as the sources of its features.
+SOURCE_KINDS = frozenset({"audio", "nifti"})
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir")
 _LARGE_FILE = 64 << 20
 

@@ -296,15 +296,20 @@ def _listed_files(dataset: Any, root: str) -> list[str]:
 def _deleted_files(reported: _ReportedFiles, suspects: Sequence[Finding], total: int) -> set[int]:
     """Return the numbers of the suspects that are gone. Raises `ValueError` if they may only have been renamed."""
     gone = {finding.index for finding in suspects if not os.path.lexists(reported.paths[finding.index])}
-    if gone and _count_data_files(reported.root) > total - len(gone):
+    if not gone:
+        return gone
+    # The scan may have passed over the files of these kinds.
+    uncounted = datafiles.SOURCE_KINDS - {datafiles.kind_of(path) for path in reported.paths.values()}
+    if _count_data_files(reported.root, uncounted) > total - len(gone):
         path = clean(reported.paths[min(gone)])
         raise does_not_fit(f"{path} is gone, and files have been renamed or added", "Scan the folder again")
     return gone
 
 
-def _count_data_files(root: str) -> int:
+def _count_data_files(root: str, uncounted: frozenset[str]) -> int:
     names = datafiles.names_under(root, on_error=lambda error: None)
-    return sum(datafiles.kind_of(name) is not None for name in names if not datafiles.is_hidden(name))
+    kinds = (datafiles.kind_of(name) for name in names if not datafiles.is_hidden(name))
+    return sum(kind is not None and kind not in uncounted for kind in kinds)
 
 
 def _converted_files(dataset: Any, findings: Sequence[Finding], numbers: Mapping[int, int], bad: set[int]) -> set[int]:

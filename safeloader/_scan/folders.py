@@ -45,16 +45,37 @@ class Folder:
         # The names lie end to end, which takes a third of the memory of a list.
         self._names = bytearray()
         self._name_ends = array.array("q", [0])
-        for name in datafiles.names_under(self.root, self.listing_errors.append):
-            self._add(name)
+        self._list(passed_over=frozenset())
+        passed_over = self._kinds_to_pass_over()
+        if passed_over:
+            self._list(passed_over)
         self._check_that_it_can_be_read()
 
-    def _add(self, name: str) -> None:
+    def _list(self, passed_over: frozenset[str]) -> None:
+        """Number the data files anew, but for those of these kinds."""
+        for collection in (self.kinds, self.listing_errors, self._unread, self._names):
+            collection.clear()
+        del self._name_ends[1:]
+        for name in datafiles.names_under(self.root, self.listing_errors.append):
+            self._add(name, passed_over)
+
+    def _kinds_to_pass_over(self) -> frozenset[str]:
+        """Return the kinds that are no samples here. Beside other data, audio and NIfTI must be most of the files."""
+        source_kinds = datafiles.SOURCE_KINDS.intersection(self.kinds)
+        source_files = sum(self.kinds[kind] for kind in source_kinds)
+        other_files = self.kinds.total() - source_files
+        if not other_files:
+            return frozenset()
+        if source_files <= other_files:
+            return source_kinds
+        return frozenset(kind for kind in source_kinds if not _is_installed(_OPTIONAL_READERS[kind][0]))
+
+    def _add(self, name: str, passed_over: frozenset[str]) -> None:
         kind = datafiles.kind_of(name)
         if datafiles.is_hidden(name):
             if kind is not None:
                 self._unread["hidden, which a dataset may still pick up"] += 1
-        elif kind is None:
+        elif kind is None or kind in passed_over:
             extension = clean(datafiles.extension(name), 20)
             self._unread[extension or "without an extension"] += 1
         else:

@@ -128,3 +128,28 @@ def test_broken_and_odd_recordings_can_be_excluded(tmp_path):
     cut(tmp_path / "dogs" / "5.wav")
     dataset = datasets.DatasetFolder(tmp_path, lambda path: soundfile.read(path)[0], (".wav",))
     assert exclude(dataset, scanned(tmp_path)).indices == [0, 1, 3, 4, 6, 7]
+
+
+@pytest.mark.parametrize("package", [soundfile, None])
+def test_stray_recordings_are_no_samples_of_other_data(tmp_path, monkeypatch, package):
+    datasets = pytest.importorskip("torchvision.datasets")
+    record(tmp_path / "dogs" / "a.wav")
+    for number in range(8):
+        np.save(tmp_path / "dogs" / f"b{number}.npy", np.random.rand(5))
+    cut(tmp_path / "dogs" / "b3.npy")
+    monkeypatch.setitem(sys.modules, "soundfile", package)
+    report = scanned(tmp_path)
+    assert (report.scanned, report.bad_indices, "1 .wav" in str(report)) == (8, [3], True)
+    dataset = datasets.DatasetFolder(tmp_path, np.load, (".npy",))
+    (tmp_path / "dogs" / "b3.npy").unlink()
+    assert exclude(dataset, report).indices == [0, 1, 2, 4, 5, 6, 7]
+
+
+def test_recordings_beside_other_data_are_read_if_they_are_most_and_can_be(tmp_path, monkeypatch):
+    for number in range(4):
+        record(tmp_path / f"{number}.wav")
+    np.save(tmp_path / "means.npy", np.random.rand(5))
+    assert scanned(tmp_path).scanned == 5
+    monkeypatch.setitem(sys.modules, "soundfile", None)
+    report = scanned(tmp_path)
+    assert (report.scanned, "4 .wav" in str(report)) == (1, True)
