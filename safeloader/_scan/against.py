@@ -15,6 +15,7 @@ from .._core.evidence import with_listed_file
 from .._core.findings import Finding
 from .._core.text import brief, count, cut
 from .._report.contents import SHARED_KEY
+from .copied_windows import overlapping_copies
 from .fingerprints import CONTENT, FILE, IS_RICH, MARKS, PATH, POSITION, WHOLE, checksum_in
 from .inputs import ScanInput
 from .results import INTERRUPTED, NOWHERE, STREAM, ScanResults
@@ -62,6 +63,8 @@ def compare_splits(scanned: ScanInput, results: ScanResults, other: ScanInput, o
 
     _compare_keys(scanned, results, other, other_results, copies=set(ours[is_copy, POSITION].tolist()))
     windows = overlapping_windows(results.fingerprints.windows, other_results.fingerprints.windows)
+    if windows is None:
+        windows = overlapping_copies(results.fingerprints.anchors, other_results.fingerprints.anchors)
     if windows is not None:
         results.findings.append((NOWHERE, windows))
 

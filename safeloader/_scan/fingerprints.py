@@ -22,6 +22,7 @@ from .._core.user_code import may_fail
 from .._diagnose.files import is_label, reads_in_c
 from .._diagnose.sources import existing
 from .._workers.batch import MISSING, LoadedBatch
+from .copied_windows import add_anchors
 from .digests import digest
 from .group_keys import GroupKeys
 from .manifests import FileColumn, file_columns
@@ -66,6 +67,7 @@ class Fingerprints:
     labels: dict[int, tuple[Label, ...]] = dataclasses.field(default_factory=dict)
     keys: GroupKeys = dataclasses.field(default_factory=GroupKeys)
     windows: Windows = dataclasses.field(default_factory=dict)
+    anchors: array.array[int] = dataclasses.field(default_factory=lambda: array.array("Q"))
     with_unseen_files: int = 0  # The samples with no known file, of a dataset that may read files in C.
 
     def __iadd__(self, other: Fingerprints) -> Fingerprints:
@@ -75,6 +77,7 @@ class Fingerprints:
         self.keys.merge(other.keys)
         for layout, windows in other.windows.items():
             self.windows.setdefault(layout, array.array("Q")).extend(windows)
+        self.anchors += other.anchors
         self.with_unseen_files += other.with_unseen_files
         return self
 
@@ -100,6 +103,7 @@ class _ValuePrints(NamedTuple):
     size: int = 0  # The number of values in its arrays.
     leaves: Sequence[Leaf] = ()
     largest: Any = None  # Its largest array that is not constant, as the dataset has returned it.
+    is_blank: bool = False  # It has an array of one value, and else only labels or names.
 
 
 class _FilePrints(NamedTuple):
@@ -139,6 +143,7 @@ class Fingerprinter:
         for entry, (position, sample) in enumerate(zip(positions, batch.samples)):
             values = self._of_sample(sample)
             self._window_finder.add(values.largest, prints.windows)
+            add_anchors(values.largest, prints.anchors)
             paths = []
             if batch.keys is not None:
                 paths = self._data_files(batch.keys[entry], entry, opened, values.size)
@@ -161,7 +166,8 @@ class Fingerprinter:
         all_files = 0
         half = 0
         if self._settings.duplicates:
-            all_files = _of_all_files(paths)
+            if not values.is_blank:  # The empty masks of unlike images are equal files.
+                all_files = _of_all_files(paths)
             half = print_of_half(values.leaves)
             prints.labels[position] = labels_of(values.leaves)
         prints.numbers.extend((position, marks, file.path, file.content, values.content, values.whole, all_files, half))
@@ -364,7 +370,8 @@ class _ValueCollector:
             marks = 1 + int(digits, 16)
         if self.is_rich:
             marks |= IS_RICH
-        return _ValuePrints(content, whole, marks, self.size, read, largest)
+        is_blank = self.has_a_blank_image and not self.content
+        return _ValuePrints(content, whole, marks, self.size, read, largest, is_blank)
 
     def _tells_which_sample_it_is(self) -> bool:
         """Return False if unlike samples could give the same bytes, as two blank images with one label do."""

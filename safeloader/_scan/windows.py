@@ -2,7 +2,8 @@
 
 A window is a view of a larger array, its series. Two windows of one layout share values if one starts a whole number of
 steps after the other, and fewer than it has. A split by time shares some context at its border, and is right. So a
-window counts only if it overlaps both an earlier and a later window of the other split.
+window counts only if it overlaps both an earlier and a later window of the other split. One shared step is no overlap:
+a block of a language model ends with the first token of the next, as its last target.
 """
 
 from __future__ import annotations
@@ -150,9 +151,14 @@ def overlapping_windows(ours: Windows, theirs: Windows) -> Finding | None:
         their_number += _count_enclosed(theirs[layout], ours[layout], layout)
     if not our_number and not their_number:
         return None
+    return interleaved_splits(our_number, their_number)
+
+
+def interleaved_splits(our_number: int, their_number: int) -> Finding:
+    """Return the finding for splits in which so many windows lie between two of the opposite split."""
     problem = (
-        f"the splits are windows of one series, and they overlap: {our_number:,} of the scanned split and "
-        f"{their_number:,} of the other share steps with both an earlier and a later window of the opposite split"
+        f"the splits are windows of one series, and they overlap: at least {our_number:,} scanned windows and "
+        f"{their_number:,} of the other split share steps with windows of the opposite split, before and after them"
     )
     advice = (
         "split the series by time, and cut each part into windows; a random split of windows trains on held-out steps"
@@ -169,8 +175,8 @@ def _count_enclosed(ours: array.array[int], theirs: array.array[int], layout: La
         if size < 2 or stride == 0:
             continue
         steps, phases = np.divmod(starts, abs(stride))
-        has_an_earlier = _follows_closely(series, phases, steps, is_theirs, size)
-        has_a_later = _follows_closely(series, phases, -steps, is_theirs, size)
+        has_an_earlier = _follows_closely(series, phases, steps, is_theirs, size - 1)
+        has_a_later = _follows_closely(series, phases, -steps, is_theirs, size - 1)
         is_enclosed |= has_an_earlier & has_a_later
     return int(np.count_nonzero(is_enclosed & ~is_theirs))
 

@@ -197,6 +197,9 @@ WINDOWS = {
     "channels first": Windows(SERIES.T.contiguous(), lambda series, i: series[:, i : i + 20]),
     "one column": Windows(SERIES.numpy().copy(), lambda series, i: series[i : i + 20, 1]),
     "from_numpy": Windows(SERIES.numpy().copy(), lambda series, i: torch.from_numpy(series[i : i + 20])),
+    "converted": Windows(SERIES.double().numpy(), lambda series, i: torch.tensor(series[i : i + 20]).float()),
+    "a copied trend": Windows(SERIES[:, :1].cumsum(0), lambda series, i: series[i : i + 16].clone()),
+    "stacked, channels first": TensorDataset(torch.stack([SERIES[i : i + 30].T for i in range(200)])),
     "unfold": TensorDataset(SERIES[:219].unfold(0, 20, 1)),
     "sliding_window_view": Windows(
         np.lib.stride_tricks.sliding_window_view(np.random.rand(219), 20), lambda s, i: s[i]
@@ -225,6 +228,8 @@ def test_windows_are_found_by_workers():
 APART = {
     "rows": TensorDataset(SERIES[:200]),
     "chunks": Windows(SERIES, lambda series, i: series[10 * i : 10 * i + 10]),
+    "blocks with their last target": Windows(SERIES, lambda series, i: series[9 * i : 9 * i + 10]),
+    "rows of a few levels": TensorDataset(torch.randint(8, (200, 64)).float()),
     "columns": Windows(torch.rand(30, 200), lambda series, i: series[:, i]),
     "chunks with channels first": Windows(SERIES.T.contiguous(), lambda series, i: series[:, 10 * i : 10 * i + 10]),
     "crops of their own arrays": Made(200, lambda i: torch.rand(100)[i % 30 : i % 30 + 50]),
@@ -269,3 +274,18 @@ def test_exclude_takes_a_copied_recording_that_has_a_label_file(tmp_path):
 
     data = Clips(paths, path_at, soundfile.read)
     assert set(range(12)) - kept(data, quietly(data, duplicates=True)) == {10}
+
+
+def test_empty_masks_are_no_copies(files):
+    for number in range(3):
+        np.save(files[0].with_name(f"mask{number}.npy"), np.zeros((40, 40)))
+    report = quietly(files[0].parent, duplicates=True, ignore="mismatch")
+    assert report.bad_indices == [9, 11, 20]
+    assert "3 samples could not be searched" in str(report)
+
+
+def test_copied_windows_of_a_periodic_signal_may_be_split_by_time():
+    signal = torch.rand(50).repeat(5)
+    windows = Windows(signal, lambda series, i: series[i : i + 20].clone())
+    report = quietly(Subset(windows, range(160)), against=Subset(windows, range(160, 200)))
+    assert (report.scanned, "windows of one series" in str(report)) == (160, False)
