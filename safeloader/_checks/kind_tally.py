@@ -81,6 +81,15 @@ class KindTally:
 
     def _of_the_pipeline(self, field: str, topic: _Topic) -> Finding:
         share = f"{topic.count.samples:,} of the {self._looked_at[field].samples:,} samples that were looked at"
-        problem = f"the pipeline looks wrong in {share}: one of them {topic.example.problem}"
+        problem = f"the pipeline looks wrong: a typical sample {topic.example.problem}"
         advice = topic.example.help[:1]
-        return Finding("kind", problem, "warning", field=field, action="delivered", help=advice, blame="nothing")
+        return Finding(
+            "kind",
+            problem,
+            "warning",
+            field=field,
+            details=(f"it shows in {share}",),
+            action="delivered",
+            help=advice,
+            blame="nothing",
+        )
