@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.masked import MaskedTensor
 
-from .._core.arrays import as_numpy, without_masked, without_subclass
+from .._core.arrays import array_on, as_numpy, without_masked, without_subclass
 from .._core.fields import NUMBERS, is_numbers
 from .._core.summary import places_of
 from .._core.text import brief
@@ -51,7 +51,7 @@ def surely_fits(tensor: torch.Tensor, spec: Array) -> bool:
         return True
     if lo < 0 <= hi and tensor.dtype is torch.int64 and tensor.is_cpu and type(tensor) is torch.Tensor:
         # These may be labels with -100 among them. Read without its sign, a negative number is above all others.
-        greatest_negative = int(tensor.numpy().view(np.uint64).max()) - 2**64
+        greatest_negative = int(array_on(tensor).view(np.uint64).max()) - 2**64
         return _is_in_one_range(lo, greatest_negative, spec) and _is_in_one_range(0, hi, spec)
     return False
 
