@@ -86,7 +86,7 @@ class Boxes(Kind):
         if boxes is None:
             return
         labels = self._labels_of(field)
-        if labels and len(boxes) not in labels.values():
+        if labels and len(boxes) not in labels.values() and self._must_match_its_labels(field):
             path, number = next(iter(labels.items()))
             yield Problem(
                 f"has another count of boxes than of labels: {len(boxes):,}, and {number:,} in {field_name(path)}",
@@ -211,6 +211,10 @@ class Boxes(Kind):
             return {}
         return labels
 
+    def _must_match_its_labels(self, field: Field) -> bool:
+        """Return True if the labels beside the boxes are surely theirs. Those beside `input_ids` are a text's."""
+        return (*field.path[:-1], "input_ids") not in field.fields
+
     def _other_formats(self, boxes: Numbers, size: Size | None) -> list[str]:
         if self.format not in _UPRIGHT:
             return []
@@ -259,13 +263,18 @@ def _length_of_labels(field: Field, path: FieldPath) -> int | None:
 
 
 def _is_padding(field: Field, boxes: Numbers, labels: dict[FieldPath, int]) -> Numbers:
-    """Return which rows only fill the array up to a fixed length: those of -1, and those with a negative label."""
+    """Return which rows only fill the array up to a fixed length: those of -1 or 0, and those with a negative label.
+
+    A crop makes a row of zeros too, from a box above and left of it. That row keeps its label.
+    """
     is_padding = (boxes == -1).all(axis=1)
+    is_unused = (boxes == 0).all(axis=1) & (len(boxes) > 1)
     for path in labels:
         numbers = numbers_in(field.fields.get(path))
         if numbers is not None and numbers.shape == is_padding.shape:
             is_padding |= numbers < 0
-    return np.asarray(is_padding)
+            is_unused &= numbers == 0
+    return np.asarray(is_padding | is_unused)
 
 
 def _are_fractions(boxes: Numbers) -> bool:

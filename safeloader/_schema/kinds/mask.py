@@ -22,6 +22,7 @@ from .reading import Numbers, Shape, numbers_in, shape_of, undeclared_images
 _EXAMPLE = "Mask(classes=21, ignore=255)"
 _WHITE = 255
 _USUAL_CLASSES = 64  # If the classes are unknown, a higher level is taken for that of a soft mask.
+_SMALLEST_REGION = 0.002  # of the mask
 _NEAREST = (
     "resize and rotate a mask with nearest: interpolation=InterpolationMode.NEAREST in torchvision, "
     'Image.NEAREST in Pillow, cv2.INTER_NEAREST in OpenCV, mode="nearest" in MONAI'
@@ -74,7 +75,7 @@ class Mask(Kind):
 
     def shape_errors(self, field: Field) -> Iterator[Problem]:
         shape = shape_of(field.value)
-        if shape is None or shape == (0,):  # An empty list holds the masks of no instances.
+        if shape is None or shape[:1] == (0,):  # It holds the masks of no instances.
             return
         if len(shape) < 2:
             yield Problem(
@@ -117,9 +118,11 @@ class Mask(Kind):
         mask = numbers_in(field.value)
         if mask is None or mask.ndim < 2 or not mask.size or mask.dtype.kind not in "iuf":
             return
+        if not np.isfinite(mask).all():
+            return
+        if self.classes is None and not self._may_hold_classes(mask):
+            return
         if mask.dtype.kind == "f":
-            if not np.isfinite(mask).all():
-                return
             mask = mask.astype(np.float32, copy=False)
             if self._greatest_class(mask) < 1.5:  # Cubic interpolation takes a soft mask a little past 1.
                 yield from self._divided_classes(mask)
@@ -138,6 +141,13 @@ class Mask(Kind):
             )
             yield Problem(text, _NEAREST, "interpolated", needs_most=not signs.is_beyond_chance)
 
+    def _may_hold_classes(self, mask: Numbers) -> bool:
+        """Return False for a map of depths or of segments, and for a soft mask from 0 to 255."""
+        greatest = self._greatest_class(mask)
+        if greatest != _WHITE:
+            return greatest < _WHITE
+        return _is_solid(mask, (mask > 0) & (mask < _WHITE), share=0.1)
+
     def _greatest_class(self, mask: Numbers) -> float:
         if self.ignore is None:
             return float(mask.max())
@@ -146,7 +156,11 @@ class Mask(Kind):
     def _fractions(self, mask: Numbers, is_whole: Numbers) -> Iterator[Problem]:
         fractions = mask.size - int(is_whole.sum())
         if self.classes is None:
-            # A depth map is often wrapped as a mask, so that it is transformed as one. It has no regions of a class.
+            # Depths and weights are often wrapped as a mask, to be transformed as one. They have no regions of classes,
+            # or only that of the value at which they are cut off.
+            _, areas = np.unique(mask[is_whole].round(), return_counts=True)
+            if (areas >= _SMALLEST_REGION * mask.size).sum() < 2:
+                return
             is_in_a_class = is_whole & (mask > 0.5)
             if fractions > 2 * is_in_a_class.sum() or not _is_solid(mask.round(3), is_in_a_class):
                 return
@@ -182,9 +196,9 @@ def _whole_number(value: Any, name: str) -> int:
     return operator.index(value)
 
 
-def _is_solid(mask: Numbers, is_chosen: Numbers) -> bool:
-    """Return True if the chosen pixels form regions of one value, rather than lines or slopes."""
+def _is_solid(mask: Numbers, is_chosen: Numbers, share: float = 0.4) -> bool:
+    """Return True if this `share` of the chosen pixels forms regions of one value, rather than lines or slopes."""
     is_inside = is_chosen
     for axis in np.argsort(mask.shape, kind="stable")[-2:]:
         is_inside = is_inside & (mask == np.roll(mask, 1, axis))
-    return bool(is_inside.sum() >= max(0.4 * is_chosen.sum(), 4))
+    return bool(is_inside.sum() >= max(share * is_chosen.sum(), 4))
