@@ -17,6 +17,7 @@ from .token_rows import LabelsAre, Row
 _FEWEST_OF_A_PATTERN = 4  # for what hardly happens by chance
 _FEWEST_OF_A_TENDENCY = 8  # for what a few rows of right data may show
 _FEWEST_WITH_PADDING = 2
+_ADD_THE_END = "see that each text ends with tokenizer.eos_token, which most tokenizers do not add"
 _SPELLED_AS_A_MARKER = re.compile(r"<.+>|\[[A-Z_/]+\]")
 
 
@@ -130,9 +131,12 @@ class PaddingAsTarget(Rule):
         if self._in_the_loss < fewest or 2 * self._in_the_loss <= self._padded:
             return None
         return Remark(
-            f"padding is a target, so the loss rewards predicting the padding token {rows.name(rows.special.padding)}",
+            f"padding is a target: the labels hold the padding token {rows.name(rows.special.padding)}, not {IGNORED}",
             f"the labels of {self._in_the_loss:,} padded rows hold that token where the row is padded",
-            (f"set the labels of the padding to {IGNORED}, as in labels[attention_mask == 0] = {IGNORED}",),
+            (
+                f"unless your loss has ignore_index={rows.special.padding}, it rewards predicting padding: "
+                f"set labels[attention_mask == 0] = {IGNORED}",
+            ),
             is_about_labels=True,
         )
 
@@ -220,6 +224,8 @@ class EndNeverTarget(Rule):
         if is_in_the_text:
             evidence += f", though it follows a target in {self._hidden:,} of them"
         advice = []
+        if not is_in_the_text:
+            advice.append(_ADD_THE_END)
         if end == rows.special.padding:
             advice.append(
                 f"it is also the padding token, so labels that are {IGNORED} for each padding token hide it: "
@@ -227,6 +233,6 @@ class EndNeverTarget(Rule):
             )
         elif is_in_the_text:
             advice.append(f"it is in the rows, but its label is {IGNORED}: keep its label where it ends a target text")
-        if not is_in_the_text or not rows.has_a_mask:
-            advice.append("see that each text ends with tokenizer.eos_token, which most tokenizers do not add")
+        if is_in_the_text and not rows.has_a_mask:
+            advice.append(_ADD_THE_END)
         return Remark(problem, evidence, tuple(advice), is_about_labels=True)

@@ -269,3 +269,13 @@ def test_a_lone_kind_describes_the_first_field_of_a_tuple_only_if_that_has_rows(
     assert PADDING in finding.problem
     classes_first = lambda samples: (torch.full((len(samples),), UNK), by_hand(samples)["input_ids"])  # noqa: E731
     assert findings_of(texts(count=60), classes_first, schema=tokens) == []
+
+
+def test_an_end_token_that_the_texts_lack_is_to_be_added_first():
+    (finding,) = findings_of(texts(end=()), own(pad=EOS))
+    assert "see that each text ends with" in finding.help[0]
+
+
+def test_padding_in_the_labels_names_the_loss_that_would_ignore_it():
+    (finding,) = findings_of(texts(), own(hide="nothing"))
+    assert f"unless your loss has ignore_index={PAD}" in finding.help[0]
