@@ -18,7 +18,7 @@ import torch
 from torch import aminmax, cat  # A name in the torch module is slow to look up.
 
 from .._core.fields import ARRAYS, NUMBERS, Children, FieldPath, family, walk
-from .._schema.kinds.running import ValueTest, kinds_in, overrides
+from .._schema.kinds.running import ValueTest, may_find_errors
 from .._schema.match import Match, declared_type
 from .._schema.specs import Array, Dimension, Keyed, Patches, Positional, Spec
 from .._schema.values import offenders
@@ -49,8 +49,7 @@ class RaggedForm:
         match = Match(spec, sample, values=False)
         if not match.fits:
             raise Unlike
-        kinds = kinds_in(match.arrays).values()
-        self._has_kind_errors = any(overrides(kind, "shape_errors") or overrides(kind, "errors") for kind in kinds)
+        self._has_kind_errors = any(map(may_find_errors, match.arrays.values()))
         self._tests_by_layout: dict[Hashable, ValueTest] = {}  # The layouts whose shapes the kinds have passed.
         parts = _DescribedParts(spec, match)
         example = list(walk(sample, children_of=parts.children_of))

@@ -113,3 +113,12 @@ def test_one_wrong_box_is_found_late_in_an_epoch(name, wrong):
     with pytest.raises(SampleError) as caught:
         list(SafeDataLoader(samples, 8, schema={"boxes": kinds.Boxes(name, normalized=False)}))
     assert caught.value.index == 390
+
+
+@pytest.mark.parametrize("shape", [None, "T, F", "T, 3"])
+def test_a_late_sample_with_other_columns_under_a_custom_collate(shape):
+    rows = [torch.zeros(5 + index % 7, 4 if index == 400 else 3) for index in range(512)]
+    loader = SafeDataLoader(rows, 8, collate_fn=list, schema=kinds.Columns(["x", "y", "z"], shape=shape))
+    with pytest.raises(SampleError) as caught:
+        list(loader)
+    assert (caught.value.index, caught.value.finding.check) == (400, "schema")

@@ -65,6 +65,10 @@ class Kind:
         """Yield the errors that follow from shapes and dtypes alone. One answer serves all samples that have those."""
         return ()
 
+    def _may_refuse_shapes(self, declared: Array) -> bool:
+        """Return False if `shape_errors` finds nothing in a field that fits `declared`, and so need not be asked."""
+        return type(self).shape_errors is not Kind.shape_errors
+
     def errors(self, field: Field) -> Iterable[Problem]:
         """Yield the errors in the values. It is called for every sample that has no other error in this field."""
         return ()

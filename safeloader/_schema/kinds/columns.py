@@ -7,6 +7,7 @@ from typing import Any
 
 from ..._core.errors import SchemaError
 from ..._core.text import brief, count, shape_text
+from ..specs import Array
 from .base import Field, Kind, Problem
 from .reading import shape_of
 
@@ -24,6 +25,10 @@ class Columns(Kind):
 
     def column_names(self) -> tuple[str, ...]:
         return self.names
+
+    def _may_refuse_shapes(self, declared: Array) -> bool:
+        fixes_the_count = declared.shape[-1:] == (len(self.names),)
+        return not fixes_the_count or type(self).shape_errors is not Columns.shape_errors
 
     def shape_errors(self, field: Field) -> Iterator[Problem]:
         shape = shape_of(field.value)

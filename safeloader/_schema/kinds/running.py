@@ -31,6 +31,13 @@ def overrides(kind: Kind, method: Method) -> bool:
     return getattr(type(kind), method) is not getattr(Kind, method)
 
 
+def may_find_errors(spec: Array) -> bool:
+    """Return True if the field has a kind that may refuse a value which fits the rest of `spec`."""
+    if spec.kind is None:
+        return False
+    return overrides(spec.kind, "errors") or spec.kind._may_refuse_shapes(spec)
+
+
 def kinds_in(declared: Mapping[FieldPath, Array]) -> dict[FieldPath, Kind]:
     """Return the kinds of those fields that have one."""
     return {path: spec.kind for path, spec in declared.items() if spec.kind is not None}
