@@ -42,6 +42,7 @@ def plain_environment(restored_environment, monkeypatch):
         record.clear()
     if reporters := sys.modules.get("safeloader._guard.reporter"):
         reporters.guards.clear()
+    history.tracks_samples = False
 
 
 @pytest.fixture(params=[0, 2], ids=["no-workers", "2-workers"])

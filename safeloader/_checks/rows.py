@@ -23,6 +23,7 @@ from .columns import Column
 
 Values = np.ndarray[Any, Any]
 Order = list[int | None]  # For each row, its sample's place among those that the collate was given, or None.
+_Labels = tuple[Sequence[Hashable], Sequence[Hashable]]  # Those of the samples, and those of the rows.
 
 _MOST_COLUMNS = 12
 _DEEPEST = 2  # The levels of a sample whose fields become columns.
@@ -169,14 +170,27 @@ def _has_one_value_a_row(array: torch.Tensor | Values, size: int) -> bool:
 
 def _order_by_labels(columns: list[Column], fields: list[Any]) -> Order:
     """Find the labels, names and lengths that the batch has from its samples, and match the rows by all of them."""
+    pairs = _labels_in_fields(columns, fields)
+    if not pairs:
+        return [None] * len(columns[0])
+    of_samples, of_rows = zip(*pairs)
+    return _matched(list(zip(*of_samples)), list(zip(*of_rows)))
+
+
+def labels_in_both(columns: list[Column], batch: Any) -> list[_Labels]:
+    """Return the labels, names and lengths that the batch has from its samples, in the order of each."""
+    fields = [value for _, value, _ in walk(batch, bounded=True, samples=len(columns[0]))]
+    return _labels_in_fields(columns, fields)
+
+
+def _labels_in_fields(columns: list[Column], fields: list[Any]) -> list[_Labels]:
     size = len(columns[0])
     counting = list(range(size))  # Such a field may be the collate's own numbering.
     row_labels = [labels for labels in _labels_of_rows(fields, size) if labels != counting]
     if not row_labels:
-        return [None] * size
+        return []
     tallies = list(map(collections.Counter, row_labels))
-    of_samples = []
-    of_rows = []
+    pairs: list[_Labels] = []
     candidates: list[Sequence[Hashable]] = [*map(_labels, columns), *map(_lengths, columns)]
     for labels in candidates:
         if not labels or labels[0] not in itertools.chain(*tallies):
@@ -185,11 +199,8 @@ def _order_by_labels(columns: list[Column], fields: list[Any]) -> Order:
         fields_alike = [of_a_field for of_a_field, its_tally in zip(row_labels, tallies) if its_tally == tally]
         # A second field with these labels in another order, such as negatives, leaves it open which is the rows'.
         if fields_alike and fields_alike.count(fields_alike[0]) == len(fields_alike):
-            of_samples.append(labels)
-            of_rows.append(fields_alike[0])
-    if not of_samples:
-        return [None] * size
-    return _matched(list(zip(*of_samples)), list(zip(*of_rows)))
+            pairs.append((labels, fields_alike[0]))
+    return pairs
 
 
 def _matched(of_samples: Sequence[Hashable], of_rows: Sequence[Hashable]) -> Order:

@@ -69,11 +69,16 @@ class Finding:
     inputs: tuple[str, ...] = ()
     other_fields: tuple[str, ...] = ()
 
+    # How hard a training sample is.
+    score: float | None = None
+    seen: int | None = None
+
     def __str__(self) -> str:
         return render(self)
 
     def __repr__(self) -> str:
-        values = {name: getattr(self, name) for name in ("check", "index", "file", "field", "layer", "expected", "got")}
+        names = ("check", "index", "file", "field", "layer", "expected", "got", "score", "seen")
+        values = {name: getattr(self, name) for name in names}
         shown = [f"{name}={value!r}" for name, value in values.items() if value is not None]
         return f"Finding({', '.join(shown)})"
 
@@ -137,8 +142,10 @@ def _has_the_right_type(name: str, value: Any) -> bool:
         return isinstance(value, tuple)
     if name in ("files", "details", "help", "inputs", "other_fields"):
         return isinstance(value, tuple) and all(isinstance(item, str) for item in value)
-    if name in ("position", "entry", "epoch", "batch", "worker", "rank"):
+    if name in ("position", "entry", "epoch", "batch", "worker", "rank", "seen"):
         return isinstance(value, int)
+    if name == "score":
+        return isinstance(value, (int, float))
     return isinstance(value, str)
 
 

@@ -4,7 +4,7 @@ A guard is given a model and no loader, so there is one history for the whole pr
 holds shapes, keys and small copies of values. It keeps no batch, dataset or function of the user's alive.
 
     A loader writes:    `started` when an epoch begins, `LoaderHistory.add` for each batch, `note_end` when it is over.
-    A guard writes:     `has_a_guard` while it is on, and `note_call` for each call of its model.
+    A guard writes:     `has_a_guard` and `tracks_samples` while it is on, and `note_call` for each call of its model.
     A guard reads:      `newest`, `since`, `recent` and `held`, and the variables below.
 
 This file has the variables, the records, the loader's side, the guard's side, and the search for a batch's tensors, in
@@ -27,7 +27,7 @@ from torch import _C, Tensor, strided  # a name in the torch module is slow to l
 
 from .fields import Attribute, FieldPath, value_at
 from .findings import Finding
-from .sketch import Sketch, extremes_of_rows, sketch_of
+from .sketch import Sketch, extremes_of_rows, sketch_of, wide_sketch_of
 
 NOTHING: Callable[[], Any] = type(None)  # stands for a weak reference that is dead
 
@@ -41,6 +41,7 @@ _MOST_LOADERS = 16  # a federated run has thousands, and nearly all are idle
 # The variables
 
 has_a_guard = False  # there is a guard, so it is worth keeping which samples a batch holds
+tracks_samples = False  # a guard ties every row of every step to its sample, which takes more proof
 
 loaders_started = 0  # how many loaders have yielded a batch
 yielded = 0  # how many batches they have yielded, which is the serial number of the newest
@@ -99,7 +100,18 @@ class Batch:
 class Field:
     """The record of one tensor of a yielded batch."""
 
-    __slots__ = ("extremes", "path", "shape", "single", "sketch", "storage", "strides", "tensor", "version")
+    __slots__ = (
+        "extremes",
+        "path",
+        "shape",
+        "single",
+        "sketch",
+        "storage",
+        "strides",
+        "tensor",
+        "version",
+        "wide_sketch",
+    )
 
     def __init__(self, path: FieldPath, tensor: Tensor, keeps_values: bool) -> None:
         self.path = path
@@ -112,10 +124,15 @@ class Field:
         self.single: int | None = None
         self.sketch: Sketch | None = None
         self.extremes: Tensor | None = None  # of each row, for labels or indices too many to sketch whole
+        self.wide_sketch = wide_sketch_of(tensor) if tracks_samples else None
         if keeps_values:
             self.sketch = sketch_of(tensor)
             if self.sketch.may_hide_labels and tensor.is_cpu:
                 self.extremes = extremes_of_rows(tensor.as_subclass(Tensor))
+
+    def is_unchanged(self, tensor: Tensor) -> bool:
+        """Return True if this is the record of that very tensor, and nothing has changed it in place since."""
+        return self.tensor() is tensor and self.version is not None and self.version == tensor._version
 
     @property
     def sketched_values(self) -> Tensor | None:
@@ -161,6 +178,13 @@ class Samples:
         return self.epoch != 0 or self.number != 0
 
 
+class IntactRows(NamedTuple):
+    """What a custom collate has done to the rows, as far as their values show."""
+
+    order: Sequence[int | None]  # the sample in each row
+    changed: frozenset[FieldPath]  # the fields whose rows are not their samples' values, and so may be mixed
+
+
 class FetchNotes(NamedTuple):
     """What only the fetcher knows of a batch's samples."""
 
@@ -168,6 +192,7 @@ class FetchNotes(NamedTuple):
     files: list[tuple[str, ...]] | None = None  # those that each sample has opened
     order: Sequence[int | None] | None = None  # under a custom collate: the sample in each row
     shapes: Sequence[Sequence[tuple[int, ...]]] = ()  # and of each field, its shape in each sample
+    intact: IntactRows | None = None  # and where samples are tracked, a closer look at the rows
 
 
 @dataclasses.dataclass(eq=False)
@@ -180,6 +205,14 @@ class EpochFacts:
     length: int | None = None  # in batches, if that is known without asking
     size: int | None = None  # of a dataset that is a list
     loader: Hashable = None  # equal for the epochs of one loader
+    torch_loader: Callable[[], Any] = NOTHING
+
+    def live_dataset(self) -> Any:
+        """Return the dataset, or None if it is gone. A list takes no weak reference, so its loader is asked."""
+        dataset = self.dataset()
+        if dataset is None:
+            return getattr(self.torch_loader(), "dataset", None)
+        return dataset
 
 
 class LoaderFacts:

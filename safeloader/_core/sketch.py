@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ INDICES = (torch.int64, torch.int32)
 _MOST_FLOATS = 4096  # a tensor with more values is not copied whole
 _MOST_INTEGERS = 32768
 _VALUES_PER_ROW = 16
+_WIDE_VALUES_PER_ROW = 256
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 
@@ -56,6 +58,27 @@ def sketch_of(tensor: Tensor) -> Sketch:
         return Sketch(shape, dtype, tensor.clone(), True)
     values = tensor.as_strided(view.shape, view.strides).clone()
     return Sketch(shape, dtype, values, False, view.may_hide_labels)
+
+
+def wide_sketch_of(tensor: Tensor) -> Sketch:
+    """Return a sketch with enough values, from all over each row, to tell the rows apart and to show that one is mixed.
+
+    Which values it has depends only on their order in a row, so it is the same for a copy, a part or `flatten(1)`.
+    """
+    shape = tensor.shape
+    dtype = tensor.dtype
+    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    if not is_plain or tensor.is_meta or not shape or not shape.numel() or dtype.is_complex or dtype in _QUANTIZED:
+        return Sketch(shape, dtype)
+    tensor = tensor.as_subclass(Tensor).detach()
+    row_size = shape.numel() // shape[0]
+    may_be_tokens = dtype in INDICES and len(shape) == 2  # the loop may cut them, or transpose them
+    if row_size <= _WIDE_VALUES_PER_ROW or may_be_tokens:
+        return Sketch(shape, dtype, tensor.clone(), True)
+    step = row_size // _WIDE_VALUES_PER_ROW + 1
+    while math.gcd(step, row_size) > 1:  # or it would meet only some of an image's columns
+        step += 1
+    return Sketch(shape, dtype, tensor.flatten(1)[:, ::step].clone())
 
 
 @functools.lru_cache(maxsize=1024)

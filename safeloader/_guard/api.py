@@ -14,8 +14,9 @@ from torch import nn
 from typing_extensions import Self
 
 from .._core import history, log
-from .._core.boundary import Boundary
+from .._core.boundary import Boundary, not_checked
 from .._core.checks import Check, read_check_ids
+from .._core.errors import warn
 from .._core.findings import Finding
 from .._core.journal import Journal
 from .._core.options import Options, read_log_path, read_mode
@@ -26,15 +27,48 @@ _NOT_THE_MODEL = (
 )
 
 
+# Given `n` and a dataset or None, it returns the hardest samples, and the warning that goes with them if there is one.
+_Ranker = Callable[[int, Any], tuple[list[Finding], Finding | None]]
+
+
+def _no_ranker(reason: str, *advice: str) -> _Ranker:
+    warning = not_checked(f"hardest() ranks no samples: {reason}", *advice)
+    return lambda n, dataset: ([], warning)
+
+
+_NOT_ASKED = _no_ranker("this guard does not track them", "train under guard(model, track_samples=True)")
+_MODE_IS_OFF = _no_ranker('the mode is "off"', 'train with mode="warn" or "strict", and see to SAFELOADER_MODE')
+_CANNOT_RUN = _no_ranker("the guard could not run")
+
+
 class Guard:
     """The handle that `guard` returns. As a context manager, it removes the guard on the way out."""
 
-    def __init__(self, findings: list[Finding], remove: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, findings: list[Finding], remove: Callable[[], None] = lambda: None, rank: _Ranker = _CANNOT_RUN
+    ) -> None:
         self.findings = findings
         self._remove = remove
+        self._rank = rank
+
+    def hardest(self, n: int = 20, *, dataset: Any = None) -> list[Finding]:
+        """Return the `n` training samples that the model fits worst, worst first. It needs `track_samples=True`.
+
+        They are worth a look, and need not be wrong. Where no ranking can be trusted, the list is empty and a warning
+        says why. In a distributed run it holds this rank's samples. On a GPU, the call waits for the device.
+
+        Args:
+            dataset: For a model that has trained on several, the one to rank. By default that with the most training.
+        """
+        if not isinstance(n, numbers.Integral) or isinstance(n, bool) or n < 0:
+            raise ValueError(f"n is the number of samples to return, an int of 0 or more, not {brief(n)}")
+        findings, warning = self._rank(int(n), dataset)
+        if warning is not None:
+            warn(warning)
+        return findings
 
     def remove(self) -> None:
-        """Take the guard's hooks off the module. Its findings stay."""
+        """Take the guard's hooks off the module. Its findings and its hardest samples stay."""
         self._remove()
 
     def __enter__(self) -> Self:
@@ -60,6 +94,7 @@ def guard(
     mode: str | None = None,
     ignore: str | Iterable[str] = (),
     enforce: str | Iterable[str] = (),
+    track_samples: bool = False,
 ) -> Guard:
     """Report the layer of a model or loss that misreads the batch, and the sample behind a failing step.
 
@@ -68,11 +103,14 @@ def guard(
         mode: `"strict"`, `"warn"` or `"off"`. By default `SAFELOADER_MODE`, else strict.
         ignore: The id of a check to switch off, or several.
         enforce: The id of a warning to treat as an error, or several.
+        track_samples: Score each training sample for `Guard.hardest`, and warn of a spike of the loss.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"guard takes an nn.Module, such as a model or nn.MSELoss(), not {brief(module)}")
     if batch_size is not None and not _is_positive_int(batch_size):
         raise ValueError(f"batch_size must be a positive int or None, not {brief(batch_size)}")
+    if not isinstance(track_samples, bool):
+        raise ValueError(f"track_samples must be True or False, not {brief(track_samples)}")
 
     boundary = Boundary()
     checks = _import_the_checks(boundary)
@@ -86,7 +124,7 @@ def guard(
         log.start(options.log)
     if checks is not None:
         with boundary.around("the guard"):
-            return _install(module, batch_size, options, checks)
+            return _install(module, batch_size, options, checks, track_samples)
 
     # The guard cannot run here. The program goes on without it, and is told so.
     journal = Journal()
@@ -120,20 +158,26 @@ def _read_ids(option: str, given: str | Iterable[str] | None, checks: Sequence[C
     return frozenset(given)
 
 
-def _install(module: nn.Module, batch_size: int | None, options: Options, checks: Sequence[Check]) -> Guard:
+def _install(
+    module: nn.Module, batch_size: int | None, options: Options, checks: Sequence[Check], track_samples: bool
+) -> Guard:
     """Hook the module, in place of any earlier guard of it. With the mode "off", only remove that one."""
     from . import compat, entry_points
     from .axis import compiled
     from .reporter import Reporter, guards
+    from .samples.tracker import SampleTracker
     from .step.explain import install, uninstall
 
     def remove(reporter: Reporter) -> None:
         entry_points.detach(reporter)
         guards.discard(reporter)
+        history.tracks_samples = any(each.tracker is not None for each in guards)
         if not guards:
             history.has_a_guard = False
             history.traced.clear()
             uninstall()
+        if reporter.tracker is not None:
+            reporter.tracker.stop()
 
     original = compat.compiled_original(module)
     if original is not None:
@@ -142,13 +186,21 @@ def _install(module: nn.Module, batch_size: int | None, options: Options, checks
     for earlier in list(guards):
         if earlier.root() is module:
             remove(earlier)
-    if options.mode != "off":
-        compiled.define_op()
-        entry_points.attach(module, reporter)
-        guards.add(reporter)
-        history.has_a_guard = True
-        install()
-    return Guard(reporter.findings, lambda: remove(reporter))
+    if options.mode == "off":
+        return Guard(reporter.findings, rank=_MODE_IS_OFF)
+
+    rank = _NOT_ASKED
+    if track_samples:
+        tracker = SampleTracker(reporter)
+        reporter.tracker = tracker
+        rank = tracker.hardest
+        history.tracks_samples = True
+    compiled.define_op()
+    entry_points.attach(module, reporter)
+    guards.add(reporter)
+    history.has_a_guard = True
+    install()
+    return Guard(reporter.findings, lambda: remove(reporter), rank)
 
 
 def explain(error: BaseException) -> Finding | None:

@@ -260,6 +260,14 @@ def current_node() -> Any:
     return _C._current_autograd_node()
 
 
+def will_run(weight_node: Any) -> bool:
+    """Return True if the running backward pass computes the gradient of the weight that has this node."""
+    try:
+        return bool(_C._will_engine_execute_node(weight_node))
+    except RuntimeError:  # torch refuses to say only where `autograd.grad` has been asked for that very gradient
+        return True
+
+
 def at_end_of_backward(function: Callable[[], None]) -> None:
     """Run the function after the pass, and after the callbacks in which DDP and FSDP finish their gradients."""
     queue = torch.autograd.Variable._execution_engine.queue_callback
@@ -406,6 +414,14 @@ def send_to_cpu(tensor: torch.Tensor) -> tuple[torch.Tensor, Callable[[], bool]]
         return bool(event.query())
 
     return copy, has_arrived
+
+
+def wait_for(device: torch.device) -> None:
+    """Wait until the copies that `send_to_cpu` has started from a device have arrived."""
+    if device.type == "mps":
+        torch.mps.synchronize()
+    else:
+        getattr(torch, device.type).synchronize(device)
 
 
 # Dispatch modes

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._core import history
 from .._core.errors import BatchAxisError
 from .._core.history import tensors_in
 from . import compat
@@ -30,7 +31,8 @@ from .compat import is_being_compiled
 from .hooks import ENTRY_KEY, Hooks, leaving_error
 from .modules import has_weights, is_stock
 from .pipeline.watch import PipelineWatch
-from .reporter import Reporter
+from .reporter import Reporter, guards
+from .samples.tracker import WHAT as TRACKING
 from .shifted_labels import CHECK as LABELS_SHIFTED
 from .shifted_labels import LabelWatch
 from .stack import is_running
@@ -192,6 +194,10 @@ class EntryHooks(Hooks):
             except Exception as fault:
                 reporter.boundary.caught("the checks between splits, epochs and ranks", fault)
 
+        if reporter.tracker is not None and self._pipeline is not None and step is not None:
+            with reporter.boundary.around(TRACKING):
+                step.training_call = reporter.tracker.before(module, tensors)
+
         if not may_track:
             return
         evidence = self._schedule.evidence(module, values, tensors)
@@ -260,8 +266,20 @@ class EntryHooks(Hooks):
                 failure.attach(error, failure.diagnose(error, step, may_rerun=False), reporter)
         except Exception as fault:
             reporter.boundary.caught(_STEP_TRACING, fault)
+        if history.tracks_samples and error is None:
+            with reporter.boundary.around(TRACKING):
+                self._track_samples(step, arguments, result)
         if reporter.boundary.has_news:
             reporter.flush()
+
+    def _track_samples(self, step: Step, arguments: Any, result: Any) -> None:
+        """Show a call's result to the tracker of its guard. A loss may have a guard of its own, so all see that."""
+        if self._pipeline is None:
+            for reporter in list(guards):
+                if reporter.tracker is not None:
+                    reporter.tracker.after_a_loss(tensors_in(arguments), result)
+        elif self.reporter.tracker is not None and step.training_call is not None:
+            self.reporter.tracker.after(step.training_call, result)
 
     def _before_in_a_graph(self, arguments: Any) -> Any:
         """Return the arguments, with a convolution's input passed through our op if it lacks an axis.

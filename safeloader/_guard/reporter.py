@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
 from .._core.boundary import Boundary
 from .._core.checks import Check
@@ -16,6 +17,15 @@ from .._core.options import Options
 from .axis.reporter import AxisReporter
 from .modules import has_weights
 from .step.growth import Growth
+
+
+class Tracker(Protocol):
+    """What the hooks ask of the `SampleTracker` of `samples/tracker.py`, which itself needs a `Reporter`."""
+
+    def before(self, module: nn.Module, tensors: Sequence[Tensor]) -> Any: ...
+    def after(self, call: Any, result: Any) -> None: ...
+    def after_a_loss(self, tensors: Sequence[Tensor], result: Any) -> None: ...
+    def stop(self) -> None: ...
 
 
 class Reporter:
@@ -31,6 +41,7 @@ class Reporter:
         self.axis = AxisReporter(root, batch_size, self.checks_of("axis"), self.journal, options)
         self.passed = 0  # how many outermost calls have returned
         self.growth = Growth()
+        self.tracker: Tracker | None = None  # under `track_samples=True`
         self.watches_values = "non-finite-step" not in options.ignore  # those of the loss and the gradients
 
     @property

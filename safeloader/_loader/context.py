@@ -150,7 +150,8 @@ class FetchContext:
         """Note for the guard what a custom collate has made of these samples."""
         if self.settings.batched:
             with self.boundary.around("the record of batches that the guard reads"):
-                result.notes = self._collate_watch.notes(samples, made)
+                tracks_samples = self.settings.tracks_samples or history.tracks_samples
+                result.notes = self._collate_watch.notes(samples, made, tracks_samples)
 
     @functools.cached_property
     def _collate_watch(self) -> CollateWatch:

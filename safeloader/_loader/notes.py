@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._checks.columns import Column
+from .._checks.intact_rows import IntactRowFinder
 from .._checks.rows import RowFinder, columns_of
 from .._core.fields import ARRAYS, children
 from .._core.history import FetchNotes
@@ -27,15 +28,20 @@ class CollateWatch:
 
     def __init__(self) -> None:
         self._rows = RowFinder()
+        self._intact_rows = IntactRowFinder()
 
-    def notes(self, samples: list[Any], made: Any) -> FetchNotes:
+    def notes(self, samples: list[Any], made: Any, tracks_samples: bool) -> FetchNotes:
         """Return which sample each row of `made` is, and the shapes of the samples' first few fields."""
         rows: Iterable[Any] = samples
         if set(map(type, samples)) != {tuple}:
             rows = map(_fields, samples)
-        columns = itertools.islice(zip(*rows), _MOST_FIELDS)
-        shapes = list(map(_shapes, columns))
-        return FetchNotes(order=self._rows.order(columns_of(samples), made), shapes=shapes)
+        shapes = list(map(_shapes, itertools.islice(zip(*rows), _MOST_FIELDS)))
+        columns = columns_of(samples)
+        order = self._rows.order(columns, made)
+        intact = None
+        if tracks_samples and len(samples) > 1:
+            intact = self._intact_rows.find(columns, made, order)
+        return FetchNotes(order=order, shapes=shapes, intact=intact)
 
 
 def _fields(sample: Any) -> Iterable[Any]:

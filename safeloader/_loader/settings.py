@@ -53,6 +53,7 @@ class FetchSettings:
     is_guarded: bool = dataclasses.field(
         default_factory=lambda: history.has_a_guard
     )  # A spawned worker cannot see that.
+    tracks_samples: bool = dataclasses.field(default_factory=lambda: history.tracks_samples)  # nor that
     crashed_samples: Mapping[Hashable, Finding] = dataclasses.field(default_factory=dict)
     batches_to_load_singly: frozenset[Hashable] = frozenset()  # in which a worker was lost, on no known sample
     reopened: Sequence[int] = ()  # files that the main process has opened since the first workers were forked

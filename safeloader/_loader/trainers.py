@@ -183,6 +183,7 @@ def start_of(loader: DataLoader[Any]) -> EpochStart:
     """Return where the epoch begins that this loader is about to run."""
     samplers = samplers_of(loader)
     facts = EpochFacts(weakly(loader.dataset), weakly(samplers[-1]), weakly(samplers[0]))
+    facts.torch_loader = weakly(loader)
     facts.length = _length_if_a_list(samplers[0])
     facts.size = _length_if_a_list(loader.dataset)
     epoch = _epoch_as_set(samplers, loader.dataset)

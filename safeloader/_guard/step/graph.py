@@ -98,6 +98,18 @@ def _is_a_layer(node: Node) -> bool:
     return bool(_WEIGHTED.search(node.name()))
 
 
+def may_reorder(node: Node) -> bool:
+    """Return True for an op that may move rows, such as indexing or sorting."""
+    return bool(_REORDERING.search(node.name()))
+
+
+def shape_before_a_view(node: Node) -> tuple[int, ...]:
+    """Return the shape that a `view` or `reshape` was given, and no axes for any other op."""
+    if not re.match("(Unsafe)?View|Reshape", node.name()):
+        return ()
+    return tuple(getattr(node, "_saved_self_sym_sizes", ()))
+
+
 def weights_of(root: Node) -> Iterator[Tensor]:
     """Yield the weights that lead to `root`, nearest first."""
     for node, _ in walk(root):
@@ -224,7 +236,7 @@ def _first_bad_op(ops: list[Node], is_bad: Callable[[Tensor], Tensor]) -> NanOri
                 origin = _origin_of_saved(node, name, values)
             if in_order:
                 masks.append(over_two_axes(bad).cpu())
-        if _REORDERING.search(node.name()):
+        if may_reorder(node):
             in_order = False
             in_order_since_a_layer = False
         elif _is_a_layer(node):

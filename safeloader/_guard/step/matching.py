@@ -136,6 +136,14 @@ def only_row(claims: Iterable[int | None]) -> int | None:
     return rows.pop()
 
 
+def rows_among(given: Sketch, kept: Sketch, size: int) -> Sequence[int | None]:
+    """Return for each row of an input the row of a field that it is proven to be. It is empty if they do not match."""
+    match = _match(given, kept, size)
+    if match.is_same:
+        return range(size)
+    return match.rows
+
+
 def listed_tensors(arguments: Sequence[Any]) -> list[list[Tensor]]:
     """Return the tensors of each row, for a call that is given lists with an item for each sample, as a detector is."""
     sequences = [each for each in arguments if isinstance(each, (list, tuple)) and each]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -78,14 +78,30 @@ def _with_samples(finding: Finding, batch: Batch, entries: Sequence[int]) -> Fin
 
 
 def _with_files(finding: Finding, batch: Batch, entry: int) -> Finding:
-    """Return a finding that has its sample's index with what is known of that sample's files and inner dataset."""
     samples = batch.known_samples
-    if samples.notes.files:
-        opened = samples.notes.files[entry]
+    opened = samples.notes.files[entry] if samples.notes.files else ()
+    large = _names_of_large_fields(batch)
+    is_a_record = len(opened) == 1 and opened[0].lower().endswith(_RECORDS)
+    is_about_the_data = len(large) == 1 and (finding.field is None or finding.field in large or is_a_record)
+    return with_files(finding, opened, is_about_the_data, samples.loader.dataset(), samples.loader.source())
+
+
+def with_files(
+    finding: Finding,
+    opened: tuple[str, ...],
+    is_about_the_data: bool,
+    dataset: Any,
+    source: Callable[[Any], Any] | None,
+) -> Finding:
+    """Return a finding that has its sample's index with what is known of that sample's files and inner dataset.
+
+    A sample may have a mask from disk beside an image from memory, or an image from disk beside a label from a table.
+    So the one file that it has `opened` is named only if the finding is about its one large field.
+    """
+    if opened:
         finding = amend(finding, files=opened)
-        if len(opened) == 1 and _has_given_the_field(opened[0], batch, finding.field):
-            finding = choose_file(finding, Evidence("opened", read=[Source(opened[0])]))
-    dataset = samples.loader.dataset()
+    if len(opened) == 1 and is_about_the_data and not opened[0].lower().endswith(_TEXTS):
+        finding = choose_file(finding, Evidence("opened", read=[Source(opened[0])]))
     if dataset is not None:
         inner, inner_index = innermost(dataset, finding.index)
         if inner is not dataset:
@@ -93,18 +109,16 @@ def _with_files(finding: Finding, batch: Batch, entry: int) -> Finding:
         path = listed_file(dataset, finding.index)
         if path:
             finding = with_listed_file(finding, path, "folder")
-    return with_source(finding, samples.loader.source())
+    return with_source(finding, source)
 
 
-def _has_given_the_field(file: str, batch: Batch, odd_field: str | None) -> bool:
-    """Return True if the odd field must have come from the one file that its sample has opened.
+def has_one_large_field(batch: Batch) -> bool:
+    """Return True if a batch's samples have one field of data, and otherwise only labels."""
+    return len(_names_of_large_fields(batch)) == 1
 
-    A sample may have a mask from disk beside an image from memory, or an image from disk beside a label from a table.
-    """
-    large = {name_of_field(batch, field) for field in batch.fields if _is_larger_than_a_label(batch, field)}
-    if len(large) != 1 or file.lower().endswith(_TEXTS):
-        return False
-    return odd_field is None or odd_field in large or file.lower().endswith(_RECORDS)
+
+def _names_of_large_fields(batch: Batch) -> set[str]:
+    return {name_of_field(batch, field) for field in batch.fields if _is_larger_than_a_label(batch, field)}
 
 
 def _is_larger_than_a_label(batch: Batch, field: Field) -> bool:

@@ -68,7 +68,7 @@ class Probes:
 
     def watch(self, step: Step, arguments: Any, result: Any) -> None:
         """Note what a call has returned, and hook its graph."""
-        outputs = [result] if type(result) is Tensor else _float_outputs(result)
+        outputs = [result] if type(result) is Tensor else float_outputs(result)
         if not outputs or not compat.is_readable(outputs[0]):
             return
         first = outputs[0]
@@ -264,7 +264,7 @@ def _sums_of(kind: str, op: str, values: Tensor) -> Sums:
     return Sums(kind, op, values.to(torch.float32, copy=True))  # the loop may yet change it in place
 
 
-def _float_outputs(result: Any) -> list[Tensor]:
+def float_outputs(result: Any) -> list[Tensor]:
     """Return the loss in a call's result, if it has one, and then its float tensors that have axes.
 
     Any other single number may be a metric, which can be NaN with no harm.

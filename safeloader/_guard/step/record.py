@@ -65,6 +65,7 @@ class Step:
         "partner",
         "reporter",
         "sketches",
+        "training_call",
         "unread",
         "weights",
         "yielded",
@@ -85,6 +86,8 @@ class Step:
         self.sketches: list[Sketch] = [history.sketch_among(tensor, fields) for tensor in tensors[:MOST_INPUTS]]
         self.output: weakref.ref[Tensor] | None = None
         self.output_shape: Size | None = None
+
+        self.training_call: object = None  # what the guard's tracker keeps of it, if samples are tracked
 
         # What the probes find.
         self.is_probed = False

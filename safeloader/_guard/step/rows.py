@@ -59,7 +59,7 @@ def find_samples(row_map: RowMap, bad: Tensor | Sequence[int]) -> list[int] | No
     batch_rows = samples_of(rows, row_map.rows)
     if batch_rows is None:
         return None
-    return samples_of(batch_rows, _entry_of_each_row(batch))
+    return samples_of(batch_rows, entry_of_each_row(batch))
 
 
 def stand_out(batch: Batch, entries: Sequence[int]) -> bool:
@@ -83,7 +83,7 @@ def has_samples_first(batch: Batch, shape: Sequence[int]) -> bool:
     return batch.stacked or not is_square
 
 
-def _entry_of_each_row(batch: Batch) -> Sequence[int | None]:
+def entry_of_each_row(batch: Batch) -> Sequence[int | None]:
     """Return for each row of the batch its sample, or None where that is not proven."""
     if batch.stacked or batch.sample_count == 1:
         return range(batch.sample_count)

@@ -1,0 +1,147 @@
+"""Which sample each row of a training call is. `step/matching.py` does that for one failing step, and this for all.
+
+Nearly always the main input is a field of the batch, or a copy of one, which is cheap to see, and is tried first.
+Values are compared in wide sketches. A usual sketch of an image holds only its top, where many are blank.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._core.history import Batch, Field
+from ..._core.sketch import Sketch
+from ..step.matching import rows_among
+from ..step.rows import entry_of_each_row
+
+_MOST_SEARCHED = 3  # batches in which changed values are looked for
+
+
+class Proof(NamedTuple):
+    """A call's batch, and for each row of the call its sample's entry in that batch, or None if that is not proven."""
+
+    batch: Batch | None
+    entries: Sequence[int | None]
+    is_time_first: bool = False
+
+
+def main_inputs(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Return the inputs that must be proven: the largest. Mixup leaves the labels as they were.
+
+    A mask that the loop has made may be larger than the data, as a causal one is, and has no row for each sample.
+    """
+    candidates = [tensor for tensor in tensors if tensor.dim() and tensor.dtype is not torch.bool]
+    if not candidates:
+        return [tensor for tensor in tensors[:1] if tensor.dim()]
+    first = candidates[0]
+    with_rows = [tensor for tensor in candidates if tensor.shape[0] == first.shape[0] and not _is_square(tensor)]
+    if _is_square(first):
+        with_rows.insert(0, first)
+    largest = max(tensor.numel() for tensor in with_rows)
+    main = [tensor for tensor in with_rows if tensor.numel() == largest]
+    return [tensor for tensor in main if tensor.is_floating_point()] or main
+
+
+def _is_square(tensor: Tensor) -> bool:
+    return tensor.dim() == 2 and tensor.shape[0] == tensor.shape[1] and tensor.is_floating_point()
+
+
+def by_identity(inputs: Sequence[Tensor], batches: Sequence[Batch]) -> Proof | None:
+    """Return the proof for inputs that all are unchanged fields of one of the `batches`, or None if they are not."""
+    for batch in reversed(batches):
+        fields = [field for tensor in inputs for field in batch.fields if field.is_unchanged(tensor)]
+        if len(fields) == len(inputs):
+            return _of_a_whole_field(batch, fields[0])
+    return None
+
+
+def _of_a_whole_field(batch: Batch, field: Field) -> Proof:
+    if field.single is not None:
+        return _of_rows(batch, field, [field.own_row])
+    is_time_first = batch.size is not None and field.shape[0] != batch.size
+    return _of_rows(batch, field, range(batch.sample_count), is_time_first)
+
+
+def _of_rows(batch: Batch, field: Field, rows: Sequence[int | None], is_time_first: bool = False) -> Proof:
+    """Return the proof for a call whose rows are these rows of a field."""
+    entry_of_row = entry_of_each_row(batch)
+    intact = batch.known_samples.notes.intact
+    if intact is not None:
+        entry_of_row = () if field.path in intact.changed else intact.order
+    if len(entry_of_row) != batch.sample_count:
+        return Proof(batch, [None] * len(rows), is_time_first)
+    return Proof(batch, [None if row is None else entry_of_row[row] for row in rows], is_time_first)
+
+
+class ValueMatcher:
+    """Proves rows by their values. It remembers the last batch that it has found, since the next one follows that."""
+
+    def __init__(self) -> None:
+        self._last_serial = 0
+
+    def prove(self, inputs: Sequence[Sketch], batches: Sequence[Batch]) -> Proof:
+        """Return the proof for a call with these main inputs, whose wide sketches are on the CPU."""
+        likeliest_first = self._likeliest_first(batches)
+        proof = _as_copies(inputs, likeliest_first)
+        if proof is None:
+            proof = _as_changed(inputs, likeliest_first[:_MOST_SEARCHED])
+        if proof is None:
+            return Proof(None, [None] * inputs[0].shape[0])
+        assert proof.batch is not None
+        self._last_serial = proof.batch.serial
+        return proof
+
+    def _likeliest_first(self, batches: Sequence[Batch]) -> list[Batch]:
+        if not batches or not batches[-1].may_be_prefetched:
+            return list(reversed(batches))
+        present_epoch = batches[-1].known_samples.of_epoch
+        unused = [batch for batch in batches if batch.serial > self._last_serial]
+        following = [batch for batch in unused if batch.known_samples.of_epoch is present_epoch]
+        used_last = [batch for batch in batches if batch.serial == self._last_serial]
+        return list(dict.fromkeys([*following[:1], *used_last, *following[1:], *reversed(batches)]))
+
+
+def _as_copies(inputs: Sequence[Sketch], batches: Sequence[Batch]) -> Proof | None:
+    """Return the proof if each input has the values of a field, as after `.to(device)` or `.flatten(1)`."""
+    for batch in batches:
+        first = _field_with_the_values(inputs[0], batch)
+        if first is not None and all(_field_with_the_values(each, batch) is not None for each in inputs[1:]):
+            return _of_a_whole_field(batch, first)
+    return None
+
+
+def _field_with_the_values(given: Sketch, batch: Batch) -> Field | None:
+    if given.values is None:
+        return None
+    for field in batch.fields:
+        kept = field.wide_sketch
+        if kept is None or kept.values is None or not kept.values.is_cpu:
+            continue
+        if kept.shape.numel() != given.shape.numel() or kept.values.numel() != given.values.numel():
+            continue
+        if kept.dtype.is_floating_point and not given.dtype.is_floating_point:
+            continue
+        values = kept.values.to(given.dtype)
+        if not torch.equal(values.flatten(), given.values.flatten()):
+            continue
+        has_only_equal_rows = not kept.is_whole and len(values) > 1 and bool((values == values[0]).all())
+        if not has_only_equal_rows:
+            return field
+    return None
+
+
+def _as_changed(inputs: Sequence[Sketch], batches: Sequence[Batch]) -> Proof | None:
+    """Return the proof for inputs that the loop has sorted, split, cut, transposed or rescaled."""
+    given = inputs[0]
+    for batch in batches:
+        for field in batch.fields:
+            kept = field.wide_sketch
+            if kept is None or kept.values is None or not kept.values.is_cpu or field.single is not None:
+                continue
+            rows = rows_among(given, kept, batch.sample_count)
+            if any(row is not None for row in rows):
+                return _of_rows(batch, field, rows, is_time_first=given.shape[0] != len(rows))
+    return None
