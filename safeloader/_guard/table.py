@@ -24,6 +24,7 @@ from __future__ import annotations
 from .._core.checks import NOT_CHECKED, Check
 from .axis import checks as axis
 from .pipeline import evaluation, training, unscored
+from .samples.spikes import loss_spike
 from .shifted_labels import labels_shifted
 from .step import causes, nonfinite
 
@@ -71,6 +72,14 @@ TABLE = (
         "event",
         nonfinite.non_finite_step,
         "NaN or infinity reaches the loss or a gradient.",
+    ),
+    # A training step that stands out, under `track_samples=True`.
+    Check(
+        "loss-spike",
+        "warning",
+        "event",
+        loss_spike,
+        "Under `track_samples=True`, a step's loss or gradient is far above the run's recent ones.",
     ),
     # The labels of a language model.
     Check(

@@ -177,6 +177,15 @@ def labels_shifted():
     model(block[:, :-1], labels=block[:, 1:])
 
 
+def loss_spike():
+    guard(model := nn.Linear(4, 1), track_samples=True)
+    guard(loss := nn.MSELoss())
+    inputs, targets = torch.randn(200, 4), torch.randn(200, 1)
+    targets[141] = -9999
+    for x, y in SafeDataLoader(TensorDataset(inputs, targets), 4):
+        loss(model(x), y).backward()
+
+
 SCENARIOS = {
     "load": lambda: epoch(Tiles(fault=lambda tile: tile.reshape(3, 8, 8))),
     "schema": lambda: epoch(Tiles(np.ones((16, 16, 3), "f4")), schema="3×H×W"),
@@ -221,6 +230,7 @@ SCENARIOS = {
     "non-finite-step": lambda: train(
         Net(lambda m, x: m.distance(x).square().sqrt(), distance=nn.Linear(4, 10, bias=False)), lambda x, y: (x * 0, y)
     ),
+    "loss-spike": loss_spike,
     "labels-shifted": labels_shifted,
     "split-overlap": lambda: evaluate(Subset(data := table(), range(160)), Subset(data, range(150, 200))),
     "class-mismatch": lambda: evaluate(table(["cat", "dog", "fox"]), table(["cat", "fox"])),

@@ -28,6 +28,7 @@ from .gradients import Measured, Tap
 from .proof import Proof
 from .ranking import Ranking, no_ranking
 from .scored import ScoredStep
+from .spikes import SpikeWatch
 
 WHAT = "the tracking of samples"
 _CALL = "safeloader.call"  # in the metadata of the node that has made a call's output
@@ -87,6 +88,7 @@ class SampleTracker:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._ranking = Ranking()
+        self._spikes = SpikeWatch(reporter)
         self._matcher = proof.ValueMatcher()
         self._row_norms = gradients.RowNorms()
         self._pending: collections.deque[_Sent] = collections.deque()
@@ -240,6 +242,7 @@ class SampleTracker:
         norms, positions = self._row_norms.of(sent.measured, len(entries), is_time_first)
         step = ScoredStep(batch, entries, norms, positions, _number(sent.loss), _number(sent.scale))
         self._ranking.add(step)
+        self._spikes.see(step)
 
     def hardest(self, n: int, dataset: Any) -> tuple[list[Finding], Finding | None]:
         """Return the `n` hardest samples, and the warning that goes with them if there is one."""
