@@ -36,6 +36,7 @@ class IntactRowFinder:
         size = len(columns[0])
         sequences = [arrays for arrays in map(_as_arrays, columns) if arrays]
         found: Order = []
+        batch_axis = 0
         changed: set[FieldPath] = set()
         for path, tensor in named_tensors(batch):
             is_needed = tensor.is_floating_point() or not found
@@ -45,15 +46,16 @@ class IntactRowFinder:
             alike = [arrays for arrays in sequences if arrays[0].ndim == tensor.dim() - 1]
             if field is None or not alike:
                 continue
-            its_order = next(filter(None, (_order_in(field, arrays) for arrays in alike)), [])
+            its_order, its_axis = _order_in(field, alike)
             if not its_order and tensor.is_floating_point():
                 changed.add(path)
-            if its_order and 2 * its_order.count(None) < size:
-                found = found or its_order
+            if not found and its_order and 2 * its_order.count(None) < size:
+                found = its_order
+                batch_axis = its_axis
 
         if not found and self._keeps_the_order_of_labels(columns, batch):
             found = list(range(size))
-        return IntactRows(found or order, frozenset(changed))
+        return IntactRows(found or order, frozenset(changed), batch_axis == 1)
 
     def _keeps_the_order_of_labels(self, columns: list[Column], batch: Any) -> bool:
         """Return True once so many labels have stayed in their places that the collate cannot be one that reorders.
@@ -88,19 +90,22 @@ def _as_arrays(column: Column) -> list[Values]:
     return arrays
 
 
-def _order_in(field: Values, samples: list[Values]) -> Order:
-    """Return the order of the samples in a field that holds them all, padded, cut or rescaled. Else it is empty."""
-    for batch_axis, direction in itertools.product((0, 1), (1, -1)):
+def _order_in(field: Values, columns: list[list[Values]]) -> tuple[Order, int]:
+    """Return the order and the axis of the samples in a field that holds one of the columns, padded, cut or rescaled.
+
+    The order is empty if it holds none of them.
+    """
+    for samples, batch_axis, direction in itertools.product(columns, (0, 1), (1, -1)):
         if field.shape[batch_axis] != len(samples):
             continue
         rows = field.swapaxes(0, batch_axis)[..., ::direction]  # Padding at the start is then at the end.
         corner = _corner(rows.shape[1:])
         order = _order_by_values(rows, [sample[..., ::direction][corner] for sample in samples])
         if order:
-            return order
-    if _is_rescaled(field, samples):
-        return list(range(len(samples)))
-    return []
+            return order, batch_axis
+    if any(_is_rescaled(field, samples) for samples in columns):
+        return list(range(len(field))), 0
+    return [], 0
 
 
 def _corner(shape: tuple[int, ...]) -> tuple[slice, ...]:

@@ -183,6 +183,7 @@ class IntactRows(NamedTuple):
 
     order: Sequence[int | None]  # the sample in each row
     changed: frozenset[FieldPath]  # the fields whose rows are not their samples' values, and so may be mixed
+    is_time_first: bool  # the samples were found along the second axis of a field
 
 
 class FetchNotes(NamedTuple):

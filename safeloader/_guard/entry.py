@@ -88,7 +88,8 @@ class EntryHooks(Hooks):
         self.reporter = reporter
         self._schedule = Schedule(reporter)
         self._probes = Probes(reporter, module)
-        self._pipeline = PipelineWatch(reporter) if has_weights(module) else None
+        self._has_weights = has_weights(module)
+        self._pipeline = PipelineWatch(reporter) if self._has_weights else None
 
         self._labels: LabelWatch | None = None
         if LABELS_SHIFTED not in reporter.options.ignore:
@@ -194,7 +195,7 @@ class EntryHooks(Hooks):
             except Exception as fault:
                 reporter.boundary.caught("the checks between splits, epochs and ranks", fault)
 
-        if reporter.tracker is not None and self._pipeline is not None and step is not None:
+        if reporter.tracker is not None and self._has_weights and step is not None:
             with reporter.boundary.around(TRACKING):
                 step.training_call = reporter.tracker.before(module, tensors)
 
@@ -274,7 +275,7 @@ class EntryHooks(Hooks):
 
     def _track_samples(self, step: Step, arguments: Any, result: Any) -> None:
         """Show a call's result to the tracker of its guard. A loss may have a guard of its own, so all see that."""
-        if self._pipeline is None:
+        if not self._has_weights:
             for reporter in list(guards):
                 if reporter.tracker is not None:
                     reporter.tracker.after_a_loss(tensors_in(arguments), result)

@@ -21,7 +21,7 @@ from .reloading import run_on_each
 
 OTHERS_COMPARED = 8  # samples that no finding names
 
-_NO_SAMPLES_FAULT = ("retried", "same-object", "kind")
+_NO_SAMPLES_FAULT = ("retried", "same-object", "kind", "hard-sample", "loss-spike")
 _MAY_HAPPEN_ONCE = ("load", "non-finite", *LOST_A_WORKER)
 # Older files tell a kill from a crash only in the message. They store both as "unconfirmed".
 _KILLED_FROM_OUTSIDE = re.compile("was killed by (?!SIGSEGV|SIGABRT|SIGFPE|SIGILL)")

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Size, Tensor
 
+from .. import compat
 from ..step import graph
+from .cross_entropy import LossForm, errors_of
 from .scored import Floats
 
 _MOST_OUTPUTS = 8
@@ -23,6 +25,7 @@ class Tap(NamedTuple):
 
     node: graph.Node
     number: int
+    values: Tensor | None = None  # that result, or its `log_softmax`, if it can be had
 
 
 def taps_of(result: Any, loss: Tensor | None, outputs: Sequence[Tensor]) -> list[Tap]:
@@ -30,10 +33,11 @@ def taps_of(result: Any, loss: Tensor | None, outputs: Sequence[Tensor]) -> list
     if isinstance(result, Mapping):
         logits = [output for output in outputs if output is result.get("logits")]
         outputs = logits or outputs
-    taps = [Tap(output.grad_fn, output.output_nr) for output in outputs[:_MOST_OUTPUTS] if output.grad_fn is not None]
+    taps = [Tap(each.grad_fn, each.output_nr, each) for each in outputs[:_MOST_OUTPUTS] if each.grad_fn is not None]
     if loss is not None:
         taps = _taps_before(loss, taps)
-    return list(dict.fromkeys(map(_before_a_log_softmax, taps)))
+    distinct = {(tap.node, tap.number): tap for tap in map(_before_a_log_softmax, taps)}
+    return list(distinct.values())
 
 
 def _taps_before(loss: Tensor, taps: list[Tap]) -> list[Tap]:
@@ -56,13 +60,14 @@ def _is_a_loss(node: graph.Node) -> bool:
 def _before_a_log_softmax(tap: Tap) -> Tap:
     """Return the tap for the logits, if this one is for their `log_softmax`. `nll_loss` gives all its rows alike."""
     if tap.node.name().startswith("LogSoftmax"):
-        return Tap(*tap.node.next_functions[0])
+        node, number = tap.node.next_functions[0]
+        return Tap(node, number, compat.saved(tap.node, "result"))
     return tap
 
 
-def lengths_before_flattening(tap: Tap, length: int) -> tuple[int, int] | None:
+def _lengths_before_flattening(output: graph.Node, length: int) -> tuple[int, int] | None:
     """Return the two axes that the model has joined into a first axis of this `length`, as in `[B * T, V]`."""
-    for node, _ in itertools.islice(graph.walk(tap.node), _NODES_OF_A_HEAD):
+    for node, _ in itertools.islice(graph.walk(output), _NODES_OF_A_HEAD):
         if graph.may_reorder(node):
             return None
         shape = graph.shape_before_a_view(node)
@@ -71,23 +76,39 @@ def lengths_before_flattening(tap: Tap, length: int) -> tuple[int, int] | None:
     return None
 
 
-def measure(gradient: Tensor, inputs: Sequence[Size]) -> Tensor:
-    """Return the gradient's squared norm at each position, and 1 where that is not 0, stacked on a new first axis.
+class Measured(NamedTuple):
+    """What is kept of the gradient at one tap. A position is a row, a token or a pixel."""
 
-    A position is a row, a token or a pixel. All but the first two axes of positions are summed, since the batch may be
-    on either. `inputs` are the shapes of the model's inputs.
-    """
+    # On the first axis: the squared norm at each position, 1 where that is not 0, and with `flags` the squared error.
+    # All but the first two axes of positions are summed, since the batch may be on either.
+    values: Tensor
+    flags: Tensor | None  # as `cross_entropy.errors_of` gives them
+    unflattened: tuple[int, int] | None  # the two axes that the model has joined into one
+
+
+def measure(node: graph.Node, gradient: Tensor, logits: Tensor | None, inputs: Sequence[Size]) -> Measured:
+    """Measure the gradient that comes into a node. `inputs` are the shapes of the model's inputs."""
     dtype = torch.promote_types(gradient.dtype, torch.float32)
     axis = _axis_of_classes(gradient.shape, inputs)
     if axis is None:
         norms = gradient.to(dtype)
     else:
         norms = torch.linalg.vector_norm(gradient, dim=axis, dtype=dtype)
-    squares = norms.square()
-    measured = torch.stack([squares, squares.sign()])
-    if measured.dim() > 3:
-        measured = measured.flatten(3).sum(3)
-    return measured.float()
+    squares = norms.square().float()
+    channels = [squares, squares.sign()]
+
+    flags = None
+    if logits is not None and axis is not None and logits.shape == gradient.shape and logits.shape[axis] > 1:
+        errors, flags = errors_of(gradient, logits, axis)
+        channels.append(errors.square())
+
+    values = torch.stack(channels)
+    if values.dim() > 3:
+        values = values.flatten(3).sum(3)
+    unflattened = None
+    if values.dim() == 2 and all(shape[0] != len(gradient) for shape in inputs):
+        unflattened = _lengths_before_flattening(node, len(gradient))
+    return Measured(values, flags, unflattened)
 
 
 def _axis_of_classes(shape: Size, inputs: Sequence[Size]) -> int | None:
@@ -104,54 +125,64 @@ def _axis_of_classes(shape: Size, inputs: Sequence[Size]) -> int | None:
 def _has_the_positions(shape: Size, given: Size) -> bool:
     """Return True for an output with one value for each token or pixel of an input, as a binary mask has."""
     is_a_mask = len(given) > 3 and shape == (given[0], *given[2:])
-    return is_a_mask or (len(shape) == 2 and shape == given[:2] and len(given) == 2)
+    return is_a_mask or (len(shape) == 2 and shape == given)
 
 
-class Measured(NamedTuple):
-    """The result of `measure` for one tap."""
+class Rows(NamedTuple):
+    """The fields of a `ScoredStep` that come from its gradient."""
 
-    values: Tensor
-    unflattened: tuple[int, int] | None  # the result of `lengths_before_flattening`
+    norms: Floats | None = None
+    positions: int = 0
+    errors: Floats | None = None
 
 
-class RowNorms:
+class RowReader:
     """Turns what was measured into a norm for each row. It remembers on which axis each output has the batch."""
 
     def __init__(self) -> None:
+        self.loss_form = LossForm()
         self._axes: dict[int, int] = {}
 
-    def of(self, outputs: Mapping[int, Measured], size: int, is_time_first: bool) -> tuple[Floats | None, int]:
-        """Return the norm of each of `size` rows, or None if no output has such rows, and the number of positions."""
+    def read(self, outputs: Mapping[int, Measured], size: int, is_time_first: bool | None) -> Rows:
+        """Return the norms of `size` rows, from all the outputs that have such rows."""
         mean_squares = []
         positions = 0
+        errors = None
         for number, output in outputs.items():
-            rows = self._by_row(number, output, size, is_time_first)
-            if rows is not None:
-                squares, counts = rows
-                mean_squares.append(squares / np.fmax(counts, 1))
-                positions += int(np.nansum(counts))
+            sums = self._by_row(number, output, size, is_time_first)
+            if sums is None:
+                continue
+            means = sums / np.fmax(sums[1], 1)
+            mean_squares.append(means[0])
+            positions += int(np.nansum(sums[1]))
+            if output.flags is not None and np.isfinite(sums).all() and self.loss_form.note(output.flags, size):
+                errors = np.sqrt(means[2])
         if not mean_squares:
-            return None, 0
-        return np.sqrt(np.sum(mean_squares, 0)), positions
+            return Rows()
+        return Rows(np.sqrt(np.sum(mean_squares, 0)), positions, errors)
 
-    def _by_row(self, number: int, output: Measured, size: int, is_time_first: bool) -> Floats | None:
-        """Return an output's squared norms and counts as `[2, size]`, or None if it has no axis for the batch."""
+    def _by_row(self, number: int, output: Measured, size: int, is_time_first: bool | None) -> Floats | None:
+        """Return an output's values summed over each row, or None if it has no axis for the batch."""
         values: Floats = output.values.numpy().astype(np.float64)
         if values.ndim == 2 and values.shape[1] == size:
             return values
         if size == 1:
-            values = values.reshape(2, 1, -1)
-        elif values.ndim == 2 and output.unflattened is not None:
-            values = values.reshape(2, *output.unflattened)
+            whole: Floats = values.reshape(len(values), -1).sum(1, keepdims=True)
+            return whole
+        if values.ndim == 2 and output.unflattened is not None:
+            values = values.reshape(len(values), *output.unflattened)
 
         axes = [axis for axis, length in enumerate(values.shape[1:]) if length == size]
         if not axes:
             return None
         if len(axes) == 1:
             axis = axes[0]
-            if size > 1:
-                self._axes[number] = axis
+            self._axes[number] = axis
+        elif number in self._axes:
+            axis = self._axes[number]
+        elif is_time_first is not None:
+            axis = int(is_time_first)
         else:
-            axis = self._axes.get(number, int(is_time_first))
+            return None
         summed: Floats = values.sum(2 - axis)
         return summed

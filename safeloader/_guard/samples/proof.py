@@ -25,7 +25,7 @@ class Proof(NamedTuple):
 
     batch: Batch | None
     entries: Sequence[int | None]
-    is_time_first: bool = False
+    is_time_first: bool | None = None  # of the input; None if that is not known
 
 
 def main_inputs(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -59,13 +59,21 @@ def by_identity(inputs: Sequence[Tensor], batches: Sequence[Batch]) -> Proof | N
 
 
 def _of_a_whole_field(batch: Batch, field: Field) -> Proof:
-    if field.single is not None:
-        return _of_rows(batch, field, [field.own_row])
-    is_time_first = batch.size is not None and field.shape[0] != batch.size
+    if _is_of_one_sample(field, batch):
+        return Proof(batch, [None] * batch.sample_count)
+    intact = batch.known_samples.notes.intact
+    is_time_first = field.shape[0] != batch.sample_count or (intact is not None and intact.is_time_first)
     return _of_rows(batch, field, range(batch.sample_count), is_time_first)
 
 
-def _of_rows(batch: Batch, field: Field, rows: Sequence[int | None], is_time_first: bool = False) -> Proof:
+def _is_of_one_sample(field: Field, batch: Batch) -> bool:
+    """Return True for an item of a collate's list of samples. The list `[x, y]` of a batch of two only looks so."""
+    if field.single is None or batch.sample_count == 1:
+        return False
+    return any(each.shape[:1] != (batch.size,) for each in batch.fields)
+
+
+def _of_rows(batch: Batch, field: Field, rows: Sequence[int | None], is_time_first: bool | None) -> Proof:
     """Return the proof for a call whose rows are these rows of a field."""
     entry_of_row = entry_of_each_row(batch)
     intact = batch.known_samples.notes.intact
@@ -139,9 +147,24 @@ def _as_changed(inputs: Sequence[Sketch], batches: Sequence[Batch]) -> Proof | N
     for batch in batches:
         for field in batch.fields:
             kept = field.wide_sketch
-            if kept is None or kept.values is None or not kept.values.is_cpu or field.single is not None:
+            if kept is None or kept.values is None or not kept.values.is_cpu or _is_of_one_sample(field, batch):
                 continue
             rows = rows_among(given, kept, batch.sample_count)
             if any(row is not None for row in rows):
-                return _of_rows(batch, field, rows, is_time_first=given.shape[0] != len(rows))
+                return _of_rows(batch, field, rows, _is_time_first(given, kept, rows))
+    return None
+
+
+def _is_time_first(given: Sketch, kept: Sketch, rows: Sequence[int | None]) -> bool | None:
+    """Return whether a changed input has its `rows` on the second axis, or None if it is square and that is open."""
+    if given.shape[:2] != (len(rows), len(rows)):
+        return given.shape[0] != len(rows)
+    if given.values is None or kept.values is None or not given.is_whole or rows[0] is None:
+        return None
+    if given.shape[2:] != kept.shape[2:] or len(kept.shape) < 2 or kept.shape[0] != len(rows):
+        return None
+    row = kept.values[rows[0]].to(given.dtype)
+    for first_row, is_time_first in ((given.values[0], False), (given.values[:, 0], True)):
+        if torch.equal(first_row, row[: len(rows)]) or torch.equal(first_row, row[-len(rows) :]):
+            return is_time_first
     return None

@@ -39,7 +39,7 @@ _NOT_PROVEN: _Gap = (
 )
 _NO_GRADIENT: _Gap = (
     "no output of the model has both a gradient and a row for each sample",
-    "have the guarded module return its predictions, with the batch on their first or second axis",
+    "have the model return its predictions, with the batch on axis 0 or 1, and keep the loss out of compiled code",
 )
 _NO_NAME: _Gap = (
     "the sample has neither an index nor a known position in its stream",
@@ -86,7 +86,7 @@ class Ranking:
         self._latest_source: Any = None
         self._rows_without_a_batch = 0
         self._recent: collections.deque[Floats] = collections.deque(maxlen=_STEPS_COMPARED)
-        self._recent_positions = 0
+        self._recent_positions: int | None = 0
         self._counted_batch = 0  # a serial number
         self._counted_entries: set[int] = set()
 
@@ -135,7 +135,12 @@ class Ranking:
             record.gaps[_NO_NAME] += size
             return
 
-        compared = self._norms_to_compare_with(step.norms, step.positions)
+        if step.errors is None:
+            sizes = step.norms
+            compared = self._to_compare_with(sizes, step.positions)
+        else:
+            sizes = step.errors
+            compared = self._to_compare_with(sizes, None)
         _count_equal_rows(record, size, compared)
         weight = 1 - 1 / len(compared)
         rows = [row for row, entry in enumerate(step.entries) if entry is not None]
@@ -144,14 +149,15 @@ class Ranking:
         if not weight:
             record.gaps[_ALONE] += len(rows)
         if rows:
-            scores = step.norms[rows] / (compared.mean() or 1.0)  # this cancels the loss's scale
+            scores = sizes[rows] / (compared.mean() or 1.0)  # this cancels the loss's scale
             record.table.add(Scores(samples, entries, scores, weight, self._are_new(step.batch, entries)))
 
-    def _norms_to_compare_with(self, norms: Floats, positions: int) -> Floats:
+    def _to_compare_with(self, norms: Floats, positions: int | None) -> Floats:
         """Return the norms by whose mean a step's are divided: its own, and for a small batch some more.
 
         A few rows say little of what is usual. They are joined by the steps just before, if the loss has counted as
-        many positions in those, so that it makes no difference whether it takes a mean or a sum.
+        many positions in those, so that it makes no difference whether it takes a mean or a sum. Errors
+        do not depend on that, and have None for `positions`.
         """
         if len(norms) >= _FEW_ROWS or positions != self._recent_positions:
             self._recent.clear()
@@ -209,7 +215,7 @@ class Ranking:
         return None
 
     def _finding(self, ranked: Ranked, record: _Dataset) -> Finding:
-        problem = f"is worth a look: the model fits it {ranked.score:.1f} times as badly as the average sample"
+        problem = f"is worth a look: the model finds it hard, with a score of {ranked.score:.1f} (the average is 1)"
         finding = Finding(CHECK, problem, "warning", score=ranked.score, seen=ranked.seen, rank=log.rank())
         finding = amend(finding, details=(f"seen {count(ranked.seen, 'time')} in training",))
         if ranked.position is not None:
@@ -222,10 +228,10 @@ class Ranking:
 def _count_equal_rows(record: _Dataset, size: int, norms: Floats) -> None:
     """Note whether a step of `size` rows is compared with equal norms, apart from those that the loss leaves out."""
     counted = norms[norms > 0]
-    if len(counted) < 2:
+    if len(counted) == 1:
         return
     record.compared_rows += size
-    if counted.min() >= (1 - _EQUAL) * counted.max():
+    if not len(counted) or counted.min() >= (1 - _EQUAL) * counted.max():
         record.equal_rows += size
 
 

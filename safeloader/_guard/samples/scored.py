@@ -27,3 +27,5 @@ class ScoredStep(NamedTuple):
     positions: int = 0  # how many rows, tokens or pixels the loss has counted. A mean divides each gradient by it.
     loss: float | None = None  # where a guarded module has returned it
     scale: float | None = None  # the gradient that came into that loss: a scaler's factor over the accumulated steps
+    # Under class weights or in batches of one, for cross-entropy: like `norms`, but of 1 less the label's probability.
+    errors: Floats | None = None

@@ -24,7 +24,7 @@ from ..reporter import Reporter
 from ..step import graph
 from ..step.probes import Gradients, float_outputs
 from . import gradients, proof
-from .gradients import Measured, Tap
+from .gradients import Measured
 from .proof import Proof
 from .ranking import Ranking, no_ranking
 from .scored import ScoredStep
@@ -32,7 +32,7 @@ from .spikes import SpikeWatch
 
 WHAT = "the tracking of samples"
 _CALL = "safeloader.call"  # in the metadata of the node that has made a call's output
-_NODES_BETWEEN_PARTS = 12
+_NODES_BETWEEN_PARTS = 24
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -56,6 +56,16 @@ class TrainingCall:
     measured: dict[int, Measured] = dataclasses.field(default_factory=dict)  # by the number of the tap
     loss: Tensor | None = None
     scale: Tensor | None = None
+    logits: Tensor | None = None  # detached, and no copy
+    version_of_logits: int = 0
+
+    def take_logits(self) -> Tensor | None:
+        """Return the logits unless the program has changed them in place, and keep them no longer."""
+        logits = self.logits
+        self.logits = None
+        if logits is None or compat.version(logits) != self.version_of_logits:
+            return None
+        return logits
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -90,7 +100,7 @@ class SampleTracker:
         self._ranking = Ranking()
         self._spikes = SpikeWatch(reporter)
         self._matcher = proof.ValueMatcher()
-        self._row_norms = gradients.RowNorms()
+        self._rows = gradients.RowReader()
         self._pending: collections.deque[_Sent] = collections.deque()
         self._latest: TrainingCall | None = None
         self._has_had_gradients_in_eval_mode = False
@@ -115,6 +125,7 @@ class SampleTracker:
         if earlier is not None and _is_made_from(main[0], earlier):
             if any(weight.requires_grad for weight in weights_of(module)):
                 earlier.is_superseded = True
+                earlier.logits = None
                 return TrainingCall(earlier.inputs)
             return None  # a frozen network that is part of the loss
         inputs = _inputs_of(main, tensors)
@@ -145,6 +156,9 @@ class SampleTracker:
         taps = gradients.taps_of(result, loss, outputs)
         if loss is not None:
             self._hook_the_loss(call, loss)
+        if len(taps) == 1 and taps[0].values is not None and self._rows.loss_form.wants(taps[0].values):
+            call.logits = compat.plain(taps[0].values)
+            call.version_of_logits = compat.version(call.logits)
         for number, tap in enumerate(taps):
             tap.node.register_prehook(functools.partial(self._at_an_output, call, number, tap.number))
 
@@ -181,11 +195,8 @@ class SampleTracker:
             gradient = self._gradient_to_read(call, incoming[number])
             if gradient is None or not gradient.dim() or not gradient.numel():
                 return
-            values = gradients.measure(gradient, call.inputs.shapes)
-            unflattened = None
-            if values.dim() == 2 and all(shape[0] != len(gradient) for shape in call.inputs.shapes):
-                unflattened = gradients.lengths_before_flattening(Tap(compat.current_node(), number), len(gradient))
-            call.measured[tap_number] = Measured(values, unflattened)
+            logits = call.take_logits()
+            call.measured[tap_number] = gradients.measure(compat.current_node(), gradient, logits, call.inputs.shapes)
         except Exception as fault:
             self._reporter.boundary.caught(WHAT, fault)
 
@@ -238,9 +249,11 @@ class SampleTracker:
         inputs = sent.inputs
         if inputs.proof is None:
             inputs.proof = self._matcher.prove(inputs.sketches, inputs.batches)
+            inputs.sketches = []  # a program that keeps its losses keeps their calls
+            inputs.batches = ()
         batch, entries, is_time_first = inputs.proof
-        norms, positions = self._row_norms.of(sent.measured, len(entries), is_time_first)
-        step = ScoredStep(batch, entries, norms, positions, _number(sent.loss), _number(sent.scale))
+        norms, positions, errors = self._rows.read(sent.measured, len(entries), is_time_first)
+        step = ScoredStep(batch, entries, norms, positions, _number(sent.loss), _number(sent.scale), errors)
         self._ranking.add(step)
         self._spikes.see(step)
 
@@ -259,7 +272,7 @@ class SampleTracker:
         return no_ranking(
             "the guard has seen no training step",
             "a step is a call of the guarded model in training mode, and a backward pass through it",
-            "a call inside a compiled graph is not seen: guard the model, and compile it with model.compile()",
+            "torch.compile hides the calls of torch's own classes, such as nn.Sequential: wrap it in a class of yours",
         )
 
 
@@ -280,12 +293,12 @@ def _is_made_from(tensor: Tensor, call: TrainingCall) -> bool:
         return True
     if tensor.grad_fn is None:
         return False
-    for node, _ in itertools.islice(graph.walk(tensor.grad_fn), _NODES_BETWEEN_PARTS):
-        if node.metadata.get(_CALL) is call:
-            return True
-        if graph.may_reorder(node):
-            return False
-    return False
+    nodes = [node for node, _ in itertools.islice(graph.walk(tensor.grad_fn), _NODES_BETWEEN_PARTS)]
+    of_the_output = next((node for node in nodes if node.metadata.get(_CALL) is call), None)
+    if of_the_output is None:
+        return False
+    later = [node for node in nodes if compat.sequence_number(node) > compat.sequence_number(of_the_output)]
+    return not any(map(graph.may_reorder, later))
 
 
 def _reaches_the_weights(node: graph.Node) -> bool:
@@ -299,7 +312,8 @@ def _reaches_the_weights(node: graph.Node) -> bool:
 def _send(call: TrainingCall) -> _Sent:
     sent = _Sent(call.inputs)
     for number, measured in call.measured.items():
-        sent.measured[number] = measured._replace(values=sent.to_cpu(measured.values))
+        flags = None if measured.flags is None else sent.to_cpu(measured.flags)
+        sent.measured[number] = Measured(sent.to_cpu(measured.values), flags, measured.unflattened)
     if call.loss is not None and call.scale is not None:
         sent.loss = sent.to_cpu(call.loss)
         sent.scale = sent.to_cpu(call.scale)

@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
-from safeloader import SafeDataLoader, SafeLoaderWarning, guard
+from examples import warned
+from safeloader import Report, SafeDataLoader, SafeLoaderWarning, exclude, guard, scan
 from safeloader._guard.samples import tables
 
 
@@ -82,7 +83,7 @@ STEPS = {
     "rescaled in place": lambda model, x, y: plain_step(model, x.div_(2), y),
     "two passes": lambda model, x, y: (F.cross_entropy(model(x), y) + F.cross_entropy(model(x), y)).backward(),
     "checkpoint": lambda model, x, y: F.cross_entropy(checkpoint(model, x, use_reentrant=False), y).backward(),
-    "weights": lambda model, x, y: F.cross_entropy(model(x), y, torch.tensor([1.0, 2, 1, 2])).backward(),
+    "weights": lambda model, x, y: F.cross_entropy(model(x), y, torch.tensor([50.0, 1, 1, 1])).backward(),
     **{step.__name__: step for step in (permuted, in_halves, with_an_attack, with_an_evaluation, in_bfloat16)},
 }
 
@@ -114,6 +115,38 @@ def test_a_scaler_with_steps_that_overflow():
             scaler.step(optimizer)
             scaler.update()
     assert scaler.get_scale() < 2.0**24 and found(handle) == PLANTED
+
+
+def test_class_weights_make_no_class_look_hard():
+    model, dataset = linear(), classes()
+    step = lambda model, x, y: F.cross_entropy(model(x), y, torch.tensor([1.0, 50, 1, 5])).backward()  # noqa: E731
+    findings = tracked(model, dataset, step, epochs=1, rate=0, batch_size=128).hardest(128)
+    x, y = dataset[[finding.index for finding in findings]]
+    errors = 1 - model.forward(x).softmax(1)[range(128), y]
+    assert [finding.score for finding in findings] == pytest.approx((errors / errors.mean()).tolist(), abs=1e-5)
+
+
+def test_label_smoothing_of_two_classes_is_not_taken_for_class_weights():
+    x, y = classes().tensors
+    step = lambda model, x, y: F.cross_entropy(model(x), y, label_smoothing=0.2).backward()  # noqa: E731
+    assert found(tracked(linear(12, 2), TensorDataset(x, y % 2), step, 8, 0.02)) == PLANTED
+
+
+def test_a_compiled_model():
+    model = torch.compile(WithLoss(lambda loss, logits: logits), backend="aot_eager")
+    with pytest.warns(SafeLoaderWarning, match="under torch.compile"):
+        handle = tracked(model, classes(), lambda model, x, y: F.cross_entropy(model(x, y), y).backward())
+    assert found(handle) == PLANTED
+
+
+def test_exclude_keeps_the_hardest_samples(tmp_path):
+    dataset = classes()
+    report = scan(dataset, num_workers=0, progress=False)
+    report.findings.extend(hardest := tracked(linear(), dataset).hardest(4))
+    report.save(tmp_path / "report.json")
+    assert Report.load(tmp_path / "report.json").findings == hardest
+    with warned():
+        assert len(exclude(dataset, tmp_path / "report.json")) == 128
 
 
 def test_a_model_that_ends_in_log_softmax():
@@ -216,6 +249,33 @@ def test_a_long_text_is_not_hard_for_its_length(layout, batch_first):
     step = lambda model, x, y: F.cross_entropy(*pair(model(x), y)).backward()  # noqa: E731
     handle = tracked(Tagger(arrange), tagged(), step, collate_fn=lambda samples: pad(samples, batch_first))
     assert found(handle) == PLANTED
+
+
+@pytest.mark.parametrize("turned_by", ["nothing", "collate", "loop"])
+def test_texts_that_are_as_long_as_the_batch(turned_by):
+    def step(model, x, y):
+        if turned_by == "loop":
+            x, y = x.T, y.T
+        F.cross_entropy(model(x).flatten(0, 1), y.flatten()).backward()
+
+    tokens = torch.randint(1, 20, (128, 16), generator=torch.Generator().manual_seed(0))
+    samples = [(row, (row + (index in PLANTED)) % 5) for index, row in enumerate(tokens)]
+    collate = lambda samples: pad(samples, turned_by != "collate")  # noqa: E731
+    assert found(tracked(Tagger(lambda head, x: head(x)), samples, step, collate_fn=collate)) == PLANTED
+
+
+def test_a_batch_of_two_in_a_list_is_no_list_of_two_samples():
+    collate = lambda samples: default_collate(samples)  # noqa: E731
+    assert found(tracked(linear(), classes(), epochs=2, rate=0.01, batch_size=2, collate_fn=collate)) == PLANTED
+
+
+def test_features_that_are_mixed_between_two_parts_are_not_ranked():
+    def step(model, x, y):
+        features = model.body(x)
+        F.cross_entropy(model.head(features + features[torch.randperm(16)]), y).backward()
+
+    model = nn.ModuleDict({"body": linear(12, 32), "head": nn.Linear(32, 4)})
+    assert "9 in 10" in refusal(tracked(model, classes(), step, epochs=1))
 
 
 def test_a_collate_that_sorts():
