@@ -49,6 +49,7 @@ SAFELOADER_MODE (strict, warn or off) and SAFELOADER_LOG apply. The exit status 
 examples:
   safeloader run train.py --epochs 3
   safeloader run --guard --on-error replace train.py
+  safeloader run --track-samples train.py
   SAFELOADER_MODE=warn safeloader run -m package.train
   torchrun --nproc-per-node 8 -m safeloader run train.py"""
 
@@ -139,6 +140,7 @@ def _define_run(parser: argparse.ArgumentParser) -> None:
     option = parser.add_argument
     option("-m", dest="module", action="store_true", help="SCRIPT is a module, as with python -m")
     option("--guard", action="store_true", help="guard each top-level model and loss module too")
+    option("--track-samples", action="store_true", help="print the hardest samples at the end; implies --guard")
     option("--schema", help="a schema for the samples of every loader, as scan takes it")
     option("--on-error", choices=POLICIES, help="what to do with a bad sample")
     option("script", metavar="SCRIPT", help="the script to run")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import multiprocessing.util
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -19,14 +20,17 @@ from .._guard.modules import children_of, has_weights, modules_of
 from .._loader.api import CheckedLoader, add_checks
 from .._loader.collate import CheckedCollate
 from .._loader.options import NAMES
+from .hardest import TrackedModels
 from .inputs import read_schema
 
 # The environment variables through which the command reaches the script.
-OPTIONS_VARIABLE = "_SAFELOADER_RUN_OPTIONS"  # The loaders' options, as JSON.
+OPTIONS_VARIABLE = "_SAFELOADER_RUN_OPTIONS"  # The options of the loaders and guards, as JSON.
 GUARD_VARIABLE = "_SAFELOADER_RUN_GUARD"  # `sitecustomize` reads it.
 COUNTER_VARIABLE = "_SAFELOADER_RUN_COUNTER"  # The path of a file, to which each process appends these marks.
 LOADER_MARK = b"."
 MODEL_MARK = b"m"
+TRACKING_MARK = b"t"  # A process tracks samples.
+RANKING_MARK = b"r"  # It has printed the hardest ones, or why there are none.
 
 _boundary = Boundary()
 
@@ -60,12 +64,33 @@ def guard_models(modules: Sequence[nn.Module]) -> None:
     """
     if get_worker_info() is not None:
         return
+    track_samples = bool(_options_of_the_command().get("track_samples"))
     with _boundary.around("the search for the script's models"):
         for module in _unguarded_roots(modules):
-            guard(module)
+            handle = guard(module, track_samples=track_samples)
             _count(MODEL_MARK)
+            if track_samples and not _is_a_loss(module):
+                _tracked_models(os.getpid()).add(module, handle)
     for finding in _boundary.take():
         warn(finding)
+
+
+@functools.cache
+def _tracked_models(process_id: int) -> TrackedModels:
+    """Return this process's tracked models, whose hardest samples are printed when it ends.
+
+    A forked process inherits the cache, so the id tells its models from those of its parent.
+    """
+    models = TrackedModels()
+
+    def print_and_count() -> None:
+        models.print_hardest()
+        _count(RANKING_MARK)
+
+    # Unlike a function given to `atexit`, this also runs at the end of a process that multiprocessing has forked.
+    multiprocessing.util.Finalize(None, print_and_count, exitpriority=0)
+    _count(TRACKING_MARK)
+    return models
 
 
 def _unguarded_roots(modules: Sequence[nn.Module]) -> list[nn.Module]:
@@ -80,9 +105,13 @@ def _unguarded_roots(modules: Sequence[nn.Module]) -> list[nn.Module]:
             continue
         if any(id(inner) in guarded for inner in modules_of(module)):
             continue
-        if type(module).__name__.endswith("Loss") or has_weights(module):
+        if _is_a_loss(module) or has_weights(module):
             roots.append(module)
     return roots
+
+
+def _is_a_loss(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Loss")
 
 
 @functools.cache

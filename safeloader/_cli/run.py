@@ -13,7 +13,15 @@ import tempfile
 
 from .._core.text import count
 from .._loader.options import read_options, start_log
-from .in_script import COUNTER_VARIABLE, GUARD_VARIABLE, LOADER_MARK, MODEL_MARK, OPTIONS_VARIABLE
+from .in_script import (
+    COUNTER_VARIABLE,
+    GUARD_VARIABLE,
+    LOADER_MARK,
+    MODEL_MARK,
+    OPTIONS_VARIABLE,
+    RANKING_MARK,
+    TRACKING_MARK,
+)
 from .inputs import read_schema
 
 _FROM_A_TERMINAL = ("SIGINT", "SIGQUIT")
@@ -24,6 +32,8 @@ def main(options: argparse.Namespace) -> int:
     """Run the script, say how many loaders were covered, and return the script's exit status."""
     is_off = start_log(read_options({})).mode == "off"
     read_schema(options.schema)  # A bad one is refused before the script starts.
+    if options.track_samples:
+        options.guard = True
     command = _command(options)
     with tempfile.TemporaryDirectory(prefix="safeloader-") as folder:
         counter = pathlib.Path(folder, "loaders")
@@ -35,6 +45,8 @@ def main(options: argparse.Namespace) -> int:
         marks = counter.read_bytes()
 
     print(_summary(marks, options.guard, is_off), file=sys.stderr)
+    if options.track_samples and not is_off and RANKING_MARK not in marks:
+        print(f"safeloader: no samples are ranked, as {_why_nothing_is_ranked(marks)}", file=sys.stderr)
     if status < 0:  # It was killed by a signal, which a shell reports as 128 plus its number.
         return 128 - status
     return status
@@ -53,10 +65,11 @@ def _environment(options: argparse.Namespace, counter: pathlib.Path) -> dict[str
     folders = [os.path.join(os.path.dirname(__file__), "boot")]
     if os.environ.get("PYTHONPATH"):
         folders.append(os.environ["PYTHONPATH"])
+    asked = {"schema": options.schema, "on_error": options.on_error, "track_samples": options.track_samples}
     return {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(folders),
-        OPTIONS_VARIABLE: json.dumps({"schema": options.schema, "on_error": options.on_error}),
+        OPTIONS_VARIABLE: json.dumps(asked),
         GUARD_VARIABLE: "1" if options.guard else "",
         COUNTER_VARIABLE: str(counter),
     }
@@ -72,6 +85,15 @@ def _summary(marks: bytes, guards: bool, is_off: bool) -> str:
     elif not loaders:
         summary += ", so nothing was checked"
     return summary
+
+
+def _why_nothing_is_ranked(marks: bytes) -> str:
+    if TRACKING_MARK in marks:
+        return "the script ended without running its exit handlers, as it does when a signal kills it"
+    return (
+        "no unguarded model existed when a loader began an epoch. "
+        "If the script calls guard itself, pass track_samples=True there, and print handle.hardest(10)"
+    )
 
 
 def _run_and_forward_signals(command: list[str], environment: dict[str, str] | None) -> int:
