@@ -42,6 +42,8 @@ def plain_environment(restored_environment, monkeypatch):
         record.clear()
     if reporters := sys.modules.get("safeloader._guard.reporter"):
         reporters.guards.clear()
+    if probes := sys.modules.get("safeloader._guard.step.probes"):
+        probes.pending.clear()  # A stand-in for a GPU may have left a copy that never arrives.
     history.tracks_samples = False
 
 

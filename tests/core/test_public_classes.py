@@ -15,8 +15,8 @@ def last_line(error):
     return traceback.format_exception_only(type(error), error)[0].splitlines()[0]
 
 
-@pytest.mark.parametrize("name", safeloader.__all__)
-def test_every_public_name_has_source(name):
+@pytest.mark.parametrize("name", [name for name in safeloader.__all__ if callable(getattr(safeloader, name))])
+def test_every_public_class_and_function_has_source(name):
     source = inspect.getsource(getattr(safeloader, name))
     assert f"class {name}" in source or f"def {name}(" in source
 

@@ -173,8 +173,19 @@ def test_spawn():
 
 
 def test_a_crashed_sample_is_reported_though_the_loop_stops_before_it():
-    dataset = Made(24, lambda i: die() if i == 5 else time.sleep(0.3 * (i == 0)) or Numbers()[i])
-    loader = SafeDataLoader(dataset, 4, num_workers=2, mode="warn")
+    has_crashed = multiprocessing.Value("b", False, lock=False)
+
+    def get(index):
+        if index == 5:
+            has_crashed.value = True
+            die()
+        while index == 0 and not has_crashed.value:
+            time.sleep(0.01)
+        if index == 0:
+            time.sleep(0.6)  # The main process sees the death before it gets the first batch.
+        return Numbers()[index]
+
+    loader = SafeDataLoader(Made(24, get), 4, num_workers=2, mode="warn")
     with warned():
         next(iter(loader))
     assert [each.index for each in loader.findings] == [5]

@@ -10,7 +10,6 @@ from torch import nn
 
 from examples import Net, python, warned
 from safeloader import SafeDataLoader, guard
-from safeloader._guard.step import probes
 
 
 @pytest.fixture(params=["cpu", "stand-in for a GPU"], autouse=True)
@@ -18,8 +17,6 @@ def device(request, monkeypatch):
     if request.param != "cpu":
         monkeypatch.setattr("safeloader._guard.compat.is_asynchronous", lambda tensor: True)
         monkeypatch.setattr("safeloader._guard.compat.send_to_cpu", lambda tensor: (tensor, lambda: True))
-    yield
-    probes.pending.clear()
 
 
 def spoil(x, y):
