@@ -35,6 +35,7 @@ bench-all: bench
 	$(BIN)/python benchmarks/overlap.py
 	$(BIN)/python benchmarks/guard_cost.py
 	$(BIN)/python benchmarks/guard_architectures.py
+	$(BIN)/python benchmarks/loss_spikes.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
