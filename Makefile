@@ -19,6 +19,7 @@ lint: .venv/.dev
 docs: .venv/.dev
 	$(BIN)/python docs/write_table_of_checks.py
 	$(BIN)/python docs/draw_readme_picture.py
+	$(BIN)/python docs/draw_hardest_picture.py $(FASHION_MNIST)
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/loader_speed.py $(ARGS)
@@ -28,7 +29,7 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/training_loop.py
 	$(BIN)/python benchmarks/peers.py
 
-bench-all: bench
+bench-all: bench .venv/.bench
 	$(BIN)/python benchmarks/scan_speed.py
 	$(BIN)/python benchmarks/bad_samples.py
 	$(BIN)/python benchmarks/restarts.py
@@ -36,6 +37,7 @@ bench-all: bench
 	$(BIN)/python benchmarks/guard_cost.py
 	$(BIN)/python benchmarks/guard_architectures.py
 	$(BIN)/python benchmarks/loss_spikes.py
+	$(BIN)/python benchmarks/hard_samples.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -47,6 +49,10 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@ .venv/.runtime
+
+.venv/.bench: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable ".[bench]"
 	touch $@ .venv/.runtime
 
 # Python and torch, as PYTHON_TORCH: the oldest of both, the newest torch, and the newest Python.

@@ -1,5 +1,6 @@
-"""What the guard costs once its first calls are over, and what those first calls cost."""
+"""What the guard costs once its first calls are over, what those first calls cost, and what `track_samples` adds."""
 
+import argparse
 import copy
 import itertools
 import statistics
@@ -24,21 +25,23 @@ def mlp(*widths):
 class Training:
     """Whole steps: the loader, which keeps more once there is a guard, the model, a loss module and the optimizer."""
 
-    def __init__(self, model, optimizer, data, size, steps, guards):
+    def __init__(self, model, optimizer, data, size, steps, guards, track_samples=False):
         """It trains the model's weights through other modules. `guards` is 0, 1 for the model, or 2 with the loss."""
         self.model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
         self.loss, self.optimizer, self.times = nn.CrossEntropyLoss(), optimizer, []
-        self.handles = [guard(module) for module in (self.model, self.loss)[:guards]]
+        self.track_samples = track_samples
+        self.handles = [guard(module, track_samples=track_samples) for module in (self.model, self.loss)[:guards]]
         self.batches = iter(SafeDataLoader(data, size, sampler=torch.randint(len(data), (size * steps,)).tolist()))
 
     def step(self):
         history.has_a_guard = bool(self.handles)  # or the plain run's loader would pay for the other's guard
-        began = time.perf_counter()
+        history.tracks_samples = self.track_samples
+        began = time.process_time()
         x, y = next(self.batches)
         self.optimizer.zero_grad()
         self.loss(self.model(x), y).backward()
         self.optimizer.step()
-        self.times.append(time.perf_counter() - began)
+        self.times.append(time.process_time() - began)
 
 
 def added(model, shape, size, steps, guards):
@@ -66,15 +69,34 @@ def compare(name, *task):
     print(f"| {name} | {results[0][0] * 1000:.2f} ms | {' | '.join(cells)} | {results[2][2]:.2f} s |", flush=True)
 
 
-def main():
-    torch.set_num_threads(1)
-    added(mlp(4, 10), (4,), 4, 1, 2)  # the late imports
-    print("| Model | Step | No guard | Guard on the model | And on the loss | First two steps |\n" + "|---" * 6 + "|")
-    compare("MLP 784-256-128-10, batch 64", mlp(784, 256, 128, 10), (784,), 64, 2000)
-    compare("MLP 20-64-64-10, batch 32", mlp(20, 64, 64, 10), (20,), 32, 4000)
-    resnet = torchvision.models.resnet18(num_classes=10)
-    compare("ResNet-18, 32 images of 32×32", resnet, (3, 32, 32), 32, 100)
-    # That difference is smaller than the noise. The same modules with one channel each show the guard's own time.
+def added_by_tracking(model, shape, size, steps):
+    """Return the plain step, and what a guard adds to it without and with tracking. The three runs take turns."""
+    data = TensorDataset(torch.rand(256, *shape), torch.randint(10, (256,)))
+    optimizer = torch.optim.Adam(model.parameters())
+    plain = Training(model, optimizer, data, size, WARM_UP + steps, guards=0)
+    guarded = Training(model, optimizer, data, size, WARM_UP + steps, guards=1)
+    tracked = Training(model, optimizer, data, size, WARM_UP + steps, guards=1, track_samples=True)
+    for _ in range(WARM_UP + steps):
+        for run in (plain, guarded, tracked):
+            run.step()
+    assert len(tracked.handles[0].hardest(5)) == 5
+    for handle in (*guarded.handles, *tracked.handles):
+        handle.remove()
+    return statistics.median(plain.times[WARM_UP:]), median_gap(plain, guarded), median_gap(guarded, tracked)
+
+
+def median_gap(one, other):
+    return statistics.median(second - first for first, second in zip(one.times[WARM_UP:], other.times[WARM_UP:]))
+
+
+def compare_tracking(name, *task):
+    whole, *parts = added_by_tracking(*task)
+    cells = [f"{part * 1000:.2f} ms, {part / whole:.1%}" for part in parts]
+    print(f"| {name} | {whole * 1000:.2f} ms | {' | '.join(cells)} |", flush=True)
+
+
+def thin_resnet():
+    """Return ResNet-18's modules with one channel each. They show the guard's own time, which the full model hides."""
     thin = torchvision.models.resnet18(num_classes=10)
     for layer in thin.modules():
         if isinstance(layer, nn.Conv2d):
@@ -82,7 +104,32 @@ def main():
         elif isinstance(layer, nn.BatchNorm2d):
             layer.__init__(1)
     thin.fc = nn.Linear(1, 10)
-    compare("ResNet-18's modules with one channel each", thin, (3, 32, 32), 32, 500)
+    return thin
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only-tracking", action="store_true", help="print only the table for track_samples")
+    options = parser.parse_args()
+
+    torch.set_num_threads(1)
+    added(mlp(4, 10), (4,), 4, 1, 2)  # the late imports
+    tasks = [
+        ("MLP 784-256-128-10, batch 64", mlp(784, 256, 128, 10), (784,), 64, 2000),
+        ("MLP 20-64-64-10, batch 32", mlp(20, 64, 64, 10), (20,), 32, 4000),
+        ("ResNet-18, 32 images of 32×32", torchvision.models.resnet18(num_classes=10), (3, 32, 32), 32, 100),
+        ("ResNet-18's modules with one channel each", thin_resnet(), (3, 32, 32), 32, 500),
+    ]
+    if not options.only_tracking:
+        print("| Model | Step | No guard | Guard on the model | And on the loss | First two steps |")
+        print("|---" * 6 + "|")
+        for task in tasks:
+            compare(*task)
+        print()
+    print("| Model | Step | The guard adds | Tracking adds to that |")
+    print("|---" * 4 + "|")
+    for *task, steps in tasks:
+        compare_tracking(*task, steps // 3)
 
 
 if __name__ == "__main__":
