@@ -1,5 +1,6 @@
 """The Python examples run, and the text block after one shows lines that it really prints or raises."""
 
+import gzip
 import pathlib
 import re
 import runpy
@@ -141,3 +142,15 @@ def test_the_script_of_the_readmes_picture_draws_one(tmp_path):
     with image.open(tmp_path / "show.png") as picture:
         colours = {colour for _, colour in picture.convert("RGB").getcolors(1 << 24)}
     assert (180, 60, 50) in colours  # the roof, with Normalize undone
+
+
+def test_the_script_of_the_hardest_samples_draws_the_one_with_a_wrong_label(tmp_path):
+    pytest.importorskip("PIL.Image")
+    labels = torch.tensor([0, 1] * 512, dtype=torch.uint8)
+    images = 255 * torch.stack([labels, 1 - labels], 1).repeat_interleave(28 * 14, 1)
+    labels[77] = 0
+    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + images.numpy().tobytes()))
+    (tmp_path / "train-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels.numpy().tobytes()))
+    script = runpy.run_path(str(ROOT / "docs" / "draw_hardest_picture.py"))
+    script["draw"](script["FashionMNIST"](tmp_path), tmp_path / "hardest.html")
+    assert re.findall(r"sample (\d+)", (tmp_path / "hardest.html").read_text("utf-8"))[0] == "77"
