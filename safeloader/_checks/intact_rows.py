@@ -39,19 +39,20 @@ class IntactRowFinder:
         batch_axis = 0
         changed: set[FieldPath] = set()
         for path, tensor in named_tensors(batch):
-            is_needed = tensor.is_floating_point() or not found
-            if not is_needed or tensor.dim() < 2 or size not in tensor.shape[:2]:
-                continue
             field = as_numpy(tensor)
-            alike = [arrays for arrays in sequences if arrays[0].ndim == tensor.dim() - 1]
-            if field is None or not alike:
+            if field is None or field.ndim < 2 or not field.size:
+                continue
+            alike = _that_may_fill(field, sequences)
+            if not alike:
                 continue
             its_order, its_axis = _order_in(field, alike)
             if not its_order and tensor.is_floating_point():
                 changed.add(path)
-            if not found and its_order and 2 * its_order.count(None) < size:
+            if not found and 2 * its_order.count(None) < len(its_order):
                 found = its_order
                 batch_axis = its_axis
+            elif found and its_order and not _agree(found, its_order):  # such as negatives, or a second part
+                changed.add(path)
 
         if not found and self._keeps_the_order_of_labels(columns, batch):
             found = list(range(size))
@@ -90,13 +91,34 @@ def _as_arrays(column: Column) -> list[Values]:
     return arrays
 
 
+def _that_may_fill(field: Values, columns: list[list[Values]]) -> list[list[Values]]:
+    """Return the columns that a field may hold. Samples with as many values as a row are given the shape of a row.
+
+    A field with fewer rows than samples must hold them whole. A longer row may hold several, as a packed one does.
+    """
+    row = field[0]
+    alike = []
+    for samples in columns:
+        if len(field) <= len(samples) and all(sample.size == row.size for sample in samples):
+            alike.append([sample.reshape(row.shape) for sample in samples])
+        elif samples[0].ndim == row.ndim and len(samples) in field.shape[:2]:
+            alike.append(samples)
+    return alike
+
+
+def _agree(one: Order, other: Order) -> bool:
+    """Return True if two orders have the same sample in each row that both have proven."""
+    return len(one) == len(other) and all(None in pair or pair[0] == pair[1] for pair in zip(one, other))
+
+
 def _order_in(field: Values, columns: list[list[Values]]) -> tuple[Order, int]:
     """Return the order and the axis of the samples in a field that holds one of the columns, padded, cut or rescaled.
 
     The order is empty if it holds none of them.
     """
     for samples, batch_axis, direction in itertools.product(columns, (0, 1), (1, -1)):
-        if field.shape[batch_axis] != len(samples):
+        may_leave_some_out = batch_axis == 0 and all(sample.shape == field.shape[1:] for sample in samples)
+        if field.shape[batch_axis] != len(samples) and not may_leave_some_out:
             continue
         rows = field.swapaxes(0, batch_axis)[..., ::direction]  # Padding at the start is then at the end.
         corner = _corner(rows.shape[1:])
@@ -122,15 +144,18 @@ def _some_values(array: Values) -> Values:
 
 
 def _order_by_values(rows: Values, samples: list[Values]) -> Order:
-    """Return the order if each sample is at the start of some row. A row that could be several samples has None."""
+    """Return the order if each sample is at the start of some row, or, with fewer rows, if each row is a sample.
+
+    A row that could be several samples has None.
+    """
     with np.errstate(invalid="ignore", over="ignore"):
         keys = [_some_values(sample).astype(rows.dtype).tobytes() for sample in samples]
 
     def key_of(row: Values, shape: tuple[int, ...]) -> bytes:
         return _some_values(row[_corner(shape)]).tobytes()
 
-    is_in_order = all(key_of(row, sample.shape) == key for row, sample, key in zip(rows, samples, keys))
-    if is_in_order:
+    has_all = len(rows) == len(samples)
+    if has_all and all(key_of(row, sample.shape) == key for row, sample, key in zip(rows, samples, keys)):
         is_a_mask = rows.dtype.kind != "f" and rows.ndim == 2 and rows.min(initial=0) >= 0 and rows.max(initial=0) <= 1
         if is_a_mask or 2 * len(set(keys)) <= len(keys):  # Such values would be in order after a sort too.
             return [None] * len(rows)
@@ -144,10 +169,12 @@ def _order_by_values(rows: Values, samples: list[Values]) -> Order:
             for number, row in enumerate(rows):
                 rows_by_key[sample.shape][key_of(row, sample.shape)].append(number)
         numbers = rows_by_key[sample.shape][key]
-        if not numbers:
+        if has_all and not numbers:
             return []
         for number in numbers:
             claims[number].append(entry)
+    if not has_all and not all(claims):
+        return []
     return [entries[0] if len(entries) == 1 else None for entries in claims]
 
 

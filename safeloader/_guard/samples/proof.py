@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ..._core.history import Batch, Field
-from ..._core.sketch import Sketch
+from ..._core.sketch import Sketch, wide_sketch_of
+from .. import compat
 from ..step.matching import rows_among
 from ..step.rows import entry_of_each_row
 
@@ -52,18 +53,47 @@ def _is_square(tensor: Tensor) -> bool:
 def by_identity(inputs: Sequence[Tensor], batches: Sequence[Batch]) -> Proof | None:
     """Return the proof for inputs that all are unchanged fields of one of the `batches`, or None if they are not."""
     for batch in reversed(batches):
-        fields = [field for tensor in inputs for field in batch.fields if field.is_unchanged(tensor)]
+        fields = [field for tensor in inputs for field in batch.fields if _is_unchanged(field, tensor)]
         if len(fields) == len(inputs):
             return _of_a_whole_field(batch, fields[0])
     return None
+
+
+def _is_unchanged(field: Field, tensor: Tensor) -> bool:
+    """Return True if a tensor is the field as it was. Torch does not count a write through NumPy or `.data`."""
+    if not field.is_unchanged(tensor):
+        return False
+    kept = field.wide_sketch
+    if kept is None or kept.values is None or compat.is_asynchronous(tensor):
+        return True
+    present = wide_sketch_of(compat.plain(tensor)).values
+    return present is not None and torch.equal(present, kept.values)
+
+
+def sketch_to_match(tensor: Tensor, batch: Batch | None) -> Sketch:
+    """Return the wide sketch of an input. If the loop has moved an image's channels to the front, they go back."""
+    tensor = compat.plain(tensor)
+    shapes = [field.shape for field in batch.fields] if batch is not None else []
+    if tensor.dim() > 2 and tensor.shape not in shapes and tensor.movedim(1, -1).shape in shapes:
+        tensor = tensor.movedim(1, -1)
+    return wide_sketch_of(tensor)
+
+
+def _row_count(batch: Batch) -> int:
+    """Return how many rows a batch has, which are fewer than its samples if the collate has left some out."""
+    intact = batch.known_samples.notes.intact
+    if intact is not None and intact.order:
+        return len(intact.order)
+    return batch.sample_count
 
 
 def _of_a_whole_field(batch: Batch, field: Field) -> Proof:
     if _is_of_one_sample(field, batch):
         return Proof(batch, [None] * batch.sample_count)
     intact = batch.known_samples.notes.intact
-    is_time_first = field.shape[0] != batch.sample_count or (intact is not None and intact.is_time_first)
-    return _of_rows(batch, field, range(batch.sample_count), is_time_first)
+    size = _row_count(batch)
+    is_time_first = field.shape[0] != size or (intact is not None and intact.is_time_first)
+    return _of_rows(batch, field, range(size), is_time_first)
 
 
 def _is_of_one_sample(field: Field, batch: Batch) -> bool:
@@ -79,7 +109,7 @@ def _of_rows(batch: Batch, field: Field, rows: Sequence[int | None], is_time_fir
     intact = batch.known_samples.notes.intact
     if intact is not None:
         entry_of_row = () if field.path in intact.changed else intact.order
-    if len(entry_of_row) != batch.sample_count:
+    if len(entry_of_row) != _row_count(batch):
         return Proof(batch, [None] * len(rows), is_time_first)
     return Proof(batch, [None if row is None else entry_of_row[row] for row in rows], is_time_first)
 
@@ -149,7 +179,7 @@ def _as_changed(inputs: Sequence[Sketch], batches: Sequence[Batch]) -> Proof | N
             kept = field.wide_sketch
             if kept is None or kept.values is None or not kept.values.is_cpu or _is_of_one_sample(field, batch):
                 continue
-            rows = rows_among(given, kept, batch.sample_count)
+            rows = rows_among(given, kept, _row_count(batch))
             if any(row is not None for row in rows):
                 return _of_rows(batch, field, rows, _is_time_first(given, kept, rows))
     return None

@@ -128,8 +128,9 @@ class Ranking:
         record = self.note_batch(step.batch)
         record.rows += size
         samples = step.batch.known_samples
-        if step.norms is None:
-            record.gaps[_NO_GRADIENT] += size
+        if step.norms is None:  # without a proof, not even the number of rows is known
+            is_proven = any(entry is not None for entry in step.entries)
+            record.gaps[_NO_GRADIENT if is_proven else _NOT_PROVEN] += size
             return
         if samples.keys is None and samples.notes.start is None:
             record.gaps[_NO_NAME] += size

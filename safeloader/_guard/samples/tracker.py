@@ -17,7 +17,7 @@ from torch.compiler import is_compiling
 from ..._core import history
 from ..._core.findings import Finding
 from ..._core.history import Batch
-from ..._core.sketch import Sketch, wide_sketch_of
+from ..._core.sketch import Sketch
 from .. import compat
 from ..modules import weights_of
 from ..reporter import Reporter
@@ -104,6 +104,7 @@ class SampleTracker:
         self._pending: collections.deque[_Sent] = collections.deque()
         self._latest: TrainingCall | None = None
         self._has_had_gradients_in_eval_mode = False
+        self._has_had_a_training_call = False
         self._is_on = True
 
     # The forward pass
@@ -160,6 +161,7 @@ class SampleTracker:
             call.logits = compat.plain(taps[0].values)
             call.version_of_logits = compat.version(call.logits)
         for number, tap in enumerate(taps):
+            self._has_had_a_training_call = True
             tap.node.register_prehook(functools.partial(self._at_an_output, call, number, tap.number))
 
     def after_a_loss(self, tensors: Sequence[Tensor], result: Any) -> None:
@@ -269,6 +271,11 @@ class SampleTracker:
             return no_ranking("the guarded module has no weights", "give track_samples=True to the guard of the model")
         if self._has_had_gradients_in_eval_mode:
             return no_ranking("the model has had gradients only in eval mode", "call model.train() before training")
+        if self._has_had_a_training_call:
+            return no_ranking(
+                "no backward pass has gone through an output of the model",
+                "call hardest() after backward(), and do not change the output in place before the loss",
+            )
         return no_ranking(
             "the guard has seen no training step",
             "a step is a call of the guarded model in training mode, and a backward pass through it",
@@ -282,7 +289,8 @@ def _inputs_of(main: Sequence[Tensor], tensors: Sequence[Tensor]) -> _Inputs:
     inputs.proof = proof.by_identity(main, batches)
     if inputs.proof is None:
         inputs.batches = batches
-        inputs.sketches = [wide_sketch_of(compat.plain(tensor)) for tensor in main]
+        latest = batches[-1] if batches else None
+        inputs.sketches = [proof.sketch_to_match(tensor, latest) for tensor in main]
     return inputs
 
 
@@ -298,7 +306,7 @@ def _is_made_from(tensor: Tensor, call: TrainingCall) -> bool:
     if of_the_output is None:
         return False
     later = [node for node in nodes if compat.sequence_number(node) > compat.sequence_number(of_the_output)]
-    return not any(map(graph.may_reorder, later))
+    return not any(graph.may_reorder(node) or graph.joins_rows(node) for node in later)
 
 
 def _reaches_the_weights(node: graph.Node) -> bool:

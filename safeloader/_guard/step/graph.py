@@ -103,6 +103,11 @@ def may_reorder(node: Node) -> bool:
     return bool(_REORDERING.search(node.name()))
 
 
+def joins_rows(node: Node) -> bool:
+    """Return True for a `cat` along the first axis, whose pieces may come in any order."""
+    return node.name().startswith("Cat") and getattr(node, "_saved_dim", 0) == 0
+
+
 def shape_before_a_view(node: Node) -> tuple[int, ...]:
     """Return the shape that a `view` or `reshape` was given, and no axes for any other op."""
     if not re.match("(Unsafe)?View|Reshape", node.name()):

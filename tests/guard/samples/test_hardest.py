@@ -52,6 +52,12 @@ def permuted(model, x, y):
     plain_step(model, x[order], y[order])
 
 
+def permuted_through_numpy(model, x, y):
+    order = torch.randperm(len(x))
+    x.numpy()[:] = x[order].numpy()
+    plain_step(model, x, y[order])
+
+
 def in_halves(model, x, y):
     for inputs, labels in zip(x.chunk(2), y.chunk(2)):
         (F.cross_entropy(model(inputs), labels) / 2).backward()
@@ -83,6 +89,7 @@ STEPS = {
     "rescaled in place": lambda model, x, y: plain_step(model, x.div_(2), y),
     "two passes": lambda model, x, y: (F.cross_entropy(model(x), y) + F.cross_entropy(model(x), y)).backward(),
     "checkpoint": lambda model, x, y: F.cross_entropy(checkpoint(model, x, use_reentrant=False), y).backward(),
+    "permuted through NumPy": permuted_through_numpy,
     "weights": lambda model, x, y: F.cross_entropy(model(x), y, torch.tensor([50.0, 1, 1, 1])).backward(),
     **{step.__name__: step for step in (permuted, in_halves, with_an_attack, with_an_evaluation, in_bfloat16)},
 }
@@ -269,13 +276,73 @@ def test_a_batch_of_two_in_a_list_is_no_list_of_two_samples():
     assert found(tracked(linear(), classes(), epochs=2, rate=0.01, batch_size=2, collate_fn=collate)) == PLANTED
 
 
-def test_features_that_are_mixed_between_two_parts_are_not_ranked():
+@pytest.mark.parametrize("move", [lambda z: z + z[torch.randperm(16)], lambda z: torch.cat([z[8:], z[:8]])])
+def test_features_that_are_moved_between_two_parts_are_not_ranked(move):
     def step(model, x, y):
         features = model.body(x)
-        F.cross_entropy(model.head(features + features[torch.randperm(16)]), y).backward()
+        F.cross_entropy(model.head(move(features)), y).backward()
 
     model = nn.ModuleDict({"body": linear(12, 32), "head": nn.Linear(32, 4)})
     assert "9 in 10" in refusal(tracked(model, classes(), step, epochs=1))
+
+
+def test_images_whose_channels_the_loop_moves_to_the_front():
+    x, y = classes(width=768).tensors
+    dataset = TensorDataset(x.view(-1, 16, 16, 3), y)
+    step = lambda model, x, y: plain_step(model, x.permute(0, 3, 1, 2).contiguous() / 2, y)  # noqa: E731
+    assert found(tracked(linear(768), dataset, step, rate=0.001)) == PLANTED
+
+
+@pytest.mark.parametrize("step", ["copied", "permuted", "rescaled"])
+def test_a_collate_that_leaves_samples_out(step):
+    x, y = classes().tensors
+    left_out = {3, 50, 51, 90, 120}
+
+    def collate(samples):
+        return default_collate([(x, y) for x, y, index in samples if index not in left_out])
+
+    findings = tracked(linear(), list(zip(x, y, range(128))), STEPS[step], collate_fn=collate).hardest(128)
+    assert {finding.index for finding in findings[:4]} == PLANTED
+    assert {finding.index for finding in findings} == set(range(128)) - left_out
+
+
+def test_a_collate_that_flattens_is_held_to_the_values():
+    x, y = classes(width=16).tensors
+    dataset = TensorDataset(x.view(-1, 4, 4), y)
+
+    def trained_with(change):
+        def collate(samples):
+            x, y = change(*default_collate(samples))
+            return x.flatten(1), y
+
+        return tracked(linear(16), dataset, rate=0.01, collate_fn=collate)
+
+    assert found(trained_with(lambda x, y: (x.flip(0), y.flip(0)))) == PLANTED
+    assert "nothing proves which sample" in refusal(trained_with(lambda x, y: (mixup(x), y)))
+
+
+@pytest.mark.parametrize(("first", "second"), [(range(16), range(15, -1, -1)), (range(8), range(8, 16))])
+def test_the_order_of_one_field_is_not_given_to_another(first, second):
+    def collate(samples):
+        x, y = default_collate(samples)
+        return x[list(first)], x[list(second)], y[list(second)]
+
+    step = lambda model, _, x, y: plain_step(model, x, y)  # noqa: E731
+    assert "nothing proves which sample" in refusal(tracked(linear(), classes(), step, 1, collate_fn=collate))
+
+
+def test_a_collate_that_packs_texts_is_not_ranked_and_the_model_is_not_blamed():
+    step = lambda model, x, y: F.cross_entropy(model(x).flatten(0, 1), y.flatten()).backward()  # noqa: E731
+    collate = lambda samples: [torch.cat(column)[None] for column in zip(*samples)]  # noqa: E731
+    handle = tracked(Tagger(lambda head, x: head(x)), tagged(), step, 1, collate_fn=collate)
+    assert "for 128 rows, nothing proves which sample" in refusal(handle)
+
+
+def test_an_output_that_no_backward_pass_has_reached():
+    model = linear()
+    handle = guard(model, track_samples=True)
+    model(next(iter(SafeDataLoader(classes(), 16)))[0])
+    assert "no backward pass" in refusal(handle)
 
 
 def test_a_collate_that_sorts():
