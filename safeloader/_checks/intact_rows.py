@@ -22,6 +22,7 @@ from .rows import Order, Values, labels_in_both
 
 _COMPARED = 256  # About so many values of each sample are compared.
 _LEAST_RESCALED = 4  # Fewer rows fit some rescaling by chance.
+_ROUNDING = 0.05  # A cast to bfloat16 may move a value by so many standard deviations.
 _NO_COINCIDENCE = math.log(1000)
 
 
@@ -100,10 +101,17 @@ def _that_may_fill(field: Values, columns: list[list[Values]]) -> list[list[Valu
     alike = []
     for samples in columns:
         if len(field) <= len(samples) and all(sample.size == row.size for sample in samples):
-            alike.append([sample.reshape(row.shape) for sample in samples])
+            alike.append([_in_the_shape(sample, row.shape) for sample in samples])
         elif samples[0].ndim == row.ndim and len(samples) in field.shape[:2]:
             alike.append(samples)
     return alike
+
+
+def _in_the_shape(sample: Values, shape: tuple[int, ...]) -> Values:
+    """Return a sample in a shape of the same size: with its channels moved to the front if that fits, else reshaped."""
+    if sample.shape != shape and (sample.shape[-1], *sample.shape[:-1]) == shape:
+        return np.moveaxis(sample, -1, 0)
+    return sample.reshape(shape)
 
 
 def _agree(one: Order, other: Order) -> bool:
@@ -190,7 +198,7 @@ def _is_rescaled(field: Values, samples: list[Values]) -> bool:
         varies = (given.std(0) > 0) & (made.std(0) > 0)
         if not varies.any():
             return False
-        return np.allclose(_standardised(given[:, varies]), _standardised(made[:, varies]), atol=0.01)
+        return np.allclose(_standardised(given[:, varies]), _standardised(made[:, varies]), atol=_ROUNDING)
 
 
 def _standardised(columns: Values) -> Values:

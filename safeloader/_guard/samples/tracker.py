@@ -112,6 +112,8 @@ class SampleTracker:
     def before(self, module: nn.Module, tensors: Sequence[Tensor]) -> TrainingCall | None:
         """Note the inputs of an outermost call of a module with weights, which may yet change them in place."""
         self._read_pending()
+        if module.training and torch.is_grad_enabled():
+            self._has_had_a_training_call = True
         main = proof.main_inputs(tensors)
         if not main or not compat.is_readable(main[0]):
             return None
@@ -161,7 +163,6 @@ class SampleTracker:
             call.logits = compat.plain(taps[0].values)
             call.version_of_logits = compat.version(call.logits)
         for number, tap in enumerate(taps):
-            self._has_had_a_training_call = True
             tap.node.register_prehook(functools.partial(self._at_an_output, call, number, tap.number))
 
     def after_a_loss(self, tensors: Sequence[Tensor], result: Any) -> None:
@@ -273,8 +274,9 @@ class SampleTracker:
             return no_ranking("the model has had gradients only in eval mode", "call model.train() before training")
         if self._has_had_a_training_call:
             return no_ranking(
-                "no backward pass has gone through an output of the model",
+                "the model has been called, but the guard has seen no backward pass through its output",
                 "call hardest() after backward(), and do not change the output in place before the loss",
+                "the model must take and return dense tensors, alone or in tuples, lists or dicts",
             )
         return no_ranking(
             "the guard has seen no training step",

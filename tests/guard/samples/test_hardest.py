@@ -286,11 +286,25 @@ def test_features_that_are_moved_between_two_parts_are_not_ranked(move):
     assert "9 in 10" in refusal(tracked(model, classes(), step, epochs=1))
 
 
-def test_images_whose_channels_the_loop_moves_to_the_front():
+@pytest.mark.parametrize("where", ["loop", "collate"])
+def test_images_whose_channels_are_moved_to_the_front(where):
+    def turned(x, y):
+        return x.permute(0, 3, 1, 2).contiguous() / 2, y
+
     x, y = classes(width=768).tensors
     dataset = TensorDataset(x.view(-1, 16, 16, 3), y)
-    step = lambda model, x, y: plain_step(model, x.permute(0, 3, 1, 2).contiguous() / 2, y)  # noqa: E731
-    assert found(tracked(linear(768), dataset, step, rate=0.001)) == PLANTED
+    options = {"step": lambda model, x, y: plain_step(model, *turned(x, y))}
+    if where == "collate":
+        options = {"collate_fn": lambda samples: turned(*default_collate(samples))}
+    assert found(tracked(linear(768), dataset, rate=0.001, **options)) == PLANTED
+
+
+def test_a_collate_that_rounds_to_bfloat16():
+    def collate(samples):
+        x, y = default_collate(samples)
+        return (x + 2).bfloat16(), y
+
+    assert found(tracked(linear(), classes(), STEPS["copied"], rate=0.02, collate_fn=collate)) == PLANTED
 
 
 @pytest.mark.parametrize("step", ["copied", "permuted", "rescaled"])
@@ -336,6 +350,12 @@ def test_a_collate_that_packs_texts_is_not_ranked_and_the_model_is_not_blamed():
     collate = lambda samples: [torch.cat(column)[None] for column in zip(*samples)]  # noqa: E731
     handle = tracked(Tagger(lambda head, x: head(x)), tagged(), step, 1, collate_fn=collate)
     assert "for 128 rows, nothing proves which sample" in refusal(handle)
+
+
+def test_an_output_that_the_guard_cannot_read():
+    model = Tagger(lambda head, x: torch.distributions.Categorical(logits=head(x)))
+    step = lambda model, x, y: (-model(x).log_prob(y.relu()).mean()).backward()  # noqa: E731
+    assert "return dense tensors" in refusal(tracked(model, tagged(), step, 1, collate_fn=pad))
 
 
 def test_an_output_that_no_backward_pass_has_reached():
