@@ -10,7 +10,7 @@ from torch import nn
 
 from .._core import log
 from .._core.errors import SafeLoaderWarning
-from .._core.findings import headline
+from .._core.findings import Finding, headline
 from .._core.text import clean
 from .._guard.api import Guard
 
@@ -54,7 +54,14 @@ def _ranking(handle: Guard) -> list[str]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", SafeLoaderWarning)
-        lines = [headline(finding) for finding in handle.hardest(SHOWN)]
+        lines = [_line(finding) for finding in handle.hardest(SHOWN)]
     for warning in caught:
         lines.extend(str(warning.message).splitlines())
     return lines
+
+
+def _line(finding: Finding) -> str:
+    """Return a sample's line. The index in a random split says little without that in the dataset inside it."""
+    if finding.inner is None:
+        return headline(finding)
+    return f"{headline(finding)}; it is {clean(finding.inner)}"

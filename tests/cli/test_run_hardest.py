@@ -58,6 +58,17 @@ def test_the_hardest_are_printed_however_the_script_ends(ending, status, tmp_pat
     assert result.stderr.endswith("safeloader: covered 1 loader and guarded 2 modules\n")
 
 
+A_RANDOM_SPLIT = """
+part, _ = torch.utils.data.random_split(two_clusters(), [127, 1])
+train(nn.Linear(4, 2), DataLoader(part, 16, shuffle=True))
+"""
+
+
+def test_a_sample_of_a_split_is_named_in_the_whole_dataset_too(tmp_path):
+    inner = re.findall(r"; it is index (\d+) of TensorDataset$", run(tmp_path, A_RANDOM_SPLIT).stderr, re.MULTILINE)
+    assert set(inner[:2]) == {"40", "77"}
+
+
 SEVERAL_MODELS = """
 main()
 unused = nn.Conv1d(1, 1, 1)
