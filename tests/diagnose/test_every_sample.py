@@ -9,12 +9,13 @@ import pytest
 import torch
 from PIL import Image
 from torch.utils.data import get_worker_info
-from torchvision import transforms as T
 
 from examples import Made, Numbers, error_of, npy_files
 from safeloader import SafeDataLoader, scan
 from safeloader._diagnose import child
 from safeloader._diagnose.trace import Read, trace_keeping
+
+T = pytest.importorskip("torchvision.transforms")
 
 NORMALIZE = T.Normalize([0.5] * 3, [0.5] * 3)
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torchvision.transforms import v2
 
 from examples import Made, error_of
+
+v2 = pytest.importorskip("torchvision.transforms.v2")
 
 
 def test_the_line_is_the_users_and_not_one_compiled_into_pandas():

@@ -5,12 +5,14 @@ import PIL.Image
 import PIL.ImageDraw
 import pytest
 import torch
-from torchvision import transforms, tv_tensors
-from torchvision.ops import box_convert
-from torchvision.transforms import v2
 
 from safeloader import SchemaError, kinds
 from safeloader._schema.parse import parse
+
+transforms = pytest.importorskip("torchvision.transforms")
+tv_tensors = pytest.importorskip("torchvision.tv_tensors")
+box_convert = pytest.importorskip("torchvision.ops").box_convert
+v2 = pytest.importorskip("torchvision.transforms.v2")
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 NEAREST = transforms.InterpolationMode.NEAREST

@@ -5,10 +5,11 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from torchvision import tv_tensors
-from torchvision.transforms import v2
 
 from safeloader import SafeDataLoader, SafeLoaderWarning, SampleError, kinds, wrap
+
+tv_tensors = pytest.importorskip("torchvision.tv_tensors")
+v2 = pytest.importorskip("torchvision.transforms.v2")
 
 ROWS, COLUMNS = np.indices((90, 120))
 

@@ -5,9 +5,10 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from torchvision import tv_tensors
 
 from safeloader import SafeDataLoader, Schema, kinds
+
+tv_tensors = pytest.importorskip("torchvision.tv_tensors")
 
 ROWS, COLUMNS = torch.meshgrid(torch.arange(96), torch.arange(96), indexing="ij")
 BOXES = torch.tensor([[5.0, 8, 40, 50], [30, 20, 90, 70], [50, 60, 70, 90]])

@@ -9,11 +9,12 @@ import pytest
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader
-from torchvision import transforms
-from torchvision.datasets import ImageFolder
 
 import safeloader
 from examples import Made, python
+
+transforms = pytest.importorskip("torchvision.transforms")
+ImageFolder = pytest.importorskip("torchvision.datasets").ImageFolder
 
 HOSTILE = "<script>alert(1)</script>\x1b[2J\u202e\ud800é"
 

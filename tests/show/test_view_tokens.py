@@ -1,20 +1,21 @@
 import pytest
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch.utils.data import DataLoader
-from transformers import DataCollatorForLanguageModeling, PreTrainedTokenizerFast
 
 import safeloader
+
+tokenizers = pytest.importorskip("tokenizers")
+transformers = pytest.importorskip("transformers")
 
 WORDS = ["<unk>", "<s>", "</s>", "<pad>", "<mask>", "the", "cat", "sat", "on", "mat", "<b>", "\x1b[2J", "猫"]
 ID = {word: number for number, word in enumerate(WORDS)}
 
 
 def word_tokenizer(pad_token="<pad>"):
-    core = Tokenizer(models.WordLevel(ID, unk_token="<unk>"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(ID, unk_token="<unk>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "mask_token": "<mask>"}
-    return PreTrainedTokenizerFast(tokenizer_object=core, pad_token=pad_token, **special)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token=pad_token, **special)
 
 
 def ids(text):
@@ -34,7 +35,9 @@ def test_an_end_token_that_is_never_a_target_shows(pad_token):
     tokenizer = word_tokenizer(pad_token)
     texts = ["<s> the cat </s>", "<s> the cat sat on the mat </s>"]
     rows = [dict(tokenizer(text, return_token_type_ids=False)) for text in texts]
-    view = safeloader.show(DataLoader(rows, 2, collate_fn=DataCollatorForLanguageModeling(tokenizer, mlm=False)))
+    view = safeloader.show(
+        DataLoader(rows, 2, collate_fn=transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False))
+    )
     if pad_token == "<pad>":
         assert marked("<s> the cat </s> <pad> x4", "### ^^^ ^^^ #### ........") in str(view)
         assert "a target" not in str(view)
@@ -135,27 +138,31 @@ def test_tokens_stay_text_and_signs_stay_beneath_them():
 
 
 def byte_level():
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(vocab_size=262, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=262, initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    )
     tokenizer.train_from_iterator(["the cats sat"], trainer)
     return tokenizer
 
 
 def word_piece():
     pieces = ["[UNK]", "the", "cat", "##s", "caf", "##é", "猫"]
-    tokenizer = Tokenizer(models.WordPiece({piece: number for number, piece in enumerate(pieces)}))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.decoder = decoders.WordPiece()
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordPiece({piece: number for number, piece in enumerate(pieces)})
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.decoder = tokenizers.decoders.WordPiece()
     return tokenizer
 
 
 def sentence_piece():
     pieces = ["<unk>", "▁the", "▁cat", "s", "▁caf", "é", "▁", "猫"]
-    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0))
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
-    tokenizer.decoder = decoders.Metaspace()
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.Unigram([(piece, -1.0) for piece in pieces], 0))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    tokenizer.decoder = tokenizers.decoders.Metaspace()
     return tokenizer
 
 
@@ -165,5 +172,5 @@ def test_pieces_of_words_read_as_text(make, of_transformers):
     tokenizer = make()
     row = tokenizer.encode("the cats café 猫 the").ids
     if of_transformers:
-        tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
     assert "    the cats café 猫 the" in shown(tokenizer, input_ids=row)
