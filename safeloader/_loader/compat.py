@@ -127,6 +127,18 @@ def why_not_watchable(iterator: Any) -> str | None:
     return None
 
 
+def begin_with_worker(iterator: Any, worker: int) -> None:
+    """Have the `_reset` that follows give this worker the first turn. It makes the order, and then sends keys."""
+
+    def first_put() -> None:
+        del iterator._try_put_index
+        for _ in range(worker):
+            next(iterator._worker_queue_idx_cycle)
+        iterator._try_put_index()
+
+    iterator._try_put_index = first_put
+
+
 def can_restart(iterator: Any) -> bool:
     """Return True if this iterator can be given new workers in the middle of an epoch.
 

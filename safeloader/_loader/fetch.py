@@ -20,16 +20,18 @@ from .._core.boundary import Boundary
 from .._core.copies import copy_of
 from .._core.datasets import hashable_key, plain_key
 from .._core.errors import warn
-from .._core.findings import amend
+from .._core.findings import Finding, amend
 from .._core.options import Options
 from .._core.randomness import RandomState, random_state_kept
 from .._core.unwrap import loads_in_bulk
 from .._core.user_code import may_fail
+from .._workers import hugging_face
 from .._workers.attempts import Attempts
 from .._workers.batch import MISSING, LoadedBatch
 from .._workers.readers import BulkReader, MapReader
 from .._workers.status import COLLATING, ENTRY, IDLE, INTERRUPTED, IS_ASKED, LOADING, STAGE, WorkerStatus
 from .._workers.stream import SavedIterator, StreamReader, is_stateful
+from .._workers.stream_position import PositionTracker, read_past, reader_at
 from .._workers.transport import Sender
 from .assemble import assemble, assemble_rows
 from .context import FetchContext
@@ -290,7 +292,15 @@ class StreamFetcher(Fetcher):
     """
 
     def __init__(self, settings: FetchSettings, dataset: Any, drop_last: bool) -> None:
+        self._warnings: list[Finding] = []
+        self._resumes_at = 0  # The samples before this position are read past.
         super().__init__(settings, dataset)
+        for warning in self._warnings:
+            self._context.boundary.say(warning)
+        self._tracker: PositionTracker | None = None
+        if settings.tracks_stream:
+            self._tracker = PositionTracker(dataset, self._reader.iterator)
+        self._is_at_the_end = False
         self.ended = False
         self.dataset_iter: Any = self._reader.iterator
         self._drop_last = drop_last
@@ -313,7 +323,17 @@ class StreamFetcher(Fetcher):
         return by_worker[self._context.worker or 0]
 
     def _make_reader(self, status: WorkerStatus) -> Reader:
-        self._reader = StreamReader(self.dataset, status)
+        hugging_face.forget_loaded_state(self.dataset)
+        start = self._settings.stream_start
+        self._settings.stream_start = None  # A persistent worker has these settings in later epochs too.
+        if start is None:
+            self._reader = StreamReader(self.dataset, status)
+            return self._reader
+        info = get_worker_info()
+        worker = 0
+        if info is not None and self._settings.prefetch:
+            worker = info.id
+        self._reader, self._resumes_at = reader_at(self.dataset, status, start, worker, self._warnings.append)
         return self._reader
 
     def _read(self, keys: list[Any], given: Any) -> LoadedBatch:
@@ -324,7 +344,11 @@ class StreamFetcher(Fetcher):
             if self._resumed_batches:
                 self._reader.position = self._resumed_batches * size
                 self._resumed_batches = 0
+            if self._resumes_at:
+                read_past(self._reader, self._resumes_at)
+                self._resumes_at = 0
             batch = self._reader.read(size)
+            self._is_at_the_end = self._reader.ended or bool(batch.faults)  # An exception ends a generator.
             self.ended = self._reader.ended and self._settings.batched
             self._reader.ended = False
         is_dropped = self._drop_last and len(batch.samples) < size
@@ -333,3 +357,12 @@ class StreamFetcher(Fetcher):
         if self._resumed_batches is None:
             batch.start = None
         return batch
+
+    def _add_to_result(self, batch: LoadedBatch, keys: list[Any], result: BatchResult) -> None:
+        """Add the stream's position, which counts for the loader's state once the loop has been given this batch."""
+        if self._tracker is None:
+            return
+        with self._lock:
+            # A state lacks the samples that were read ahead, and many streams go back to their start when they end.
+            may_ask = not self._reader.ahead and not self._is_at_the_end
+            result.stream_position = self._tracker.position(self._reader.position, may_ask)

@@ -56,6 +56,8 @@ class CheckedIterator:
                         recorder.add_unchecked(not_checked(_BYPASSED, "a newer safeloader may know this torch"))
                         return result
                     recorder.add_to_journal(result)
+                    if self._stream is not None:
+                        self._stream.add(result.worker, result.stream_position)
                     if not result.size:  # All its samples have been dropped.
                         continue
                     self._state.history.note_keys(self._sampler_id, result.keys, self._is_ahead)
@@ -100,6 +102,8 @@ class CheckedIterator:
         """Begin an epoch. With persistent workers one iterator runs many."""
         in_order = not self._settings.shuffles and not isinstance(self._dataset, IterableDataset)
         self._recorder = EpochRecorder(self._state, self._settings.options, self._dataset, start, in_order, self._setup)
+        self._stream = self._state.stream
+        self._state.stream = None
         self._setup.begin_epoch()
         self._epoch = self._recorder.epoch.number
 

@@ -18,6 +18,7 @@ from .._core.findings import Finding, amend
 from .._core.history import FetchNotes
 from .._core.text import error_text
 from .._diagnose.every_sample import CommonFailure
+from .._workers.stream_position import StreamPosition
 from . import compat
 from .groups import FieldGroup
 
@@ -45,6 +46,7 @@ class BatchResult:
     largest_loaded: int | None = None  # Where there are findings: the largest key that has loaded, or -1.
     own_changes: Collection[int] | None = None  # If it was asked: what has changed in the worker's copy of the dataset.
     kind_tally: KindTally | None = None  # What the kinds make of its samples, if those are among the first.
+    stream_position: StreamPosition | None = None  # Where a stream that has a `state_dict` is after this batch.
     # These two are by a finding's place in `findings`.
     nan_findings: dict[int, list[FieldKey]] | None = None  # The fields of each finding that is about NaN alone.
     groups: dict[int, list[FieldGroup]] | None = None  # The groups of each finding whose odd samples are not known.

@@ -18,6 +18,7 @@ from .._core.options import Options
 from .._workers.buffers import BufferPool
 from .._workers.recycling import Recycler
 from .._workers.status import NEVER, NOT_YET, TURN, StatusTable, WorkerStatus
+from .._workers.stream_position import StreamStart
 from .replacements import SamplerCopy
 
 
@@ -43,6 +44,8 @@ class FetchSettings:
     is_past_first_samples: bool = False  # Persistent workers learn of a change from their status.
     skips_empty: bool = False  # A batch whose samples have all been dropped may be skipped.
     stream_batches: tuple[int, ...] | None = ()  # as in `EpochStart`
+    tracks_stream: bool = False  # The loader can save its state, and so needs the position of its stream.
+    stream_start: StreamStart | None = None  # for the first epoch, if that is a resumed one
     token: str = dataclasses.field(default_factory=_new_token)  # names the `Receiver` of the workers' batches
     pid: int = dataclasses.field(default_factory=os.getpid)  # of the main process
     table: StatusTable | None = None

@@ -68,6 +68,9 @@ def start_epoch(
     compat.route_fetchers(FetchSettings, make_fetcher)
     start = start_of(loader)
     settings.stream_batches = start.stream_batches
+    if state.stream is not None:
+        settings.tracks_stream = True
+        settings.stream_start = state.stream.start
     settings.sampler = SamplerCopy(iterator._index_sampler, iterator._dataset)
     _describe_loader(settings, loader, state)
     is_plain = compat.is_plain_iterator(iterator)

@@ -13,6 +13,7 @@ from .._core.findings import Finding
 from .._core.history import LoaderHistory
 from .._core.journal import Journal
 from .first_samples import FirstSamples
+from .resume.streams import StreamProgress
 from .trainers import EpochStart
 
 
@@ -35,6 +36,7 @@ class LoaderState:
         self.has_delivered = False  # True once a loader that restarts its workers has yielded a batch
         self.has_finished_an_epoch = False  # True once an epoch with batches has run to its end
         self.counted = False  # True once `safeloader run` has counted this loader
+        self.stream: StreamProgress | None = None  # of the epoch that is being started, for its iterator to take
         self._next_epoch = 0
         self._last_set_epoch = 0
 

@@ -130,6 +130,8 @@ class SupervisedIterator(CheckedIterator):
         if "worker-died" not in self._ignore:
             with boundary.around("the worker-died check"):
                 compat.stop_signalling(self)
+        if self._settings.stream_start is not None:
+            compat.begin_with_worker(self, self._settings.stream_start.first_worker)
         super()._reset(loader, True, *arguments, **options)
         self._setup.after_workers_start()
         reason = compat.why_not_watchable(self)

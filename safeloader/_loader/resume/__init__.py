@@ -1,0 +1,1 @@
+"""Saving where a loader is in its epoch, and going on from there."""

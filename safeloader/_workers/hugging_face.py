@@ -1,0 +1,79 @@
+"""What resuming has to know of the streams of Hugging Face's `datasets`. The library is never imported for it."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any
+
+from .stream import is_stateful
+
+# By id, the streams of this process into which safeloader has loaded a state.
+_resumed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def _is_theirs(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+
+
+def _streams_in(dataset: Any) -> list[Any]:
+    """Return the streams of `datasets` that this one is, or that it holds and may pass its state on to."""
+    found = []
+    seen = set()
+    waiting = [dataset]
+    while waiting:
+        value = waiting.pop()
+        if _is_theirs(value):
+            found.append(value)
+        elif is_stateful(value) and id(value) not in seen:
+            seen.add(id(value))
+            for attribute in getattr(value, "__dict__", {}).values():
+                if isinstance(attribute, (list, tuple)):
+                    waiting.extend(attribute)
+                else:
+                    waiting.append(attribute)
+    return found
+
+
+def note_loaded_state(dataset: Any) -> None:
+    """Note that this stream has been given a state, for `forget_loaded_state`."""
+    for stream in _streams_in(dataset):
+        _resumed[id(stream)] = stream
+
+
+def forget_loaded_state(dataset: Any) -> None:
+    """Have the next pass be a whole one. Until `set_epoch` is called, each would begin at the state that was loaded."""
+    if not _resumed:
+        return
+    for stream in _streams_in(dataset):
+        if _resumed.pop(id(stream), None) is not None:
+            stream.load_state_dict({})
+
+
+def _steps_of(stream: Any) -> list[str]:
+    """Return the class of each step of the stream, such as a map or a filter. They have no public names."""
+    steps = []
+    waiting = [getattr(stream, "_ex_iterable", None)]
+    while waiting:
+        step = waiting.pop()
+        if step is not None:
+            steps.append(type(step).__name__)
+            waiting.append(getattr(step, "ex_iterable", None))
+            waiting.extend(getattr(step, "ex_iterables", ()))
+    return steps
+
+
+def layout_of(dataset: Any) -> list[str]:
+    """Return the steps and the number of shards, which a state must be saved and loaded with. Others have none.
+
+    These streams take any state, and fail or go astray only once they are read.
+    """
+    layout = []
+    for stream in _streams_in(dataset):
+        layout += [*_steps_of(stream), f"{stream.n_shards} shards"]
+    return layout
+
+
+def has_a_shuffle_buffer(dataset: Any) -> bool:
+    """Return True for a stream of `datasets` that holds samples in a buffer, which its state leaves out."""
+    return _is_theirs(dataset) and "BufferShuffledExamplesIterable" in _steps_of(dataset)
