@@ -34,6 +34,7 @@ from .generators import shared_generators
 from .handles import shared_handles
 from .kind_warnings import kind_fault
 from .mismatch import mismatch_fault
+from .resume import cannot_resume
 from .rules import batch_rules, validate_faults
 from .samplers import sharded_twice, too_few_weights
 from .samples import schema_faults, transposed_lists
@@ -65,6 +66,7 @@ TABLE = (
     Check("few-weights", "warning", "setup", too_few_weights, "A sampler has fewer weights than samples.", once=True),
     Check("sharded-twice", "warning", "setup", sharded_twice, "Accelerate shards what is sharded already.", once=True),
     Check("stale-workers", "warning", "event", stale_workers, "Persistent workers miss a dataset's change.", once=True),
+    Check("resume", "warning", "event", cannot_resume, "A saved state does not fit the loader that loads it."),
     Check("in-place", "warning", "event", changed_in_place, "`scan` finds that a load changes the stored data."),
     NOT_CHECKED,
 )
@@ -78,7 +80,7 @@ _DUPLICATE = Check(
 )
 
 # `scan` does not run these. It takes their ids, so that one `ignore=` can serve both it and a loader.
-LOADER_ONLY = frozenset({"no-batches", "few-weights", "sharded-twice", "stale-workers"})
+LOADER_ONLY = frozenset({"no-batches", "few-weights", "sharded-twice", "stale-workers", "resume"})
 
 
 def scan_checks() -> tuple[Check, ...]:

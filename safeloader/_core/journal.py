@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import log
@@ -114,6 +114,7 @@ class EpochReport:
         """`number` is the epoch's. The checks in `once` are reported once for a field in the loader's whole life."""
         self.number = number
         self.seen = 0  # samples so far, which the owner counts
+        self.left_out: Mapping[str, int] = {}  # by action; it is replaced and never changed, so a reader may keep it
         self._journal = journal
         self._options = options
         self._dataset = dataset
@@ -122,7 +123,6 @@ class EpochReport:
         self._warnings: Counter[tuple[str, str | None]] = Counter()  # by check and field, whether shown or not
         self._explanations: set[Hashable] = set()  # those that a warning has given in full
 
-        self._left_out: Counter[str | None] = Counter()  # by action
         self._kinds: Counter[_Kind] = Counter()
         self._examples: dict[_Kind, Finding] = {}
 
@@ -172,7 +172,7 @@ class EpochReport:
             return
 
         problem = f"epoch {self.number} had {count(counts.total(), 'finding')} in {count(self.seen, 'sample')}"
-        for action, number in self._left_out.items():
+        for action, number in self.left_out.items():
             problem += f", {count(number, 'sample')} {action}"
 
         ranked = counts.most_common(8)
@@ -207,7 +207,8 @@ class EpochReport:
         return self._journal.add_if_absent((finding.check, finding.field))
 
     def _count_left_out(self, finding: Finding) -> None:
-        self._left_out[finding.action] += 1
+        action = str(finding.action)
+        self.left_out = {**self.left_out, action: self.left_out.get(action, 0) + 1}
         kind = _Kind(finding.check, finding.field, finding.cause)
         self._kinds[kind] += 1
         self._examples.setdefault(kind, finding)
@@ -231,7 +232,7 @@ class EpochReport:
         for finding in news:
             if finding.action == "raised":
                 return sample_error(finding, original)
-        left_out = self._left_out.total()
+        left_out = sum(self.left_out.values())
         if left_out <= self._options.allowed_errors(self.seen):
             return None
         if all(finding.action == "delivered" for finding in news):  # This batch has not added to them.

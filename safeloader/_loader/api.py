@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import pickle
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader, Dataset, default_collate, default_convert
@@ -19,6 +19,7 @@ from .._core.options import Options, Rule, suggestion
 from .._diagnose.workers import unpicklable
 from .collate import CheckedCollate
 from .options import NAMES, read_options, start_log
+from .resume.progress import Progress, TrackedSampler
 from .settings import or_torchs
 from .setup_watch import refused_as_empty, start_method_of
 from .state import LoaderState
@@ -116,7 +117,7 @@ class CheckedLoader(DataLoader[_T_co]):
         if getattr(getattr(self, "_iterator", None), "has_lost_workers", False):
             self._iterator = None  # torch would use it again, for its persistent workers.
         try:
-            return super().__iter__()
+            return self._begin_epoch()
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             self._raise_explained(error, _pickling_finding(self, error))
             raise
@@ -124,6 +125,32 @@ class CheckedLoader(DataLoader[_T_co]):
             if self.num_workers:
                 self._raise_explained(error, missing_main_guard(start_method_of(self)))
             raise
+
+    def _begin_epoch(self) -> Any:
+        if not _saves_with_ours(self):
+            return super().__iter__()
+        sampler = super()._index_sampler
+        return _progress_of(self).begin_epoch(self, sampler, self._safe_state, self._safe_options, super().__iter__)
+
+    @property
+    def _index_sampler(self) -> Any:
+        """The sampler that torch draws from. An iterator gets it behind a stand-in that notes the epoch's position."""
+        sampler = super()._index_sampler
+        progress = vars(self).get("_safe_progress")
+        if progress is None or progress.starting is None:
+            return sampler
+        return TrackedSampler(sampler, progress)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the loader's place in the run, as a small dict that loads under `weights_only=True`."""
+        return _progress_of(self).save(self, self._safe_state)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Have the next epoch give the batches that the loop had not been given when the state was saved.
+
+        If the state does not fit this loader, that epoch begins anew with a warning. What is no state raises.
+        """
+        _progress_of(self).load(self, state_dict, self._safe_state, self._safe_options)
 
     def _raise_explained(self, error: Exception, finding: Finding | None) -> None:
         """Raise the finding as an error that is also of this one's class, unless there is none or its check is off."""
@@ -135,7 +162,8 @@ class CheckedLoader(DataLoader[_T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         """Return the attributes for a copy or a pickle, which starts with a state of its own."""
-        return {name: value for name, value in vars(self).items() if name not in ("_safe_state", "_ahead_of")}
+        left_behind = ("_safe_state", "_safe_progress", "_ahead_of")
+        return {name: value for name, value in vars(self).items() if name not in left_behind}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _safe_state=LoaderState(None, state.get("dataset")))
@@ -314,6 +342,19 @@ def add_checks(loader: Any, given: dict[str, Any], foreign: Collection[str] = ()
     _apply_options(loader)
 
 
+def _progress_of(loader: CheckedLoader[Any]) -> Progress:
+    """Return the loader's own progress. Loaders that share a `LoaderState` may each be in an epoch of their own."""
+    if "_safe_progress" not in vars(loader):
+        vars(loader)["_safe_progress"] = Progress()
+    progress: Progress = vars(loader)["_safe_progress"]
+    return progress
+
+
+def _saves_with_ours(loader: CheckedLoader[Any]) -> bool:
+    """Return False for a wrapped loader whose class has a `state_dict` of its own, which it keeps."""
+    return not hasattr(getattr(type(loader), "_stock", None), "state_dict")
+
+
 def _present_options(loader: DataLoader[Any]) -> Options | None:
     """Return the options that a loader or its collate already has, if any."""
     if isinstance(loader, CheckedLoader):
@@ -348,7 +389,7 @@ def _wrapped_class(stock: Any, options: Options, state: LoaderState, foreign: Co
         "_stock": stock,
         "_foreign_names": foreign,
     }
-    for name in ("indices", "findings"):
+    for name in ("indices", "findings", "state_dict", "load_state_dict"):
         if hasattr(stock, name):  # The class has its own use for the name.
             body[name] = inspect.getattr_static(stock, name)
     metaclass = type(stock)

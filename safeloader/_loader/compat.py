@@ -164,6 +164,16 @@ def is_plain_iterator(iterator: Any) -> bool:
     return hasattr(getattr(_C, "_autograd", None), "_profiler_enabled")
 
 
+def is_countable(iterator: Any, keys: Any) -> bool:
+    """Return True if this is an iterator of torch's kind, which takes its keys straight from the iterator `keys`."""
+    return isinstance(iterator, dataloader._BaseDataLoaderIter) and getattr(iterator, "_sampler_iter", None) is keys
+
+
+def delivers_out_of_order(iterator: Any) -> bool:
+    """Return True if the iterator has workers, and yields whichever of their batches is ready first."""
+    return not getattr(iterator, "_in_order", True)
+
+
 # Batches
 
 

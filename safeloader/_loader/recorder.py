@@ -84,6 +84,8 @@ class EpochRecorder:
             dataset_identity = identity(dataset)
         number = state.next_epoch(start)
         self.epoch = EpochReport(state.journal, options, number, dataset_identity, table.reported_once())
+        self.epoch.seen = start.seen
+        self.epoch.left_out = start.left_out
 
     def add_to_journal(self, result: BatchResult) -> None:
         """Count a batch, and have the journal warn of its findings or raise one.

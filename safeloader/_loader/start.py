@@ -20,6 +20,7 @@ from .fetch import make_fetcher
 from .iterators import CheckedIterator, SavesItsEpoch
 from .replacements import SamplerCopy
 from .restarting import RestartingIterator
+from .resume.progress import TrackedSampler
 from .settings import FetchSettings, or_torchs
 from .state import LoaderState
 from .supervise import SupervisedIterator
@@ -72,6 +73,10 @@ def start_epoch(
         settings.tracks_stream = True
         settings.stream_start = state.stream.start
     settings.sampler = SamplerCopy(iterator._index_sampler, iterator._dataset)
+    sampler = iterator._index_sampler
+    if isinstance(sampler, TrackedSampler):
+        sampler = sampler.tracked
+    settings.sampler = SamplerCopy(sampler, iterator._dataset)
     _describe_loader(settings, loader, state)
     is_plain = compat.is_plain_iterator(iterator)
     stock: Any = type(iterator)

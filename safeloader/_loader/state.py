@@ -37,7 +37,9 @@ class LoaderState:
         self.has_finished_an_epoch = False  # True once an epoch with batches has run to its end
         self.counted = False  # True once `safeloader run` has counted this loader
         self.stream: StreamProgress | None = None  # of the epoch that is being started, for its iterator to take
-        self._next_epoch = 0
+        self.epochs_begun = 0
+        self.latest_epoch = 0
+        self.coming_epoch = 0
         self._last_set_epoch = 0
 
     def next_epoch(self, start: EpochStart) -> int:
@@ -47,12 +49,20 @@ class LoaderState:
         """
         if start.epoch is not None:
             if start.resumed:
-                self._next_epoch = start.epoch
+                self.coming_epoch = start.epoch
             elif start.epoch != self._last_set_epoch:
-                self._next_epoch = self._last_set_epoch = start.epoch
-        number = self._next_epoch
-        self._next_epoch += 1
+                self.coming_epoch = self._last_set_epoch = start.epoch
+        number = self.coming_epoch
+        self.coming_epoch += 1
+        self.epochs_begun += 1
+        self.latest_epoch = number
         return number
+
+    def go_on_from(self, number: int, set_epoch: int | None = None) -> None:
+        """Give the next epoch this number, unless a sampler's epoch changes from `set_epoch` before it begins."""
+        self.coming_epoch = number
+        if set_epoch is not None:
+            self._last_set_epoch = set_epoch
 
     def is_loaders_own(self, loader: DataLoader[Any]) -> bool:
         """Return True if the loader itself holds this state, and False for a stock one that only has our collate."""

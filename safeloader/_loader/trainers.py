@@ -173,10 +173,12 @@ class EpochStart(NamedTuple):
 
     epoch: int | None = None  # as given to `set_epoch`, or as saved
     batch: int = 0  # how many batches of the epoch are skipped
-    resumed: bool = False  # from the saved state of a `StatefulDataLoader`
+    resumed: bool = False  # from a saved state, ours or a `StatefulDataLoader`'s
     # For each worker, the batches that its stream gave before the state was saved; None if that cannot be known.
     stream_batches: tuple[int, ...] | None = ()
     facts: EpochFacts | None = None  # what the guard is told of this epoch
+    seen: int = 0  # samples in the skipped batches
+    left_out: Mapping[str, int] = {}  # how many of those were bad, by action
 
 
 def start_of(loader: DataLoader[Any]) -> EpochStart:
@@ -192,6 +194,9 @@ def start_of(loader: DataLoader[Any]) -> EpochStart:
     saved_state = getattr(loader, "next_iter_state", None)  # torchdata's way
     if isinstance(saved_state, dict):
         return _resumed(start, saved_state, max(loader.num_workers, 1))
+    progress = _attributes(loader).get("_safe_progress")  # our own way
+    if progress is not None:
+        start = progress.placed(start)
     return start
 
 

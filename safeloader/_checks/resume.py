@@ -1,0 +1,20 @@
+"""`resume`: a saved state that does not fit the loader that has loaded it."""
+
+from __future__ import annotations
+
+from .._core.findings import Finding
+
+
+def cannot_resume(cause: str, epoch: int, batches: int, skips: bool) -> Finding:
+    """Return the warning for a state that was saved after `batches`. If the loader `skips`, it has passed that many."""
+    given = f"{batches:,} batches"
+    if batches == 1:
+        given = "1 batch"
+    if skips:
+        problem = f"epoch {epoch} may repeat some samples and miss others: {cause}"
+        detail = f"this rank skips {given} like the other ranks, since the run would hang if it began anew alone"
+    else:
+        problem = f"epoch {epoch} begins anew: {cause}"
+        detail = f"the state was saved after {given} of that epoch"
+    advice = "to resume in mid-epoch, build the loader as it was; a sampler needs a seed, or a state_dict of its own"
+    return Finding("resume", problem, "warning", action="delivered", details=(detail,), help=(advice,))

@@ -1,0 +1,52 @@
+"""A running checksum of a sampler's keys. Saved states depend on its digits, which ignore where a batch ends."""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+
+_DEEPEST_KEY = 8
+
+
+def add_keys(checksum: int, keys: Any) -> int:
+    """Return the checksum with a key, or a batch of keys, added. Integers count as little-endian int64."""
+    return zlib.crc32(_bytes_of(keys, _DEEPEST_KEY), checksum)
+
+
+def add_range(checksum: int, start: int, stop: int) -> int:
+    """Return what `add_keys` would for these integers, in a fifth of the time."""
+    return zlib.crc32(np.arange(start, stop, dtype="<i8").data, checksum)
+
+
+def _bytes_of(key: Any, depth: int) -> bytes:
+    """Return the bytes of a key. An object of the user's adds none, since its `repr` may hold an address."""
+    if isinstance(key, (list, tuple, range)):
+        try:
+            return struct.pack(f"<{len(key)}q", *key)
+        except (struct.error, TypeError):
+            if not depth:
+                return b""
+            return b"".join([_bytes_of(part, depth - 1) for part in key])
+    if isinstance(key, int):
+        return (key % 2**64).to_bytes(8, "little")
+    if isinstance(key, str):
+        return key.encode("utf-8", "surrogatepass") + b"\0"
+    if isinstance(key, bytes):
+        return key
+    if isinstance(key, float):
+        return struct.pack("<d", key)
+    if not depth:
+        return b""
+    if isinstance(key, (np.ndarray, np.generic, torch.Tensor)):
+        return _bytes_of(key.tolist(), depth - 1)
+    if isinstance(key, slice):
+        return _bytes_of((key.start, key.stop, key.step), depth - 1)
+    if isinstance(key, dict):
+        return _bytes_of(list(key.values()), depth - 1)
+    if hasattr(type(key), "__dataclass_fields__"):
+        return _bytes_of([getattr(key, name, None) for name in key.__dataclass_fields__], depth - 1)
+    return b""

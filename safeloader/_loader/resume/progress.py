@@ -1,0 +1,255 @@
+"""A loader's progress through its run: what `state_dict` reads, and `load_state_dict` sets for the next epoch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..._checks.resume import cannot_resume
+from ..._core.options import Options
+from ..._core.text import error_text
+from ..state import LoaderState
+from ..trainers import EpochStart, start_of
+from .counting import count_batches
+from .fit import Shape, misfit_for_all_ranks, shape_of
+from .keys import EpochKeys
+from .position import Position, SamplerState
+from .redraw import Redraw, shared_generators
+from .saved import SavedState, read_state
+from .sources import Sources, pack_states, states_of
+
+
+class TrackedSampler:
+    """Stands for a loader's sampler in torch's iterator, and gives it the keys of the epoch that is starting."""
+
+    def __init__(self, sampler: Any, progress: Progress) -> None:
+        self.tracked = sampler
+        self._progress = progress
+
+    def __iter__(self) -> Iterator[Any]:
+        keys = self._progress.starting
+        if keys is None:
+            untracked: Iterator[Any] = iter(self.tracked)
+            return untracked
+        if not keys.is_redrawn:
+            keys.open()
+        return keys
+
+    def __len__(self) -> int:
+        return len(self.tracked)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "tracked":  # A copy that is being made has no attributes yet.
+            raise AttributeError(name)
+        return getattr(self.tracked, name)
+
+
+class Progress:
+    """The epochs of one loader. It keeps neither the loader nor an iterator alive."""
+
+    def __init__(self) -> None:
+        self.starting: EpochKeys | None = None  # while torch sets an epoch up
+        self._loaded: SavedState | None = None  # until the loop has gone on from it
+        self._latest: Position | None = None  # the epoch that has begun, or given a batch, last
+        self._interrupted: Position | None = None  # the one that was running when a later one began
+        self._seeds: dict[str, int] | None = None
+        self._shape: Shape | None = None  # as of the latest epoch
+
+    # Running an epoch
+
+    def begin_epoch(
+        self, loader: DataLoader[Any], sampler: Any, state: LoaderState, options: Options, begin: Callable[[], Any]
+    ) -> Any:
+        """Return the iterator that `begin` makes, which goes on from the loaded state if there is one."""
+        sources = self._sources_of(loader)
+        keeps_place = None
+        if self._loaded is not None:
+            keeps_place = self._loaded.sampler_keeps_place
+        elif self._latest is not None:
+            keeps_place = self._latest.sampler_keeps_place
+        new_keys = functools.partial(EpochKeys, sampler, sources, loader.num_workers > 0, keeps_place)
+
+        keys = None
+        if self._loaded is not None and self._loaded.in_epoch:
+            keys = self._resume(loader, sources, new_keys, state, options)
+        if keys is None:
+            keys = new_keys()
+            keys.may_be_used_up = self._loaded is not None and self._loaded.sampler_at_start is not None
+        epochs_before = state.epochs_begun
+        self.starting = keys
+        try:
+            iterator = begin()
+        finally:
+            self.starting = None
+
+        if state.epochs_begun == epochs_before:  # No recorder has numbered it, as the checks are off.
+            state.next_epoch(start_of(loader))
+        position = keys.position
+        position.number = state.latest_epoch
+        position.is_counted = count_batches(iterator, keys, self._note_latest)
+        if not position.is_counted:
+            self._loaded = None
+        self._shape = None
+        self._make_latest(position)
+        return iterator
+
+    def placed(self, start: EpochStart) -> EpochStart:
+        """Return the start of the epoch that is being set up, moved to its saved place if it is a resumed one."""
+        if self.starting is None or not self.starting.is_redrawn:
+            return start
+        position = self.starting.position
+        return start._replace(
+            epoch=position.number, batch=position.given, resumed=True, seen=position.seen, left_out=position.left_out
+        )
+
+    def _note_latest(self, position: Position) -> None:
+        """Note that this epoch has given a batch, or has ended."""
+        if position is self._latest:
+            self._loaded = None
+        elif self._loaded is None:
+            self._make_latest(position)
+
+    def _make_latest(self, position: Position) -> None:
+        if self._latest is not None:
+            self._latest.is_disturbed = True
+        self._interrupted = self._current()
+        self._latest = position
+
+    def _current(self) -> Position | None:
+        """Return the epoch that the training loop is in. That is the latest, unless it was a look from inside another.
+
+        An iterator that is still open after a single batch is itself taken for such a look.
+        """
+        latest = self._latest
+        outer = self._interrupted
+        if latest is None or outer is None or latest.is_running or not outer.is_running or outer.given <= 1:
+            return latest
+        if latest.has_ended or latest.given <= outer.given:
+            return outer
+        return latest
+
+    def _sources_of(self, loader: DataLoader[Any]) -> Sources:
+        sources = Sources(loader)
+        if self._seeds is None:
+            self._seeds = sources.seeds()
+        return sources
+
+    # Saving
+
+    def save(self, loader: DataLoader[Any], state: LoaderState) -> dict[str, Any]:
+        """Return the loader's state, as a new dict of plain data."""
+        if self._loaded is not None:
+            return self._loaded.as_dict()
+        if self._shape is None or self._latest is None:
+            self._shape = shape_of(loader)
+        shape = self._shape
+        saved = SavedState(rank=shape.rank, ranks=shape.ranks, batch_size=shape.batch_size)
+        saved.dataset_length = shape.dataset_length
+        saved.length = shape.length
+        position = self._current()
+        if position is None or position.has_ended:
+            saved.epoch = state.coming_epoch
+            _write_between_epochs(saved, self._sources_of(loader), position)
+        else:
+            _write_in_epoch(saved, loader, position)
+        saved.seeds = self._seeds or {}
+        return saved.as_dict()
+
+    # Resuming
+
+    def load(self, loader: DataLoader[Any], given: Any, state: LoaderState, options: Options) -> None:
+        """Have the next epoch go on from a state. One from between two epochs takes effect before any `set_epoch`."""
+        saved = read_state(given)
+        sources = self._sources_of(loader)
+        self._loaded = saved
+        self._latest = None
+        self._interrupted = None
+        state.go_on_from(saved.epoch)
+        if saved.in_epoch:
+            return
+        rank = shape_of(loader).rank
+        try:
+            sources.restore_generators(shared_generators(saved, saved.generators, rank, self._seeds or {}))
+            sources.restore_epochs(saved.sampler_epochs)
+            sources.restore_sampler(saved.sampler_at_start)
+        except Exception as error:  # The user's sampler may refuse the state, and a generator may be of another class.
+            misfit = f"the sampler could not be restored: {error_text(error)}"
+            state.journal.warn_once(cannot_resume(misfit, saved.epoch, 0, skips=False), options, key=object())
+
+    def _resume(
+        self,
+        loader: DataLoader[Any],
+        sources: Sources,
+        new_keys: Callable[[], EpochKeys],
+        state: LoaderState,
+        options: Options,
+    ) -> EpochKeys | None:
+        """Return the keys of the rest of the saved epoch, or None if it begins anew. Warn if the state does not fit."""
+        saved = self._loaded
+        assert saved is not None
+        shape = shape_of(loader)
+        misfit = misfit_for_all_ranks(saved, shape)
+        if misfit is None and isinstance(loader.dataset, IterableDataset):
+            misfit = f"the dataset ({type(loader.dataset).__name__}) is a stream"
+        if misfit is None:
+            keys, misfit = Redraw(saved, shape, sources, self._seeds or {}, new_keys).run()
+        else:
+            sources.restore_epochs(saved.sampler_epochs)
+            keys = None
+
+        state.go_on_from(saved.epoch, start_of(loader).epoch)
+        if keys is None:
+            self._loaded = None
+        else:
+            keys.position.number = saved.epoch
+            keys.position.seen = saved.seen
+            if saved.rank == shape.rank:  # Another rank's bad samples are not this one's.
+                keys.position.left_out = saved.left_out
+        if misfit is not None:
+            finding = cannot_resume(misfit, saved.epoch, saved.batches - len(saved.owed), skips=keys is not None)
+            state.journal.warn_once(finding, options, key=object())
+        return keys
+
+
+def _write_between_epochs(saved: SavedState, sources: Sources, last: Position | None) -> None:
+    """Fill in what the next epoch will be drawn from. The global generators are the program's to save."""
+    saved.generators = pack_states(states_of(sources.own_generators))
+    saved.sampler_at_start = sources.sampler_state()
+    if last is None:
+        return
+    saved.sampler_keeps_place = last.sampler_keeps_place
+    for name, epoch in sources.epochs().items():
+        if epoch != last.sampler_epochs.get(name):  # It has been moved on since, so the program may not do so again.
+            saved.sampler_epochs[name] = epoch
+
+
+def _write_in_epoch(saved: SavedState, loader: DataLoader[Any], position: Position) -> None:
+    """Fill in the place in an epoch that is running, or that the loop has left early."""
+    saved.epoch = position.number
+    saved.in_epoch = True
+    saved.is_counted = position.is_counted
+    saved.seen = position.seen
+    saved.left_out = dict(position.left_out)
+    if not position.is_counted:
+        return
+    position.write_place(saved)
+    position.write_generators(saved, lambda: states_of(Sources(loader).generators))
+    saved.sampler_epochs = position.sampler_epochs
+    if position.sampler_at_start is not None:
+        _write_sampler(saved, loader, position)
+
+
+def _write_sampler(saved: SavedState, loader: DataLoader[Any], position: Position) -> None:
+    """Fill in a state of the sampler's own from which it can draw the first batch that is still to come."""
+    saved.sampler_keeps_place = position.sampler_keeps_place
+    later = position.sampler_state_before(min(saved.owed, default=saved.batches))
+    # After its last batch the sampler may have gone on to the next epoch, and a later iterator moves it too.
+    has_more = saved.length is not None and 0 < saved.batches < saved.length
+    if has_more and position.drawn == saved.batches and not saved.owed and not position.is_disturbed:
+        later = SamplerState(saved.batches, saved.checksum, Sources(loader).sampler_state())
+    saved.sampler_at_start = position.sampler_at_start
+    if later is not None:
+        saved.sampler_later_place, saved.sampler_later_checksum, saved.sampler_later = later
