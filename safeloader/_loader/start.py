@@ -72,7 +72,6 @@ def start_epoch(
     if state.stream is not None:
         settings.tracks_stream = True
         settings.stream_start = state.stream.start
-    settings.sampler = SamplerCopy(iterator._index_sampler, iterator._dataset)
     sampler = iterator._index_sampler
     if isinstance(sampler, TrackedSampler):
         sampler = sampler.tracked
