@@ -19,6 +19,7 @@ from .._workers.batch import MISSING
 from . import compat
 from .recorder import EpochRecorder
 from .result import BatchResult
+from .resume.streams import NOT_FOLLOWED
 from .settings import FetchSettings
 from .setup_watch import SetupWatch
 from .state import LoaderState
@@ -54,6 +55,8 @@ class CheckedIterator:
                 with self._delivery_lock:
                     if type(result) is not BatchResult:
                         recorder.add_unchecked(not_checked(_BYPASSED, "a newer safeloader may know this torch"))
+                        if self._stream is not None:
+                            self._stream.problem = NOT_FOLLOWED
                         return result
                     recorder.add_to_journal(result)
                     if self._stream is not None:

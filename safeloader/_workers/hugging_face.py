@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import sys
 import weakref
+import zlib
 from typing import Any
+
+import numpy as np
 
 from .stream import is_stateful
 
@@ -50,30 +53,43 @@ def forget_loaded_state(dataset: Any) -> None:
             stream.load_state_dict({})
 
 
-def _steps_of(stream: Any) -> list[str]:
-    """Return the class of each step of the stream, such as a map or a filter. They have no public names."""
+def _steps_of(stream: Any) -> list[Any]:
+    """Return each step of the stream, such as a map or a filter. They have no public names."""
     steps = []
     waiting = [getattr(stream, "_ex_iterable", None)]
     while waiting:
         step = waiting.pop()
         if step is not None:
-            steps.append(type(step).__name__)
+            steps.append(step)
             waiting.append(getattr(step, "ex_iterable", None))
             waiting.extend(getattr(step, "ex_iterables", ()))
     return steps
 
 
-def layout_of(dataset: Any) -> list[str]:
-    """Return the steps and the number of shards, which a state must be saved and loaded with. Others have none.
+def layout_of(dataset: Any) -> tuple[str, ...]:
+    """Return the steps, seeds and number of shards, which a state must be saved and loaded with. Others have none.
 
     These streams take any state, and fail or go astray only once they are read.
     """
     layout = []
     for stream in _streams_in(dataset):
-        layout += [*_steps_of(stream), f"{stream.n_shards} shards"]
-    return layout
+        layout += [*map(_describe, _steps_of(stream)), f"{stream.n_shards} shards"]
+    return tuple(layout)
+
+
+def _describe(step: Any) -> str:
+    name = type(step).__name__
+    generator = getattr(step, "generator", None)  # A pass draws from a copy of it.
+    if not isinstance(generator, np.random.Generator):
+        return name
+    checksum = zlib.crc32(repr(generator.bit_generator.state).encode())
+    return f"{name} {checksum:08x}"
 
 
 def has_a_shuffle_buffer(dataset: Any) -> bool:
-    """Return True for a stream of `datasets` that holds samples in a buffer, which its state leaves out."""
-    return _is_theirs(dataset) and "BufferShuffledExamplesIterable" in _steps_of(dataset)
+    """Return True if the stream holds samples in a buffer, so that its state must not be used.
+
+    The state leaves the buffer out, whose samples would be lost. In a worker, `datasets` 5.2 may fail to load it too.
+    """
+    steps = [step for stream in _streams_in(dataset) for step in _steps_of(stream)]
+    return any(type(step).__name__ == "BufferShuffledExamplesIterable" for step in steps)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 import time
 from collections.abc import Callable
@@ -47,6 +48,8 @@ class PositionTracker:
             self._owners["iterator"] = iterator
         self._problem: str | None = None
         self._due = 0.0
+        if hugging_face.has_a_shuffle_buffer(dataset):  # With no state, a resume reads past all the samples so far.
+            self._due = math.inf
 
     def position(self, samples: int, may_ask: bool) -> StreamPosition | None:
         """Return the position after so many samples, with a `state` only if there is a new one.

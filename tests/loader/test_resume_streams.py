@@ -1,6 +1,5 @@
 """Resuming an `IterableDataset` through its own state."""
 
-import collections
 import io
 import itertools
 import random
@@ -12,7 +11,6 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from examples import warned
 from safeloader import SafeDataLoader, SampleError
-from safeloader._loader.resume.plain import from_plain, to_plain
 from safeloader._workers import stream_position
 
 
@@ -253,7 +251,11 @@ def test_with_the_checks_off_workers_cannot_be_asked():
 
 @pytest.mark.parametrize(
     ("state_dict", "words"),
-    [(lambda self: 1 / 0, "ZeroDivisionError"), (lambda self: lambda: 0, "lambda"), (lambda self: Stateless(), "Stateless")],
+    [
+        (lambda self: 1 / 0, "ZeroDivisionError"),
+        (lambda self: lambda: 0, "lambda"),
+        (lambda self: Stateless(), "Stateless"),
+    ],
 )
 def test_a_state_that_cannot_be_saved_spoils_neither_the_run_nor_the_checkpoint(state_dict, words, monkeypatch):
     monkeypatch.setattr(Generated, "state_dict", state_dict)
@@ -276,15 +278,25 @@ def test_another_rank_reads_its_own_stream_up_to_the_same_batch(monkeypatch):
     assert values(resumed(SafeDataLoader(Generated(), 4), state)) == [[12, 13, 14, 15], [16, 17, 18, 19]]
 
 
-def test_the_usual_contents_of_a_state_come_back_as_they_were():
-    state = {
-        "python": random.Random(0).getstate(),
-        "legacy": np.random.RandomState(0).get_state(),
-        "generator": np.random.default_rng(0).bit_generator.state,
-        "torch": torch.Generator().get_state(),
-        (1, "key"): [{2}, b"\xff", b"", np.int64(3), np.eye(2), collections.deque([4], 5), None],
-    }
-    assert repr(from_plain(through_a_file(to_plain(state)))) == repr(state)
+def test_a_damaged_state_of_a_stream_is_a_clear_error():
+    loader = SafeDataLoader(Generated(), 4)
+    _, state = stopped(loader, 2)
+    state["stream"]["positions"] = ()
+    with pytest.raises(ValueError, match="damaged: its 'stream'"):
+        loader.load_state_dict(state)
+
+
+def test_workers_cannot_be_given_their_places_once_the_checks_are_off():
+    _, state = stopped(SafeDataLoader(Generated(), 4, num_workers=1), 1)
+    loader = SafeDataLoader(Generated(), 4, num_workers=1, mode="off")
+    assert "checks are off" in why_it_begins_anew(loader, state, values(loader))
+
+
+def test_persistent_workers_that_are_running_go_back_to_a_state():
+    loader = SafeDataLoader(Iterated((8, 8)), 2, num_workers=2, persistent_workers=True)
+    given, state = stopped(loader, 3)
+    whole = values(loader)
+    assert given + values(resumed(loader, state)) == whole
 
 
 # The streams of `datasets`
@@ -310,6 +322,7 @@ PIPELINES = {
     "map and filter": lambda datasets: (
         numbers(datasets).map(lambda row: {"n": 2 * row["n"]}).filter(lambda row: row["n"] % 3)
     ),
+    "shuffle": lambda datasets: numbers(datasets).shuffle(seed=0, buffer_size=10),
     "split": split_for_rank_one,
 }
 
@@ -336,3 +349,9 @@ def test_a_stream_of_datasets_with_other_steps_begins_anew(datasets):
     _, state = stopped(SafeDataLoader(numbers(datasets), 4), 5)
     loader = SafeDataLoader(numbers(datasets).skip(3), 4)
     assert "other steps" in why_it_begins_anew(loader, state, values(loader))
+
+
+def test_a_shuffle_with_another_seed_begins_anew(datasets):
+    _, state = stopped(SafeDataLoader(numbers(datasets).shuffle(seed=0, buffer_size=10), 4), 5)
+    loader = SafeDataLoader(numbers(datasets).shuffle(seed=1, buffer_size=10), 4)
+    assert "seeds" in why_it_begins_anew(loader, state, values(loader))

@@ -10,6 +10,7 @@ from ..._core.history import NOTHING
 from .packing import Packed
 from .saved import SavedState
 from .sources import pack_states
+from .streams import StreamProgress
 
 Draw = tuple[int, int]  # a batch's place, and the checksum of the keys before it
 
@@ -44,6 +45,7 @@ class Position:
         self.sampler_at_start: Packed = None
         self.sampler_states: list[SamplerState] = []
         self.sampler_keeps_place: bool | None = None
+        self.stream: StreamProgress | None = None  # for an `IterableDataset`
 
     @property
     def given(self) -> int:

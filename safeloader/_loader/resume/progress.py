@@ -20,6 +20,8 @@ from .position import Position, SamplerState
 from .redraw import Redraw, shared_generators
 from .saved import SavedState, read_state
 from .sources import Sources, pack_states, states_of
+from .streams import StreamProgress
+from .streams_off import follow_unchecked
 
 
 class TrackedSampler:
@@ -78,12 +80,19 @@ class Progress:
         if keys is None:
             keys = new_keys()
             keys.may_be_used_up = self._loaded is not None and self._loaded.sampler_at_start is not None
+        if keys.position.stream is None and isinstance(loader.dataset, IterableDataset):
+            keys.position.stream = StreamProgress(loader)
+        state.stream = keys.position.stream
         epochs_before = state.epochs_begun
         self.starting = keys
         try:
             iterator = begin()
         finally:
             self.starting = None
+            unchecked_stream = state.stream  # A checked iterator has taken it.
+            state.stream = None
+        if unchecked_stream is not None:
+            follow_unchecked(iterator, unchecked_stream)
 
         if state.epochs_begun == epochs_before:  # No recorder has numbered it, as the checks are off.
             state.next_epoch(start_of(loader))
@@ -193,8 +202,8 @@ class Progress:
         shape = shape_of(loader)
         misfit = misfit_for_all_ranks(saved, shape)
         if misfit is None and isinstance(loader.dataset, IterableDataset):
-            misfit = f"the dataset ({type(loader.dataset).__name__}) is a stream"
-        if misfit is None:
+            keys, misfit = _resume_stream(loader, saved, shape, new_keys, options)
+        elif misfit is None:
             keys, misfit = Redraw(saved, shape, sources, self._seeds or {}, new_keys).run()
         else:
             sources.restore_epochs(saved.sampler_epochs)
@@ -212,6 +221,25 @@ class Progress:
             finding = cannot_resume(misfit, saved.epoch, saved.batches - len(saved.owed), skips=keys is not None)
             state.journal.warn_once(finding, options, key=object())
         return keys
+
+
+def _resume_stream(
+    loader: DataLoader[Any], saved: SavedState, shape: Shape, new_keys: Callable[[], EpochKeys], options: Options
+) -> tuple[EpochKeys | None, str | None]:
+    """Return the keys of the rest of a stream's epoch, or None, and why the state does not fit. The fetchers skip."""
+    if not saved.batches:
+        return None, None
+    stream = StreamProgress(loader)
+    misfit = stream.go_on_from(saved, shape, is_checked=options.mode != "off")
+    if stream.start is None:
+        return None, misfit
+    loader._iterator = None  # A worker is told where to begin only when it is started.
+    keys = new_keys()
+    keys.open()
+    keys.place = saved.batches
+    keys.finish_redraw({})
+    keys.position.stream = stream
+    return keys, misfit
 
 
 def _write_between_epochs(saved: SavedState, sources: Sources, last: Position | None) -> None:
@@ -236,6 +264,8 @@ def _write_in_epoch(saved: SavedState, loader: DataLoader[Any], position: Positi
     if not position.is_counted:
         return
     position.write_place(saved)
+    if position.stream is not None:
+        position.stream.write(saved)
     position.write_generators(saved, lambda: states_of(Sources(loader).generators))
     saved.sampler_epochs = position.sampler_epochs
     if position.sampler_at_start is not None:

@@ -119,6 +119,21 @@ def _is_packed(value: Any) -> bool:
     return False
 
 
+def _is_stream(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return value is None
+    if "problem" in value:
+        return True
+    with may_fail():  # The user's file may hold anything.
+        positions = value["positions"]
+        for samples, samples_at_state, states in positions:
+            if not (_is_count(samples) and _is_count(samples_at_state) and _is_packed(states)):
+                return False
+        has_each_worker = len(positions) == max(value["workers"], 1) and value["next_worker"] in range(len(positions))
+        return has_each_worker and type(value["epoch"]) in (int, type(None)) and type(value["layout"]) in (tuple, list)
+    return False
+
+
 def _dict_of(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, dict) and all(map(is_valid, value.values()))
 
@@ -147,5 +162,5 @@ _RULES: dict[str, Callable[[Any], bool]] = {
     "sampler_later_place": _is_count,
     "sampler_later_checksum": _is_count,
     "sampler_keeps_place": lambda value: value is None or _is_flag(value),
-    "stream": lambda value: value is None or isinstance(value, dict),
+    "stream": _is_stream,
 }

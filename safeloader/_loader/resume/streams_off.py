@@ -8,16 +8,14 @@ from ..._core.errors import warn
 from ..._workers import hugging_face
 from ..._workers.status import WorkerStatus
 from ..._workers.stream_position import PositionTracker, read_past, reader_at
-from .streams import StreamProgress
-
-_UNSEEN = "the checks were off, and without them the workers cannot be asked where their streams are"
+from .streams import NOT_FOLLOWED, StreamProgress
 
 
 def follow_unchecked(iterator: Any, progress: StreamProgress) -> None:
     """Have an iterator that has none of our fetchers keep the progress, if it reads the stream in this process."""
     stock = getattr(iterator, "_dataset_fetcher", None)
     if not hasattr(stock, "dataset_iter"):
-        progress.problem = _UNSEEN
+        progress.problem = NOT_FOLLOWED
         return
     iterator._dataset_fetcher = _FollowedFetcher(stock, progress)
 
