@@ -18,3 +18,13 @@ def cannot_resume(cause: str, epoch: int, batches: int, skips: bool) -> Finding:
         detail = f"the state was saved after {given} of that epoch"
     advice = "to resume in mid-epoch, build the loader as it was; a sampler needs a seed, or a state_dict of its own"
     return Finding("resume", problem, "warning", action="delivered", details=(detail,), help=(advice,))
+
+
+def state_not_used(epoch: int) -> Finding:
+    """Return the warning for a state that one loader has loaded, while a trainer iterates a copy of that loader."""
+    problem = f"the state of epoch {epoch} is not used: a trainer iterates a copy of the loader that loaded it"
+    advice = (
+        "under Accelerate, save and load the state of wrap(accelerator.prepare(loader)), or use skip_first_batches",
+        "under Fabric, put the loader that setup_dataloaders returns in the state for fabric.save and fabric.load",
+    )
+    return Finding("resume", problem, "warning", action="delivered", help=advice)

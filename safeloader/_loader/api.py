@@ -20,6 +20,7 @@ from .._diagnose.workers import unpicklable
 from .collate import CheckedCollate
 from .options import NAMES, read_options, start_log
 from .resume.progress import Progress, TrackedSampler
+from .resume.trainers import refresh_accelerates_state
 from .settings import or_torchs
 from .setup_watch import refused_as_empty, start_method_of
 from .state import LoaderState
@@ -295,6 +296,8 @@ def wrap(loader: _Loader, **options: Any) -> _Loader:
     add_checks(inner, options)
     if "base_dataloader" in vars(loader):  # Accelerate's wrapper fetches ahead, and passes `.findings` on by itself.
         vars(inner)["_ahead_of"] = weakref.ref(loader)
+        if _saves_with_ours(inner):
+            refresh_accelerates_state(inner, inner.state_dict())
     elif inner is not loader:
         vars(loader).setdefault("findings", inner._safe_state.journal.findings)
     return loader

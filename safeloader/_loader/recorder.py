@@ -56,6 +56,7 @@ class EpochRecorder:
         in_order: bool = False,
         setup: SetupWatch | None = None,
     ) -> None:
+        self._state = state
         self._journal = state.journal
         self._history = state.history
         self._steadiness = state.steadiness
@@ -83,6 +84,7 @@ class EpochRecorder:
         if options.log and dataset is not None:
             dataset_identity = identity(dataset)
         number = state.next_epoch(start)
+        state.is_in_epoch = True
         self.epoch = EpochReport(state.journal, options, number, dataset_identity, table.reported_once())
         self.epoch.seen = start.seen
         self.epoch.left_out = start.left_out
@@ -210,6 +212,7 @@ class EpochRecorder:
     def finish(self) -> None:
         """Close an epoch that has run to its end, and give the findings that need a whole epoch."""
         self._stop_being_live()
+        self._state.is_in_epoch = False
         history.note_end()
         self.epoch.record(self._nans.take_held())
         if self._setup is not None:

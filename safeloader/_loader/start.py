@@ -24,7 +24,7 @@ from .resume.progress import TrackedSampler
 from .settings import FetchSettings, or_torchs
 from .state import LoaderState
 from .supervise import SupervisedIterator
-from .trainers import shuffles, start_of
+from .trainers import has_a_distributed_sampler, shuffles, start_of
 
 
 class _PortableSettings(FetchSettings):
@@ -68,6 +68,9 @@ def start_epoch(
         return
     compat.route_fetchers(FetchSettings, make_fetcher)
     start = start_of(loader)
+    resuming = state.resuming_loader()
+    if resuming is not None and _is_a_copy(loader, resuming, state):
+        resuming._safe_progress.give_way(resuming, state, options, copy_skips=start.batch > 0)
     settings.stream_batches = start.stream_batches
     if state.stream is not None:
         settings.tracks_stream = True
@@ -82,6 +85,15 @@ def start_epoch(
     iterator.__class__ = _extended(stock, _mixin_for(iterator, loader, options))
     iterator._collate_fn = settings
     iterator._adopt(loader, state, settings, start, is_plain)
+
+
+def _is_a_copy(loader: DataLoader[Any], original: DataLoader[Any], state: LoaderState) -> bool:
+    """Return True for a trainer's copy, and False for a loader that only shares the dataset and the collate."""
+    if loader is original:
+        return False
+    if not state.is_loaders_own(loader):
+        return True
+    return has_a_distributed_sampler(loader) and not has_a_distributed_sampler(original)  # Fabric has rebuilt it.
 
 
 def _describe_loader(settings: FetchSettings, loader: DataLoader[Any], state: LoaderState) -> None:

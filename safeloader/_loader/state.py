@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from .._checks.drift import Steadiness
 from .._checks.nan_history import NanReports
 from .._core.findings import Finding
-from .._core.history import LoaderHistory
+from .._core.history import NOTHING, LoaderHistory
 from .._core.journal import Journal
 from .first_samples import FirstSamples
 from .resume.streams import StreamProgress
@@ -37,6 +37,8 @@ class LoaderState:
         self.has_finished_an_epoch = False  # True once an epoch with batches has run to its end
         self.counted = False  # True once `safeloader run` has counted this loader
         self.stream: StreamProgress | None = None  # of the epoch that is being started, for its iterator to take
+        self.resuming_loader: Callable[[], Any] = NOTHING  # the one that has loaded a state, until its epoch begins
+        self.is_in_epoch = False  # True from the start of a checked epoch until one has run to its end
         self.epochs_begun = 0
         self.latest_epoch = 0
         self.coming_epoch = 0

@@ -8,7 +8,14 @@ import traceback
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from .._core.history import NOTHING, EpochFacts, weakly
 
@@ -58,6 +65,10 @@ def share_on_rebuild(loader: DataLoader[Any]) -> None:
     positional_names = vars(loader).get("__pl_saved_arg_names", ())
     if saved_arguments is not None and "collate_fn" not in positional_names:
         saved_arguments["collate_fn"] = loader.collate_fn
+
+
+def has_a_distributed_sampler(loader: DataLoader[Any]) -> bool:
+    return any(isinstance(sampler, DistributedSampler) for sampler in samplers_of(loader))
 
 
 def samplers_of(loader: DataLoader[Any]) -> list[Any]:

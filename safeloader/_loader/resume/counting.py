@@ -32,6 +32,8 @@ class CountingIterator:
         except Exception:
             del self, keys  # Otherwise a notebook, which keeps its last error, would keep the workers alive.
             raise
+        position.deliveries += 1
+        position.earlier_marks.append((position.mark, position.seen))
         keys.settle(len(self._task_info))
         recorder = self._recorder
         if recorder is not None:

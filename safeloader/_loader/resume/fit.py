@@ -68,7 +68,7 @@ def _process_share() -> tuple[int, int]:
 def misfit_for_all_ranks(saved: SavedState, shape: Shape) -> str | None:
     """Return a reason to begin the epoch anew that every rank finds alike, if there is one."""
     if not saved.is_counted:
-        return "the loader's class has an iterator of its own, so its place in the epoch is not known"
+        return "the state has no position: a trainer iterated a copy of the loader, or its class has its own iterator"
     if saved.ranks != shape.ranks:
         return _changed("the number of ranks", saved.ranks, shape.ranks)
     if saved.batch_size != shape.batch_size:

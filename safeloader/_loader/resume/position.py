@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ from .sources import pack_states
 from .streams import StreamProgress
 
 Draw = tuple[int, int]  # a batch's place, and the checksum of the keys before it
+_MOST_BATCHES_BACK = 2  # A trainer may have fetched one batch ahead of one whose step has raised.
 
 
 class SamplerState(NamedTuple):
@@ -38,6 +41,9 @@ class Position:
         self.mark: tuple[Draw, tuple[Draw, ...]] = ((0, 0), ())
         self.seen = 0
         self.left_out: Mapping[str, int] = {}
+        self.taken_back = 0  # batches, in a copy that `earlier_by` has made
+        self.deliveries = 0  # batches that this epoch's iterator has given, so none from before a resume
+        self.earlier_marks: collections.deque[Any] = collections.deque(maxlen=_MOST_BATCHES_BACK)  # each with `seen`
 
         self.at_iter: dict[str, Any] = {}  # the states of the generators
         self.at_first_draw: dict[str, Any] | None = None
@@ -56,6 +62,16 @@ class Position:
     @property
     def is_running(self) -> bool:
         return not self.has_ended and self.keys() is not None
+
+    def earlier_by(self, batches: int) -> Position:
+        """Return this position as it was before the last `batches` were given."""
+        batches = min(batches, len(self.earlier_marks))
+        if not batches:
+            return self
+        earlier = copy.copy(self)
+        earlier.mark, earlier.seen = self.earlier_marks[-batches]
+        earlier.taken_back = batches
+        return earlier
 
     def write_place(self, saved: SavedState) -> None:
         """Fill in which batches have been given."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..._checks.resume import cannot_resume
+from ..._checks.resume import cannot_resume, state_not_used
+from ..._core.history import NOTHING
 from ..._core.options import Options
 from ..._core.text import error_text
 from ..state import LoaderState
@@ -22,6 +24,13 @@ from .saved import SavedState, read_state
 from .sources import Sources, pack_states, states_of
 from .streams import StreamProgress
 from .streams_off import follow_unchecked
+from .trainers import (
+    LoopPlace,
+    is_lightning_starting_over,
+    lightning_place,
+    refresh_accelerates_state,
+    state_before_this_round,
+)
 
 
 class TrackedSampler:
@@ -67,6 +76,8 @@ class Progress:
     ) -> Any:
         """Return the iterator that `begin` makes, which goes on from the loaded state if there is one."""
         sources = self._sources_of(loader)
+        if state.resuming_loader() is loader:
+            state.resuming_loader = NOTHING
         keeps_place = None
         if self._loaded is not None:
             keeps_place = self._loaded.sampler_keeps_place
@@ -114,6 +125,19 @@ class Progress:
             epoch=position.number, batch=position.given, resumed=True, seen=position.seen, left_out=position.left_out
         )
 
+    def give_way(self, loader: DataLoader[Any], state: LoaderState, options: Options, copy_skips: bool) -> None:
+        """Drop the loaded state, since a trainer's copy of the loader has begun the epoch that it was meant for.
+
+        Otherwise it would shorten a later epoch. If the copy skips batches by itself, the run has resumed as it should.
+        """
+        saved = self._loaded
+        self._loaded = None
+        state.resuming_loader = NOTHING
+        if saved is not None and not copy_skips:
+            state.journal.warn_once(state_not_used(saved.epoch), options, key=object())
+        unknown = SavedState(epoch=state.coming_epoch, in_epoch=True, is_counted=False)
+        refresh_accelerates_state(loader, unknown.as_dict())
+
     def _note_latest(self, position: Position) -> None:
         """Note that this epoch has given a batch, or has ended."""
         if position is self._latest:
@@ -152,32 +176,58 @@ class Progress:
         """Return the loader's state, as a new dict of plain data."""
         if self._loaded is not None:
             return self._loaded.as_dict()
+        position = self._current()
+        if position is not None:
+            kept = state_before_this_round(loader, position.deliveries)
+            if kept is not None:
+                return kept
         if self._shape is None or self._latest is None:
             self._shape = shape_of(loader)
         shape = self._shape
         saved = SavedState(rank=shape.rank, ranks=shape.ranks, batch_size=shape.batch_size)
         saved.dataset_length = shape.dataset_length
         saved.length = shape.length
-        position = self._current()
-        if position is None or position.has_ended:
-            saved.epoch = state.coming_epoch
-            _write_between_epochs(saved, self._sources_of(loader), position)
-        else:
-            _write_in_epoch(saved, loader, position)
+        self._write_position(saved, loader, state, position)
         saved.seeds = self._seeds or {}
         return saved.as_dict()
+
+    def _write_position(
+        self, saved: SavedState, loader: DataLoader[Any], state: LoaderState, position: Position | None
+    ) -> None:
+        """Fill in where the training loop is to go on."""
+        if _is_a_copy_in_its_epoch(state, position):
+            saved.epoch = state.latest_epoch
+            saved.in_epoch = True
+            saved.is_counted = False
+            return
+        saved.epoch = state.coming_epoch
+        if position is None:
+            _write_between_epochs(saved, self._sources_of(loader), None)
+            return
+        place = lightning_place(position.deliveries) or LoopPlace(is_over=position.has_ended)
+        if not place.is_over:
+            _write_in_epoch(saved, loader, position.earlier_by(place.batches_back))
+            return
+        if place.leaves_an_iterator_unused:  # That one takes this epoch's number.
+            saved.epoch = position.number
+        _write_between_epochs(saved, self._sources_of(loader), position)
 
     # Resuming
 
     def load(self, loader: DataLoader[Any], given: Any, state: LoaderState, options: Options) -> None:
         """Have the next epoch go on from a state. One from between two epochs takes effect before any `set_epoch`."""
         saved = read_state(given)
+        if is_lightning_starting_over():
+            return
+        refresh_accelerates_state(loader, saved.as_dict())
         sources = self._sources_of(loader)
         self._loaded = saved
         self._latest = None
         self._interrupted = None
         state.go_on_from(saved.epoch)
+        state.resuming_loader = NOTHING
         if saved.in_epoch:
+            state.resuming_loader = weakref.ref(loader)
             return
         rank = shape_of(loader).rank
         try:
@@ -242,6 +292,13 @@ def _resume_stream(
     return keys, misfit
 
 
+def _is_a_copy_in_its_epoch(state: LoaderState, own: Position | None) -> bool:
+    """Return True if the run is in an epoch of a trainer's copy of the loader, whose position the loader cannot see."""
+    if not state.is_in_epoch:
+        return False
+    return own is None or (own.number != state.latest_epoch and not own.is_running)
+
+
 def _write_between_epochs(saved: SavedState, sources: Sources, last: Position | None) -> None:
     """Fill in what the next epoch will be drawn from. The global generators are the program's to save."""
     saved.generators = pack_states(states_of(sources.own_generators))
@@ -249,6 +306,8 @@ def _write_between_epochs(saved: SavedState, sources: Sources, last: Position | 
     if last is None:
         return
     saved.sampler_keeps_place = last.sampler_keeps_place
+    if last.sampler_keeps_place and last.given < (saved.length or 0):  # It would skip as much of the next epoch.
+        saved.sampler_at_start = None
     for name, epoch in sources.epochs().items():
         if epoch != last.sampler_epochs.get(name):  # It has been moved on since, so the program may not do so again.
             saved.sampler_epochs[name] = epoch
@@ -265,7 +324,7 @@ def _write_in_epoch(saved: SavedState, loader: DataLoader[Any], position: Positi
         return
     position.write_place(saved)
     if position.stream is not None:
-        position.stream.write(saved)
+        position.stream.write(saved, position.taken_back)
     position.write_generators(saved, lambda: states_of(Sources(loader).generators))
     saved.sampler_epochs = position.sampler_epochs
     if position.sampler_at_start is not None:
