@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import weakref
 import zlib
@@ -31,11 +32,16 @@ def _streams_in(dataset: Any) -> list[Any]:
         elif is_stateful(value) and id(value) not in seen:
             seen.add(id(value))
             for attribute in getattr(value, "__dict__", {}).values():
-                if isinstance(attribute, (list, tuple)):
-                    waiting.extend(attribute)
-                else:
-                    waiting.append(attribute)
+                waiting += _possible_streams(attribute)
     return found
+
+
+def _possible_streams(attribute: Any) -> list[Any]:
+    """Return the streams in a list, tuple or dict of them, or else the attribute. A list of samples is not opened."""
+    if type(attribute) not in (list, tuple, dict):
+        return [attribute]
+    items = attribute.values() if type(attribute) is dict else attribute
+    return list(itertools.takewhile(is_stateful, items))
 
 
 def note_loaded_state(dataset: Any) -> None:

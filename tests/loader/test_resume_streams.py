@@ -1,5 +1,6 @@
 """Resuming an `IterableDataset` through its own state."""
 
+import inspect
 import io
 import itertools
 import random
@@ -7,7 +8,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from examples import warned
 from safeloader import SafeDataLoader, SampleError
@@ -193,6 +194,16 @@ def test_samples_that_were_read_ahead_for_a_replacement_come_in_their_turn():
     assert given[2:] == [[4, 5], [6, 7]]
 
 
+@pytest.mark.skipif("in_order" not in inspect.signature(DataLoader).parameters, reason="torch has no in_order")
+def test_workers_that_deliver_out_of_order_give_each_batch_once():
+    def make():
+        return SafeDataLoader(Generated((30, 3, 20)), 3, num_workers=3, in_order=False)
+
+    given, next_epoch = in_parts(make, [12, 4])
+    assert sorted(given) == sorted(next_epoch)
+    assert len(given) == 18
+
+
 def test_spawned_workers_resume_and_keep_their_turns():
     _, state = stopped(SafeDataLoader(Generated((6, 4)), 2, num_workers=2), 1)
     loader = SafeDataLoader(Generated((6, 4)), 2, num_workers=2, multiprocessing_context="spawn")
@@ -311,10 +322,10 @@ def numbers(datasets):
     return datasets.Dataset.from_dict({"n": list(range(60))}).to_iterable_dataset(num_shards=4)
 
 
-def split_for_rank_one(datasets):
+def split(datasets, rank=1):
     from datasets.distributed import split_dataset_by_node
 
-    return split_dataset_by_node(numbers(datasets), 1, 2)
+    return split_dataset_by_node(numbers(datasets), rank, 2)
 
 
 PIPELINES = {
@@ -323,7 +334,7 @@ PIPELINES = {
         numbers(datasets).map(lambda row: {"n": 2 * row["n"]}).filter(lambda row: row["n"] % 3)
     ),
     "shuffle": lambda datasets: numbers(datasets).shuffle(seed=0, buffer_size=10),
-    "split": split_for_rank_one,
+    "split": split,
 }
 
 
@@ -335,6 +346,34 @@ def test_a_stream_of_datasets_is_resumed_twice_and_then_gives_whole_epochs(datas
 
     whole = values(make())
     assert in_parts(make, [3, 2]) == (whole, whole)
+
+
+def test_a_rank_that_loads_the_state_of_rank_zero_goes_on_in_its_own_shards(datasets, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    _, state = stopped(SafeDataLoader(split(datasets, 0), 4, num_workers=2), 3)
+    monkeypatch.setenv("RANK", "1")
+    loader = SafeDataLoader(split(datasets, 1), 4, num_workers=2)
+    whole = values(loader)
+    assert values(resumed(loader, state)) == whole[3:]
+
+
+def test_a_stream_that_passes_its_state_on_to_one_of_datasets_gives_whole_epochs_afterwards(datasets):
+    class Wrapper(IterableDataset):
+        def __init__(self):
+            self.parts = [numbers(datasets)]
+
+        def __iter__(self):
+            return iter(self.parts[0])
+
+        def state_dict(self):
+            return self.parts[0].state_dict()
+
+        def load_state_dict(self, state):
+            self.parts[0].load_state_dict(state)
+
+    whole = values(SafeDataLoader(Wrapper(), 4))
+    assert in_parts(lambda: SafeDataLoader(Wrapper(), 4), [3]) == (whole, whole)
 
 
 def test_the_epoch_of_a_stream_of_datasets_is_restored(datasets):

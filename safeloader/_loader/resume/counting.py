@@ -71,7 +71,7 @@ def count_batches(iterator: Any, keys: EpochKeys, note_latest: Callable[[Positio
         if not compat.is_countable(iterator, keys):
             return False
         mixin = CountingIterator
-        if compat.delivers_out_of_order(iterator):
+        if compat.delivers_out_of_order(iterator) and keys.position.stream is None:  # A stream keeps its own count.
             mixin = UnorderedCountingIterator
         stock: Any = type(iterator)
         iterator.__class__ = _extended(stock, mixin)

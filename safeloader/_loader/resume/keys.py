@@ -86,7 +86,8 @@ class EpochKeys:
             keys = self._ask_and_draw()
         self.place += 1
         self.position.drawn = self.place
-        self.checksum = add_keys(self.checksum, keys)
+        if self.position.stream is None:  # A stream's keys are all None.
+            self.checksum = add_keys(self.checksum, keys)
         return keys
 
     def _draw_the_first(self) -> Any:
