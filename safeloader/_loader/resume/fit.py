@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from ..._checks.samplers import attribute_of
 from ..._core import log
 from ..._core.datasets import length
 from ..._core.randomness import random_state_kept
@@ -35,7 +36,7 @@ def shape_of(loader: DataLoader[Any]) -> Shape:
     samplers = samplers_of(loader)
     batch_size = None
     for sampler in samplers:
-        size = getattr(sampler, "batch_size", None)
+        size = attribute_of(sampler, "batch_size")
         if type(size) is int:
             batch_size = size
     share = _samplers_share(samplers)
@@ -48,8 +49,10 @@ def shape_of(loader: DataLoader[Any]) -> Shape:
 def _samplers_share(samplers: list[Any]) -> tuple[int, int] | None:
     """Return the rank and the number of ranks that a sampler was given, if there are several."""
     for sampler in samplers:
-        rank = getattr(sampler, "rank", None)
-        ranks = getattr(sampler, "num_replicas", getattr(sampler, "world_size", None))
+        rank = attribute_of(sampler, "rank")
+        ranks = attribute_of(sampler, "num_replicas")
+        if ranks is None:
+            ranks = attribute_of(sampler, "world_size")
         if type(rank) is int and type(ranks) is int and 0 <= rank < ranks and ranks > 1:
             return rank, ranks
     return None

@@ -136,7 +136,7 @@ class EpochKeys:
         (first_needed, _), waiting = self.position.mark
         if waiting:
             first_needed, _ = waiting[0]
-        while len(states) > 1 and states[1].place <= first_needed:
+        while len(states) > 1 and states[1].place < first_needed:
             del states[0]
 
     # Resuming
@@ -146,7 +146,6 @@ class EpochKeys:
         if not owed and place and self._is_stock_batching():
             self._skip_samples(place)
             return
-        owed = set(owed)
         try:
             while self.place < place:
                 if self.place in owed:
@@ -163,6 +162,12 @@ class EpochKeys:
         if type(keys) is list:
             keys = keys.copy()  # A sampler may reuse its list.
         self._ready.append((draw, keys))
+
+    def drop_drawn(self, owed: Collection[int]) -> None:
+        """Forget the batches that were drawn ahead, apart from those that are `owed`."""
+        self._ready = collections.deque(
+            ((place, checksum), keys) for (place, checksum), keys in self._ready if place in owed
+        )
 
     def _is_stock_batching(self) -> bool:
         return type(self.sampler) is BatchSampler and self.sources.stateful_sampler is None

@@ -264,11 +264,13 @@ class Progress:
             self._loaded = None
         else:
             keys.position.number = saved.epoch
+        skips = keys is not None and keys.position.given > 0
+        if keys is not None and skips:
             keys.position.seen = saved.seen
             if saved.rank == shape.rank:  # Another rank's bad samples are not this one's.
                 keys.position.left_out = saved.left_out
         if misfit is not None:
-            finding = cannot_resume(misfit, saved.epoch, saved.batches - len(saved.owed), skips=keys is not None)
+            finding = cannot_resume(misfit, saved.epoch, saved.batches - len(saved.owed), skips)
             state.journal.warn_once(finding, options, key=object())
         return keys
 
@@ -340,5 +342,7 @@ def _write_sampler(saved: SavedState, loader: DataLoader[Any], position: Positio
     if has_more and position.drawn == saved.batches and not saved.owed and not position.is_disturbed:
         later = SamplerState(saved.batches, saved.checksum, Sources(loader).sampler_state())
     saved.sampler_at_start = position.sampler_at_start
+    if saved.ranks > 1:  # With a batch to draw again, another rank can see whether the state would give it these keys.
+        later = position.sampler_state_before(min(saved.owed, default=saved.batches - 1)) or later
     if later is not None:
         saved.sampler_later_place, saved.sampler_later_checksum, saved.sampler_later = later

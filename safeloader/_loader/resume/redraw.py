@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from ..._core.text import error_text
@@ -67,22 +67,33 @@ class Redraw:
 
     def _on_the_saver(self) -> Redrawn:
         saved = self._saved
+        owed = set(saved.owed)
+        keeps_all = self._shape.ranks == 1 and self._is_read_only_once()
+        to_keep: Collection[int] = owed
+        if keeps_all:  # If its keys turn out to be others, the epoch that begins anew needs them.
+            to_keep = range(saved.batches)
         for start in self._starts():
-            keys = self._skip(start)
+            keys = self._skip(start, to_keep)
             if (keys.place, keys.checksum) == (saved.batches, saved.checksum):
+                keys.drop_drawn(owed)
                 return Redrawn(self._finish(keys), misfit_in_length(saved, self._shape))
         misfit = misfit_in_length(saved, self._shape)
         if misfit is None:
             misfit = f"the sampler ({self._sampler_name()}) cannot be drawn again: it now gives other indices"
-        if self._shape.ranks > 1:
+        if self._shape.ranks > 1 or keeps_all:
             return Redrawn(self._finish(keys), misfit)
         return self._give_up(misfit)
+
+    def _is_read_only_once(self) -> bool:
+        if self._sources.stateful_sampler is not None:
+            return False
+        return any(isinstance(sampler, Iterator) for sampler in self._sources.samplers.values())
 
     def _on_another_rank(self) -> Redrawn:
         """Resume from the state of another rank, whose checksum can only show that both would draw the same keys."""
         saved = self._saved
         start = self._starts()[0]
-        keys = self._skip(start)
+        keys = self._skip(start, set(saved.owed))
         misfit = _SAME_AS_THE_SAVER.format(saved.rank)
         is_the_savers_order = saved.batches > start.place and keys.checksum == saved.checksum
         if is_the_savers_order and (self._moved or start.state is not None):
@@ -122,8 +133,8 @@ class Redraw:
             return {name: state for name, state in shared.items() if name not in GLOBAL_GENERATORS}
         return shared
 
-    def _skip(self, start: SamplerState) -> EpochKeys:
-        """Start the sampler as the saved epoch did, and skip to the saved place."""
+    def _skip(self, start: SamplerState, to_keep: Collection[int]) -> EpochKeys:
+        """Start the sampler as the saved epoch did, and skip to the saved place but for the batches `to_keep`."""
         saved = self._saved
         sources = self._sources
         sources.restore_generators(self._shared(saved.generators))
@@ -141,7 +152,7 @@ class Redraw:
             keys.position.sampler_states.append(start)
         sources.restore_generators(self._shared(saved.generators_at_first_draw))
         with self._noting_draws():
-            keys.skip_to(saved.batches, saved.owed)
+            keys.skip_to(saved.batches, to_keep)
         return keys
 
     def _skip_in_own_order(self) -> EpochKeys:
