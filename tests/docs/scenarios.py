@@ -144,6 +144,14 @@ def stale_workers():
     list(loader)
 
 
+def resume():
+    loader = SafeDataLoader(table(), 32)
+    next(iter(loader))
+    changed = SafeDataLoader(table(), 64)
+    changed.load_state_dict(loader.state_dict())
+    list(changed)
+
+
 def unscored_samples():
     guard(model := nn.Linear(4, 4).eval())
     with torch.no_grad():
@@ -212,6 +220,7 @@ SCENARIOS = {
     "few-weights": lambda: epoch(table(), sampler=WeightedRandomSampler([0.2, 0.8], 200)),
     "sharded-twice": sharded_twice,
     "stale-workers": stale_workers,
+    "resume": resume,
     "in-place": in_place,
     "duplicate": duplicate,
     "batch-as-channels": lambda: step(

@@ -1,5 +1,6 @@
 """`state_dict` and `load_state_dict` for map-style datasets. Each sample is its own index."""
 
+import collections
 import copy
 import gc
 import io
@@ -152,7 +153,8 @@ def take(iterator, number):
 
 def state_after(loader, number):
     iterator = iter(loader)
-    take(iterator, number)
+    for _ in range(number):
+        next(iterator)
     return through_a_file(loader.state_dict())
 
 
@@ -460,6 +462,40 @@ def test_a_sampler_whose_state_cannot_be_saved_is_drawn_again(fault):
     assert listed(resumed(state, Numbers(), 4, sampler=Broken(range(23)))) == listed(iterator)
 
 
+def test_a_sampler_gets_its_state_back_as_it_gave_it():
+    given = {
+        "recent": collections.deque([1, 2], maxlen=2),
+        "uses": collections.Counter("aab"),
+        "groups": collections.defaultdict(list, a=[(1, b"x")]),
+        "order": collections.OrderedDict(b={1}, a=2**100),
+        "arrays": [np.arange(6, dtype="i2").reshape(2, 3), torch.tensor(1.5)],
+    }
+
+    class Holds(RandomSampler):
+        def state_dict(self):
+            return given
+
+        def load_state_dict(self, state):
+            self.got = state
+
+    state = through_a_file(SafeDataLoader(Numbers(), sampler=Holds(range(23))).state_dict())
+    assert repr(resumed(state, Numbers(), sampler=Holds(range(23))).sampler.got) == repr(given)
+
+
+@pytest.mark.parametrize("batch_size", [None, 3])
+def test_set_epoch_may_come_after_iter(batch_size):
+    def new_loader():
+        return SafeDataLoader(Numbers(), batch_size, sampler=DistributedSampler(range(23), 2, 0))
+
+    first = new_loader()
+    iterator = iter(first)
+    first.sampler.set_epoch(3)
+    next(iterator)
+    second = new_loader()
+    second.load_state_dict(first.state_dict())
+    assert listed(second) == listed(iterator)
+
+
 def test_a_wrapped_loader_keeps_its_own_state_dict():
     class Own(DataLoader):
         def state_dict(self):
@@ -538,7 +574,7 @@ def test_a_class_with_an_iterator_of_its_own_begins_anew():
     loader.load_state_dict(state_after(loader, 2))
     with warned() as findings:
         assert len(flat(loader)) == 23
-    assert "its place in the epoch is not known" in findings[0].problem
+    assert "its class has its own iterator" in findings[0].problem
 
 
 def test_the_warning_can_be_ignored_or_enforced():

@@ -90,8 +90,12 @@ class EpochKeys:
             self.checksum = add_keys(self.checksum, keys)
         return keys
 
-    def _draw_the_first(self) -> Any:
+    def _note_the_first_draw(self) -> None:
         self.position.at_first_draw = states_of(self.sources.generators)
+        self.position.sampler_epochs_at_first_draw = self.sources.epochs()
+
+    def _draw_the_first(self) -> Any:
+        self._note_the_first_draw()
         keys = next(self._iterator, MISSING)
         if keys is MISSING and self.may_be_used_up:
             self.may_be_used_up = False
@@ -174,7 +178,7 @@ class EpochKeys:
 
     def _skip_samples(self, place: int) -> None:
         """Skip in the sampler inside a stock `BatchSampler`. Making the batches would take several times as long."""
-        self.position.at_first_draw = states_of(self.sources.generators)
+        self._note_the_first_draw()
         inner = self.sampler.sampler
         size = self.sampler.batch_size
         if type(inner) is SequentialSampler:

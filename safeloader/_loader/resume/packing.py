@@ -18,7 +18,9 @@ import torch
 Packed = Any
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
-_COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "deque": collections.deque}
+_COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
+_MAPPINGS: dict[str, Any] = {"counter": collections.Counter, "ordered": collections.OrderedDict, "dict": dict}
+_DEFAULTS = {cls.__name__: cls for cls in (int, float, list, set, dict)}  # of a `defaultdict`
 
 
 def pack(value: Any) -> Packed:
@@ -34,7 +36,9 @@ def pack(value: Any) -> Packed:
     if isinstance(value, bytes):
         return "bytes", _as_text(value)
     if isinstance(value, Mapping):
-        return "dict", tuple((pack(key), pack(item)) for key, item in value.items())
+        return _pack_mapping(value)
+    if isinstance(value, collections.deque):
+        return "deque", _pack_each(value), value.maxlen
     for kind, cls in _COLLECTIONS.items():
         if isinstance(value, cls):
             return kind, _pack_each(value)
@@ -53,9 +57,30 @@ def unpack(packed: Packed) -> Any:
         return np.frombuffer(_as_bytes(text), dtype).reshape(shape).copy()
     if kind == "bytes":
         return _as_bytes(parts[0])
-    if kind == "dict":
-        return {unpack(key): unpack(item) for key, item in parts[0]}
+    if kind == "deque":
+        return collections.deque(map(unpack, parts[0]), parts[1])
+    if kind == "defaultdict":
+        return collections.defaultdict(_DEFAULTS[parts[1]], _unpack_items(parts[0]))
+    if kind in _MAPPINGS:
+        return _MAPPINGS[kind](_unpack_items(parts[0]))
     return _COLLECTIONS[kind](map(unpack, parts[0]))
+
+
+def _pack_mapping(mapping: Mapping[Any, Any]) -> Packed:
+    items = tuple((pack(key), pack(item)) for key, item in mapping.items())
+    if isinstance(mapping, collections.defaultdict):
+        for name, default in _DEFAULTS.items():
+            if mapping.default_factory is default:
+                return "defaultdict", items, name
+        raise TypeError("the default_factory of a defaultdict does not load under weights_only=True")
+    for kind, cls in _MAPPINGS.items():
+        if isinstance(mapping, cls):
+            return kind, items
+    return "dict", items
+
+
+def _unpack_items(items: Any) -> dict[Any, Any]:
+    return {unpack(key): unpack(item) for key, item in items}
 
 
 def _pack_each(items: Any) -> tuple[Packed, ...]:

@@ -48,6 +48,7 @@ class Position:
         self.at_iter: dict[str, Any] = {}  # the states of the generators
         self.at_first_draw: dict[str, Any] | None = None
         self.sampler_epochs: dict[str, int] = {}
+        self.sampler_epochs_at_first_draw: dict[str, int] = {}  # A trainer may call `set_epoch` after `iter`.
         self.sampler_at_start: Packed = None
         self.sampler_states: list[SamplerState] = []
         self.sampler_keeps_place: bool | None = None

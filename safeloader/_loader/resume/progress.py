@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator
@@ -90,7 +91,8 @@ class Progress:
             keys = self._resume(loader, sources, new_keys, state, options)
         if keys is None:
             keys = new_keys()
-            keys.may_be_used_up = self._loaded is not None and self._loaded.sampler_at_start is not None
+            if self._loaded is not None:
+                _prepare_after_a_whole_epoch(keys, loader, self._loaded)
         if keys.position.stream is None and isinstance(loader.dataset, IterableDataset):
             keys.position.stream = StreamProgress(loader)
         state.stream = keys.position.stream
@@ -118,7 +120,7 @@ class Progress:
 
     def placed(self, start: EpochStart) -> EpochStart:
         """Return the start of the epoch that is being set up, moved to its saved place if it is a resumed one."""
-        if self.starting is None or not self.starting.is_redrawn:
+        if self.starting is None or self._loaded is None or not self._loaded.in_epoch:
             return start
         position = self.starting.position
         return start._replace(
@@ -256,7 +258,7 @@ class Progress:
         elif misfit is None:
             keys, misfit = Redraw(saved, shape, sources, self._seeds or {}, new_keys).run()
         else:
-            sources.restore_epochs(saved.sampler_epochs)
+            sources.restore_epochs(saved.sampler_epochs | saved.sampler_epochs_at_first_draw)
             keys = None
 
         state.go_on_from(saved.epoch, start_of(loader).epoch)
@@ -301,6 +303,19 @@ def _is_a_copy_in_its_epoch(state: LoaderState, own: Position | None) -> bool:
     return own is None or (own.number != state.latest_epoch and not own.is_running)
 
 
+def _prepare_after_a_whole_epoch(keys: EpochKeys, loader: DataLoader[Any], saved: SavedState) -> None:
+    """Have the epoch that follows a state from between two epochs be drawn as in an unbroken run."""
+    keys.may_be_used_up = saved.sampler_at_start is not None
+    is_a_stream = isinstance(loader.dataset, IterableDataset)
+    if is_a_stream or not saved.epoch or not loader.persistent_workers or loader.generator is None:
+        return
+    # An unbroken run would have kept its workers, and so would draw no seed for them from `generator=`.
+    keys.open()
+    with contextlib.suppress(StopIteration):
+        keys.draw_ahead()
+    keys.finish_redraw({})
+
+
 def _write_between_epochs(saved: SavedState, sources: Sources, last: Position | None) -> None:
     """Fill in what the next epoch will be drawn from. The global generators are the program's to save."""
     saved.generators = pack_states(states_of(sources.own_generators))
@@ -329,6 +344,9 @@ def _write_in_epoch(saved: SavedState, loader: DataLoader[Any], position: Positi
         position.stream.write(saved, position.taken_back)
     position.write_generators(saved, lambda: states_of(Sources(loader).generators))
     saved.sampler_epochs = position.sampler_epochs
+    saved.sampler_epochs_at_first_draw = position.sampler_epochs_at_first_draw
+    if position.at_first_draw is None:
+        saved.sampler_epochs_at_first_draw = Sources(loader).epochs()
     if position.sampler_at_start is not None:
         _write_sampler(saved, loader, position)
 

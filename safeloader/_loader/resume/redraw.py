@@ -151,6 +151,7 @@ class Redraw:
             keys.position.sampler_at_start = saved.sampler_at_start
             keys.position.sampler_states.append(start)
         sources.restore_generators(self._shared(saved.generators_at_first_draw))
+        sources.restore_epochs(saved.sampler_epochs_at_first_draw)
         with self._noting_draws():
             keys.skip_to(saved.batches, to_keep)
         return keys
@@ -166,7 +167,7 @@ class Redraw:
     def _put_back(self) -> None:
         set_states(self._sources.generators, self._present_generators)
         self._sources.restore_sampler(self._present_sampler)
-        self._sources.restore_epochs(self._saved.sampler_epochs)
+        self._sources.restore_epochs(self._saved.sampler_epochs | self._saved.sampler_epochs_at_first_draw)
 
     @contextlib.contextmanager
     def _noting_draws(self) -> Iterator[None]:

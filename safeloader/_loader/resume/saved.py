@@ -40,7 +40,8 @@ class SavedState:
     generators: dict[str, Packed] = dataclasses.field(default_factory=dict)  # at the sampler's `iter()`
     generators_at_first_draw: dict[str, Packed] = dataclasses.field(default_factory=dict)  # those that had moved
     seeds: dict[str, int] = dataclasses.field(default_factory=dict)  # a checksum of each one before its first use
-    sampler_epochs: dict[str, int] = dataclasses.field(default_factory=dict)
+    sampler_epochs: dict[str, int] = dataclasses.field(default_factory=dict)  # at the sampler's `iter()`
+    sampler_epochs_at_first_draw: dict[str, int] = dataclasses.field(default_factory=dict)
 
     # What a sampler's own `state_dict` gave.
     sampler_at_start: Packed = None
@@ -53,12 +54,16 @@ class SavedState:
 
     def as_dict(self) -> dict[str, Any]:
         """Return the dict that the user saves. Packed values are immutable, so it shares nothing that may change."""
-        state: dict[str, Any] = {"format": FORMAT, "version": VERSION}
-        for name, value in vars(self).items():
-            if type(value) in (list, dict):
-                value = value.copy()
-            state[name] = value
-        return state
+        return {"format": FORMAT, "version": VERSION, **_copied(vars(self))}
+
+
+def _copied(fields: Mapping[str, Any]) -> dict[str, Any]:
+    copies = {}
+    for name, value in fields.items():
+        if isinstance(value, (list, dict)):
+            value = value.copy()
+        copies[name] = value
+    return copies
 
 
 def read_state(state: Any) -> SavedState:
@@ -76,9 +81,7 @@ def read_state(state: Any) -> SavedState:
         if not is_valid(state[name]):
             raise ValueError(f"this loader state is damaged: its {name!r} is {brief(state[name])}")
     fields = {field.name: state[field.name] for field in dataclasses.fields(SavedState)}
-    saved = SavedState(**fields)
-    for name in ("owed", "left_out", "generators", "generators_at_first_draw", "seeds", "sampler_epochs"):
-        setattr(saved, name, fields[name].copy())
+    saved = SavedState(**_copied(fields))
     if any(place >= saved.batches for place in saved.owed):
         raise ValueError(f"this loader state is damaged: it owes batches beyond its {saved.batches:,}")
     return saved
@@ -157,6 +160,7 @@ _RULES: dict[str, Callable[[Any], bool]] = {
     "generators_at_first_draw": _dict_of(_is_packed),
     "seeds": _dict_of(_is_count),
     "sampler_epochs": _dict_of(lambda value: type(value) is int),
+    "sampler_epochs_at_first_draw": _dict_of(lambda value: type(value) is int),
     "sampler_at_start": _is_packed,
     "sampler_later": _is_packed,
     "sampler_later_place": _is_count,
