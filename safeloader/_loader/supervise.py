@@ -340,6 +340,9 @@ class SupervisedIterator(CheckedIterator):
         stuck_for = now - self._wait.moved_at[worker]
         if activities[worker].stage in (status.DIAGNOSING, status.WAITING) and stuck_for < _LONGEST_DIAGNOSIS:
             return False  # The user's own error is on its way.
+        if self._is_reading_past(worker, activities[worker]) and stuck_for < (self._timeout or STALL_SECONDS):
+            self._wait.began = now  # The wait for the batch has yet to begin.
+            return False
         is_time_up = now - began >= timeout
         if not self._names_stalls:
             return is_time_up
@@ -348,6 +351,12 @@ class SupervisedIterator(CheckedIterator):
         elif waited >= STALL_SECONDS and not self._has_reported_the_wait:
             self._warn_of_a_stall(worker, STALL_SECONDS, stuck_for)
         return is_time_up and not self._timeout  # Under a `timeout`, torch would raise an error that names no sample.
+
+    def _is_reading_past(self, worker: int, activity: Activity) -> bool:
+        """Return True while a worker reads its stream up to the place from which the epoch is resumed."""
+        if self._stream is None or self._stream.start is None or activity.stage != status.LOADING:
+            return False
+        return activity.entry < self._stream.start.positions[worker].samples
 
     @property
     def _names_stalls(self) -> bool:

@@ -4,6 +4,7 @@ import inspect
 import io
 import itertools
 import random
+import time
 
 import numpy as np
 import pytest
@@ -183,6 +184,16 @@ def test_a_costly_state_is_asked_for_seldom_and_the_batches_since_are_read_past(
     stream = Generated()
     assert values(resumed(SafeDataLoader(stream, 4), state)) == [[12, 13, 14, 15], [16, 17, 18, 19]]
     assert stream.loaded == list(range(4, 20))
+
+
+def test_reading_past_does_not_count_against_the_timeout(seldom_asked):
+    class Slow(Generated):
+        def load(self, number):
+            time.sleep(0.05 * (number < 58))
+            return number
+
+    _, state = stopped(SafeDataLoader(Generated((60,)), 2, num_workers=1), 29)
+    assert values(resumed(SafeDataLoader(Slow((60,)), 2, num_workers=1, timeout=2), state)) == [[58, 59]]
 
 
 def test_samples_that_were_read_ahead_for_a_replacement_come_in_their_turn():
