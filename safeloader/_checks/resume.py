@@ -5,7 +5,7 @@ from __future__ import annotations
 from .._core.findings import Finding
 
 
-def cannot_resume(cause: str, epoch: int, batches: int, skips: bool) -> Finding:
+def cannot_resume(cause: str, epoch: int, batches: int, skips: bool, is_stream: bool = False) -> Finding:
     """Return the warning for a state that was saved after `batches`. If the loader `skips`, it has passed that many."""
     given = f"{batches:,} batches"
     if batches == 1:
@@ -17,6 +17,8 @@ def cannot_resume(cause: str, epoch: int, batches: int, skips: bool) -> Finding:
         problem = f"epoch {epoch} begins anew: {cause}"
         detail = f"the state was saved after {given} of that epoch"
     advice = "to resume in mid-epoch, build the loader as it was; a sampler needs a seed, or a state_dict of its own"
+    if is_stream:
+        advice = "a stream resumes through its own state_dict() and load_state_dict(), in a loader built as it was"
     return Finding("resume", problem, "warning", action="delivered", details=(detail,), help=(advice,))
 
 

@@ -272,7 +272,8 @@ class Progress:
             if saved.rank == shape.rank:  # Another rank's bad samples are not this one's.
                 keys.position.left_out = saved.left_out
         if misfit is not None:
-            finding = cannot_resume(misfit, saved.epoch, saved.batches - len(saved.owed), skips)
+            is_stream = isinstance(loader.dataset, IterableDataset)
+            finding = cannot_resume(misfit, saved.epoch, saved.batches - len(saved.owed), skips, is_stream)
             state.journal.warn_once(finding, options, key=object())
         return keys
 
