@@ -20,3 +20,15 @@ def test_ranks_stay_in_step_when_only_one_has_bad_samples(tmp_path):
     assert sorted((line["rank"], line["index"]) for line in lines if line["dataset"]) == sorted(
         [(0, i) for i in BAD] * 6
     )
+
+
+def test_under_lightning_and_accelerate_both_ranks_resume_from_the_state_of_rank_0(tmp_path):
+    result = torchrun(pathlib.Path(__file__).with_name("two_rank_resume_script.py"), tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "SafeLoaderWarning" not in result.stderr
+    for rank in (0, 1):
+        results = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert len(results) == 4
+        for name, (remaining, resumed) in results.items():
+            assert remaining
+            assert resumed == remaining, (rank, name)

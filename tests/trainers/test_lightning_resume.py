@@ -3,6 +3,7 @@
 import collections
 import contextlib
 
+import datasets
 import lightning
 import pytest
 import torch
@@ -10,6 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from examples import Numbers, Stream, numbers_in, warned
 from safeloader import SafeDataLoader, SampleError, wrap
@@ -216,9 +218,9 @@ def test_a_batch_whose_step_raised_comes_again(name, fails_at, tmp_path):
 @pytest.mark.parametrize("bad_loader", [0, 1])
 def test_a_run_goes_on_at_the_sample_that_was_mended(bad_loader, tmp_path):
     def make(**faults):
-        datasets = [Numbers(2 * STEPS), Numbers(2 * STEPS)]
-        datasets[bad_loader] = Numbers(2 * STEPS, **faults)
-        return [SafeDataLoader(dataset, 2) for dataset in datasets]
+        both = [Numbers(2 * STEPS), Numbers(2 * STEPS)]
+        both[bad_loader] = Numbers(2 * STEPS, **faults)
+        return [SafeDataLoader(dataset, 2) for dataset in both]
 
     with pytest.raises(SampleError):
         fit(Module(lambda: make(unreadable=[7])), OnExceptionCheckpoint(tmp_path, "failed"))
@@ -324,3 +326,31 @@ def test_findings_go_on_with_the_numbers_of_epoch_and_batch(setting, tmp_path):
             resumed(make, path, **options)
         places = [(finding.epoch, finding.batch) for finding in findings]
         assert places == [(epoch, 4) for epoch in range(taken // STEPS, 3)]
+
+
+def test_a_run_can_be_resumed_in_mid_epoch_after_a_resume_from_the_end_of_an_epoch(tmp_path):
+    def make():
+        return shuffled(SafeDataLoader)
+
+    ddp = {"strategy": "ddp", "devices": 1}
+    _, path = checkpoints_of(Module(make), tmp_path / "first", {}, **ddp)[0]
+    taken, path = checkpoints_of(second := Module(make), tmp_path / "second", EVERY_THIRD, checkpoint=path, **ddp)[0]
+    assert resumed(make, path, **ddp).steps == second.steps[taken:]
+
+
+def test_a_sampler_that_keeps_its_place_does_not_shorten_the_epoch_after_a_limited_one(tmp_path):
+    def make(kind):
+        dataset = Numbers(2 * STEPS)
+        return kind(dataset, 2, sampler=StatefulDistributedSampler(dataset, num_replicas=1, rank=0))
+
+    assert_resumes(make, SafeDataLoader, tmp_path, *SETTINGS["steps, limit_train_batches"])
+
+
+def test_a_stream_of_datasets_resumes(tmp_path):
+    table = datasets.Dataset.from_dict({"row": [[float(number)] * 3 for number in range(2 * STEPS)]})
+
+    def make(kind):
+        stream = table.to_iterable_dataset(2).shuffle(seed=1, buffer_size=4)
+        return kind(stream, 2, collate_fn=lambda rows: torch.tensor([each["row"] for each in rows]))
+
+    assert_resumes(make, SafeDataLoader, tmp_path, EVERY_THIRD, {})

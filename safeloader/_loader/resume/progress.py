@@ -27,10 +27,11 @@ from .streams import StreamProgress
 from .streams_off import follow_unchecked
 from .trainers import (
     LoopPlace,
-    is_lightning_starting_over,
+    has_no_use_for_a_state,
     lightning_place,
     refresh_accelerates_state,
     state_before_this_round,
+    synchronized_generator,
 )
 
 
@@ -170,6 +171,9 @@ class Progress:
         sources = Sources(loader)
         if self._seeds is None:
             self._seeds = sources.seeds()
+            for name, generator in sources.own_generators.items():
+                if generator is synchronized_generator(loader):
+                    self._seeds[name] = 0  # Its seed may differ by rank, but its state in an epoch does not.
         return sources
 
     # Saving
@@ -219,7 +223,7 @@ class Progress:
     def load(self, loader: DataLoader[Any], given: Any, state: LoaderState, options: Options) -> None:
         """Have the next epoch go on from a state. One from between two epochs takes effect before any `set_epoch`."""
         saved = read_state(given)
-        if is_lightning_starting_over():
+        if has_no_use_for_a_state(loader):
             return
         refresh_accelerates_state(loader, saved.as_dict())
         sources = self._sources_of(loader)

@@ -38,8 +38,14 @@ def lightning_place(deliveries: int) -> LoopPlace | None:
     return None
 
 
-def is_lightning_starting_over() -> bool:
-    """Return True if Lightning is loading a state, and yet counts its epoch from batch 0, as it does after tuning."""
+def has_no_use_for_a_state(loader: DataLoader[Any]) -> bool:
+    """Return True if a trainer hands this loader a state, though it will take no resumed epoch from it.
+
+    After tuning, Lightning counts from batch 0. Under Accelerate's `dispatch_batches`, only rank 0 reads its loader.
+    """
+    wrapper = accelerates_wrapper(loader)
+    if _dispatches(wrapper):
+        return bool(wrapper.state.process_index)
     fit_loop = _calling_fit_loop()
     if fit_loop is None:
         return False
@@ -89,6 +95,18 @@ def accelerates_wrapper(loader: DataLoader[Any]) -> Any:
     return vars(loader).get("_ahead_of", NOTHING)()
 
 
+def _dispatches(wrapper: Any) -> bool:
+    return type(wrapper).__name__ == "DataLoaderDispatcher"
+
+
+def synchronized_generator(loader: DataLoader[Any]) -> Any:
+    """Return the generator that Accelerate sets to rank 0's before each epoch, if there is one."""
+    wrapper = accelerates_wrapper(loader)
+    if "generator" in (getattr(wrapper, "rng_types", None) or ()):
+        return wrapper.synchronized_generator
+    return None
+
+
 def refresh_accelerates_state(loader: DataLoader[Any], state: Mapping[str, Any]) -> None:
     """Give a prepared loader the state to answer with. By itself it asks for one only as it fetches a batch."""
     wrapper = accelerates_wrapper(loader)
@@ -102,7 +120,7 @@ def state_before_this_round(loader: DataLoader[Any], deliveries: int) -> dict[st
     Under `dispatch_batches` it asks before each of them, and keeps the last answer, though it has yielded none.
     """
     wrapper = accelerates_wrapper(loader)
-    if type(wrapper).__name__ != "DataLoaderDispatcher" or wrapper.split_batches or wrapper.submesh_tp:
+    if not _dispatches(wrapper) or wrapper.split_batches or wrapper.submesh_tp:
         return None
     if wrapper.end_of_dataloader or deliveries % wrapper.state.num_processes == 0:
         return None
