@@ -33,6 +33,7 @@ bench-all: bench .venv/.bench
 	$(BIN)/python benchmarks/scan_speed.py
 	$(BIN)/python benchmarks/bad_samples.py
 	$(BIN)/python benchmarks/restarts.py
+	$(BIN)/python benchmarks/resume.py
 	$(BIN)/python benchmarks/overlap.py
 	$(BIN)/python benchmarks/guard_cost.py
 	$(BIN)/python benchmarks/guard_architectures.py
