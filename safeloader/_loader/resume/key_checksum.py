@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,17 @@ _DEEPEST_KEY = 8
 
 def add_keys(checksum: int, keys: Any) -> int:
     """Return the checksum with a key, or a batch of keys, added. Integers count as little-endian int64."""
+    try:
+        if type(keys) is list:  # This runs for every batch of every loader.
+            return zlib.crc32(_packer_of(len(keys))(*keys), checksum)
+    except (struct.error, TypeError):
+        pass
     return zlib.crc32(_bytes_of(keys, _DEEPEST_KEY), checksum)
+
+
+@functools.lru_cache(maxsize=64)
+def _packer_of(integers: int) -> Callable[..., bytes]:
+    return struct.Struct(f"<{integers}q").pack
 
 
 def add_range(checksum: int, start: int, stop: int) -> int:
@@ -26,7 +38,7 @@ def _bytes_of(key: Any, depth: int) -> bytes:
     """Return the bytes of a key. An object of the user's adds none, since its `repr` may hold an address."""
     if isinstance(key, (list, tuple, range)):
         try:
-            return struct.pack(f"<{len(key)}q", *key)
+            return _packer_of(len(key))(*key)
         except (struct.error, TypeError):
             if not depth:
                 return b""

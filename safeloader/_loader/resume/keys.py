@@ -69,7 +69,10 @@ class EpochKeys:
     def settle(self, in_flight: int) -> None:
         """Note that the loop has been given all the batches that were sent, apart from the last `in_flight`."""
         sent = self.sent
-        del sent[: max(0, len(sent) - in_flight)]
+        if in_flight:
+            del sent[:-in_flight]
+        else:
+            sent.clear()
         waiting = tuple(sent)
         if self._ready:
             waiting += tuple(draw for draw, _ in self._ready)
