@@ -565,12 +565,19 @@ def test_a_sampler_that_refuses_its_state_begins_anew():
     assert "the sampler could not be restored: KeyError" in findings[0].problem
 
 
-def test_a_class_with_an_iterator_of_its_own_begins_anew():
-    class Prefetching(DataLoader):
-        def __iter__(self):
-            yield from list(super().__iter__())
+class LazyIterator(DataLoader):
+    def __iter__(self):
+        yield from list(super().__iter__())
 
-    loader = wrap(Prefetching(Numbers(), 4))
+
+class EagerIterator(DataLoader):
+    def __iter__(self):
+        return map(torch.clone, super().__iter__())
+
+
+@pytest.mark.parametrize("cls", [LazyIterator, EagerIterator])
+def test_a_class_with_an_iterator_of_its_own_begins_anew(cls):
+    loader = wrap(cls(Numbers(), 4))
     loader.load_state_dict(state_after(loader, 2))
     with warned() as findings:
         assert len(flat(loader)) == 23

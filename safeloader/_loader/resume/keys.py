@@ -40,6 +40,7 @@ class EpochKeys:
 
         self._iterator: Iterator[Any] = iter(())
         self._ready: collections.deque[tuple[Draw, Any]] = collections.deque()  # drawn by a resume, for torch
+        self._is_untracked = False
         self._prefetches = prefetches
         self._next_question = 0.0
         self._states_after_redraw: dict[str, Any] | None = None
@@ -58,6 +59,8 @@ class EpochKeys:
         return self
 
     def __next__(self) -> Any:
+        if self._is_untracked:
+            return next(self._iterator)
         if self.is_redrawn:
             draw, keys = self._next_after_a_resume()
         else:
@@ -77,6 +80,10 @@ class EpochKeys:
         if self._ready:
             waiting += tuple(draw for draw, _ in self._ready)
         self.position.mark = (self.place, self.checksum), waiting
+
+    def stop_tracking(self) -> None:
+        """Just pass the keys on. Where nobody settles them, their record would grow for as long as the epoch lasts."""
+        self._is_untracked = not self.is_redrawn
 
     # Drawing
 

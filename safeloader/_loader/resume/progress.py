@@ -114,6 +114,7 @@ class Progress:
         position.number = state.latest_epoch
         position.is_counted = count_batches(iterator, keys, self._note_latest)
         if not position.is_counted:
+            keys.stop_tracking()
             self._loaded = None
         self._shape = None
         self._make_latest(position)
