@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from examples import Made, Numbers, numbers_in, warned
-from safeloader import SafeDataLoader, safe_collate, wrap
+from safeloader import SafeDataLoader, SampleError, safe_collate, wrap
 
 TAKEN = 2
 
@@ -97,6 +97,19 @@ def test_a_wrapped_loader_that_is_saved_again_at_once_keeps_its_place(tmp_path):
     accelerator, loader = registered(shuffled())
     accelerator.load_state(tmp_path)
     assert numbers_in(loader) == rest
+
+
+@pytest.mark.parametrize("dispatches", [False, True])
+@pytest.mark.parametrize("bad", [0, 2, 7])
+def test_the_batch_that_was_fetched_ahead_of_one_that_raised_is_not_lost(bad, dispatches):
+    _, loader = registered(SafeDataLoader(Numbers(12, unreadable=[bad]), 2), dispatch_batches=dispatches)
+    batches = []
+    with pytest.raises(SampleError):
+        batches.extend(loader)
+    state = loader.state_dict()
+    _, loader = registered(in_order(), dispatch_batches=dispatches)
+    loader.load_state_dict(state)
+    assert_is_whole([*batches, *loader])
 
 
 def test_a_registered_loader_and_skip_first_batches_skip_once(tmp_path):

@@ -30,6 +30,7 @@ class CountingIterator:
                 self._note_latest(position)
             raise
         except Exception:
+            position.on_error()
             del self, keys  # Otherwise a notebook, which keeps its last error, would keep the workers alive.
             raise
         position.deliveries += 1

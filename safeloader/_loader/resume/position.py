@@ -41,6 +41,7 @@ class Position:
         self.mark: tuple[Draw, tuple[Draw, ...]] = ((0, 0), ())
         self.seen = 0
         self.left_out: Mapping[str, int] = {}
+        self.on_error: Callable[[], None] = NOTHING  # called when a batch raises
         self.taken_back = 0  # batches, in a copy that `earlier_by` has made
         self.deliveries = 0  # batches that this epoch's iterator has given, so none from before a resume
         self.earlier_marks: collections.deque[Any] = collections.deque(maxlen=_MOST_BATCHES_BACK)  # each with `seen`

@@ -30,6 +30,7 @@ from .trainers import (
     has_no_use_for_a_state,
     lightning_place,
     refresh_accelerates_state,
+    restorer_of_accelerates_state,
     state_before_this_round,
     synchronized_generator,
 )
@@ -188,6 +189,8 @@ class Progress:
             kept = state_before_this_round(loader, position.deliveries)
             if kept is not None:
                 return kept
+            if position.deliveries:
+                position.on_error = restorer_of_accelerates_state(loader)
         if self._shape is None or self._latest is None:
             self._shape = shape_of(loader)
         shape = self._shape

@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 import itertools
 import traceback
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
@@ -112,6 +113,24 @@ def refresh_accelerates_state(loader: DataLoader[Any], state: Mapping[str, Any])
     wrapper = accelerates_wrapper(loader)
     if wrapper is not None:
         wrapper.dl_state_dict = dict(state)
+
+
+def restorer_of_accelerates_state(loader: DataLoader[Any]) -> Callable[[], None]:
+    """Return a function that gives a prepared loader its present state back, for when its next fetch raises.
+
+    It asks for a new state just before that fetch, while it holds a batch that it then never yields.
+    """
+    wrapper = accelerates_wrapper(loader)
+    if wrapper is None:
+        return NOTHING
+    present = wrapper.dl_state_dict
+    weak_loader = weakref.ref(loader)
+
+    def restore() -> None:
+        if (loader := weak_loader()) is not None:
+            refresh_accelerates_state(loader, present)
+
+    return restore
 
 
 def state_before_this_round(loader: DataLoader[Any], deliveries: int) -> dict[str, Any] | None:
