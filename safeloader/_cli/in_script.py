@@ -95,13 +95,14 @@ def _tracked_models(process_id: int) -> TrackedModels:
 
 def _unguarded_roots(modules: Sequence[nn.Module]) -> list[nn.Module]:
     """Return the losses, and the modules with weights, that are no other's child and have no guard inside."""
+    from .._guard.compat import is_a_compilers_graph
     from .._guard.reporter import guards
 
     children = {id(child) for module in modules for child in children_of(module)}
     guarded = {id(reporter.root()) for reporter in list(guards)}
     roots = []
     for module in modules:
-        if id(module) in children:
+        if id(module) in children or is_a_compilers_graph(module):
             continue
         if any(id(inner) in guarded for inner in modules_of(module)):
             continue

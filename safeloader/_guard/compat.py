@@ -129,6 +129,11 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return vars(module).get("_compiled_call_impl") is not None or compiled_original(module) is not None
 
 
+def is_a_compilers_graph(module: torch.nn.Module) -> bool:
+    """Return True for a graph that `torch.compile` has made. In torch 2.4 it holds the weights of its model."""
+    return "compile_subgraph_reason" in vars(module)
+
+
 def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
     """Return the module that `torch.compile` has wrapped in this one, or None if this is no such wrapper."""
     children = vars(module).get("_modules")

@@ -9,6 +9,10 @@ from safeloader import SafeDataLoader, explain, guard
 
 ODD = 45
 
+reads_the_graph = pytest.mark.skipif(
+    not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"), reason="this torch cannot tell if that runs a hook"
+)
+
 
 def rows(change=None, size=64):
     """Features and a label of 4 classes. `change` makes the odd sample."""

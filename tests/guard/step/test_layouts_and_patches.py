@@ -1,5 +1,6 @@
 import pytest
 import torch
+from steps import reads_the_graph
 from torch import nn
 
 from examples import Net
@@ -60,6 +61,7 @@ def test_a_nan_in_one_of_several_patches_names_their_sample():
     assert finding.index == 9 and "learning rate" not in str(finding)
 
 
+@reads_the_graph
 def test_a_nan_that_the_loop_puts_in_the_input_blames_no_sample_and_no_learning_rate():
     (finding,) = findings_on_patches(torch.rand(12, 1, 8, 8, 8), change=lambda patches: (patches - 0.5).log())
     assert finding.index is None and "learning rate" not in str(finding)

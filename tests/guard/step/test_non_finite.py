@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from steps import ODD, ahead, mlp, pad, rows, sort_and_pad, texts, train
+from steps import ODD, ahead, mlp, pad, reads_the_graph, rows, sort_and_pad, texts, train
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -14,10 +14,6 @@ from safeloader import SafeDataLoader, SafeLoaderError, guard
 from safeloader._guard.step import nonfinite
 
 LOSSES = pytest.mark.parametrize("loss", [None, F.cross_entropy], ids=["module", "function"])
-
-reads_the_graph = pytest.mark.skipif(
-    not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"), reason="this torch cannot tell if that runs a hook"
-)
 
 
 def only_finding(*arguments, **options):
