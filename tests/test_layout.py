@@ -55,9 +55,13 @@ def test_no_exception_is_swallowed_outside_the_boundary():
                 assert module == ("_core", "user_code")
 
 
-def test_the_loader_does_not_walk_the_stack():
-    for module, tree in TREES.items():
-        assert module[0] not in ("_loader", "_workers", "_scan") or "_getframe" not in ast.unparse(tree), module
+def test_the_loader_looks_at_its_callers_only_where_it_adapts_to_trainers():
+    ways = ("_getframe", "currentframe", "walk_stack", "inspect.stack")
+    sources = {
+        module: ast.unparse(tree) for module, tree in TREES.items() if module[0] in ("_loader", "_workers", "_scan")
+    }
+    lookers = [module for module, source in sources.items() if any(way in source for way in ways)]
+    assert sorted(lookers) == [("_loader", "resume", "trainers"), ("_loader", "trainers")]
 
 
 def test_importing_loads_no_optional_package_and_no_compiler():

@@ -1,4 +1,4 @@
-"""`resume`: a saved state that does not fit the loader that has loaded it."""
+"""`resume`: a saved state that does not fit the loader that has loaded it, or that the loop does not go on from."""
 
 from __future__ import annotations
 
@@ -20,6 +20,20 @@ def cannot_resume(cause: str, epoch: int, batches: int, skips: bool, is_stream: 
     if is_stream:
         advice = "a stream resumes through its own state_dict() and load_state_dict(), in a loader built as it was"
     return Finding("resume", problem, "warning", action="delivered", details=(detail,), help=(advice,))
+
+
+def state_loaded_too_late(epoch: int) -> Finding:
+    """Return the warning for a state that was loaded while the loop already had its iterator."""
+    problem = f"the state of epoch {epoch} is not used: the loop reads an iterator that was made before it was loaded"
+    advice = "call load_state_dict() before iter(loader); a loader that makes its iterator in __init__ cannot resume"
+    return Finding("resume", problem, "warning", action="delivered", help=(advice,))
+
+
+def resume_used_up(epoch: int) -> Finding:
+    """Return the warning for a resumed epoch from which the program took one batch before it began another epoch."""
+    problem = f"the resumed epoch {epoch} was left after one batch, and a whole epoch begins in place of its rest"
+    advice = "if that was a look such as next(iter(loader)), take it before load_state_dict()"
+    return Finding("resume", problem, "warning", action="delivered", help=(advice,))
 
 
 def state_not_used(epoch: int) -> Finding:

@@ -144,14 +144,19 @@ class CheckedLoader(DataLoader[_T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the loader's place in the run, as a small dict that loads under `weights_only=True`."""
-        return _progress_of(self).save(self, self._safe_state)
+        if not _saves_with_ours(self):
+            return super().state_dict()  # type: ignore[misc, no-any-return]
+        return _progress_of(self).save(self, self._safe_state, self._safe_options)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next epoch give the batches that the loop had not been given when the state was saved.
 
         If the state does not fit this loader, that epoch begins anew with a warning. What is no state raises.
         """
-        _progress_of(self).load(self, state_dict, self._safe_state, self._safe_options)
+        if _saves_with_ours(self):
+            _progress_of(self).load(self, state_dict, self._safe_state, self._safe_options)
+        else:
+            super().load_state_dict(state_dict)  # type: ignore[misc]
 
     def _raise_explained(self, error: Exception, finding: Finding | None) -> None:
         """Raise the finding as an error that is also of this one's class, unless there is none or its check is off."""
@@ -354,8 +359,8 @@ def _progress_of(loader: CheckedLoader[Any]) -> Progress:
 
 
 def _saves_with_ours(loader: CheckedLoader[Any]) -> bool:
-    """Return False for a wrapped loader whose class has a `state_dict` of its own, which it keeps."""
-    return not hasattr(getattr(type(loader), "_stock", None), "state_dict")
+    """Return False if a wrapped class, or another base of a subclass, has a `state_dict`. The loader keeps that."""
+    return not hasattr(super(CheckedLoader, loader), "state_dict")
 
 
 def _present_options(loader: DataLoader[Any]) -> Options | None:

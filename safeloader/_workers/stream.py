@@ -83,7 +83,7 @@ class StreamReader:
 
 
 def is_stateful(value: Any) -> bool:
-    """Return True if `StatefulDataLoader` would save and restore the state of this dataset or iterator."""
+    """Return True if `StatefulDataLoader` would save and restore the state of this dataset, iterator or sampler."""
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 

@@ -18,6 +18,7 @@ from .stream import StreamReader, is_stateful
 # A run that never resumes must not pay for it, so a stream is asked for its state only as often as this allows.
 _SHARE_OF_THE_TIME = 0.01
 _BURST_SECONDS = 0.01  # Asking may be this far ahead of its share, so that one pause does not count against it.
+_LONG_READ_SECONDS = 30.0  # A resume that has read for this long says what it is doing.
 
 
 class StreamPosition(NamedTuple):
@@ -110,10 +111,21 @@ def reader_at(
     return reader, position.samples
 
 
+def _still_reading(done: int, position: int) -> Finding:
+    return resume_warning(
+        f"the stream is being read again up to its saved place: {done:,} of {count(position, 'sample')} so far",
+        "a shuffle buffer, a costly state_dict and a state from another rank each make a resume read the stream again",
+    )
+
+
 def read_past(reader: StreamReader, position: int) -> None:
     """Read and discard the samples up to this position. The bad ones among them were reported before the resume."""
     error = None
+    notice_due = time.monotonic() + _LONG_READ_SECONDS
     while reader.position < position:
+        if time.monotonic() >= notice_due:
+            notice_due = math.inf
+            warn(_still_reading(reader.position, position))
         batch = reader.read(1)
         if reader.ended:
             break

@@ -405,3 +405,18 @@ def test_a_shuffle_with_another_seed_begins_anew(datasets):
     _, state = stopped(SafeDataLoader(numbers(datasets).shuffle(seed=0, buffer_size=10), 4), 5)
     loader = SafeDataLoader(numbers(datasets).shuffle(seed=1, buffer_size=10), 4)
     assert "seeds" in why_it_begins_anew(loader, state, values(loader))
+
+
+def test_a_long_reading_of_the_stream_is_announced_once(monkeypatch):
+    monkeypatch.setattr(stream_position, "_LONG_READ_SECONDS", 0.0)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    saver = SafeDataLoader(Generated(), 4)
+    list(itertools.islice(saver, 3))
+    state = saver.state_dict()
+    monkeypatch.setenv("RANK", "1")
+    loader = SafeDataLoader(Generated(), 4)
+    loader.load_state_dict(state)
+    with warned() as findings:
+        assert torch.cat(list(loader)).tolist() == list(range(12, 20))
+    assert ["0 of 12 samples so far" in finding.problem for finding in findings] == [True]

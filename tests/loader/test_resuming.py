@@ -10,6 +10,8 @@ import os
 import pathlib
 import random
 import time
+import types
+import uuid
 
 import numpy as np
 import pytest
@@ -504,6 +506,92 @@ def test_a_wrapped_loader_keeps_its_own_state_dict():
     assert wrap(Own(Numbers())).state_dict() == {"own": True}
 
 
+def test_another_base_of_a_subclass_keeps_its_state_dict():
+    class Own(DataLoader):
+        def state_dict(self):
+            return {"own": True}
+
+        def load_state_dict(self, state):
+            self.got = state
+
+    class Both(SafeDataLoader, Own):
+        pass
+
+    loader = Both(Numbers())
+    loader.load_state_dict(loader.state_dict())
+    assert loader.got == {"own": True}
+
+
+class NoIndex:
+    def __index__(self):
+        raise ValueError
+
+
+@pytest.mark.parametrize("key", [NoIndex(), torch.zeros((), dtype=torch.long, device="meta"), torch.eye(2).to_sparse()])
+def test_a_key_that_cannot_be_read_does_not_stop_a_run(key):
+    assert flat(SafeDataLoader(collections.defaultdict(int), 2, sampler=[key] * 3, mode="off")) == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "key_of", [lambda n: pathlib.Path(str(n)), lambda n: uuid.UUID(int=n), lambda n: types.SimpleNamespace(row=n)]
+)
+def test_another_order_of_keys_that_are_objects_is_noticed(key_of):
+    class Zeros:
+        def __getitem__(self, key):
+            return 0
+
+    keys = [key_of(number) for number in range(8)]
+    state = state_after(SafeDataLoader(Zeros(), 2, sampler=keys), 1)
+    assert len(list(resumed(state, Zeros(), 2, sampler=copy.deepcopy(keys)))) == 3
+    with warned() as findings:
+        assert len(list(resumed(state, Zeros(), 2, sampler=keys[::-1]))) == 4
+    assert "cannot be drawn again" in findings[0].problem
+
+
+def test_a_sampler_whose_length_and_generator_raise_runs_and_resumes():
+    class Stateless(random.Random):
+        def getstate(self):
+            raise NotImplementedError
+
+    class Awkward:
+        def __init__(self):
+            self.rng = Stateless()
+
+        def __len__(self):
+            raise RuntimeError
+
+        def __iter__(self):
+            return iter(range(6))
+
+    state = state_after(SafeDataLoader(Numbers(), 2, sampler=Awkward(), mode="off"), 1)
+    assert flat(resumed(state, Numbers(), 2, sampler=Awkward(), mode="off")) == [2, 3, 4, 5]
+
+
+def test_a_look_that_uses_the_resume_up_is_reported():
+    loader = resumed(state_after(SafeDataLoader(Numbers(), 4), 2), Numbers(), 4)
+    next(iter(loader))
+    with warned() as findings:
+        assert len(flat(loader)) == 23
+    assert ["left after one batch" in finding.problem for finding in findings] == [True]
+
+
+def test_a_resumed_epoch_with_one_batch_to_go_is_no_look():
+    loader = resumed(state_after(SafeDataLoader(Numbers(), 4), 5), Numbers(), 4)
+    next(iter(loader))
+    assert (len(flat(loader)), loader.findings) == (23, [])
+
+
+def test_a_state_that_is_loaded_after_iter_is_dropped_with_a_warning():
+    loader = SafeDataLoader(Numbers(), 4)
+    iterator = iter(loader)
+    loader.load_state_dict(state_after(SafeDataLoader(Numbers(), 4), 3))
+    with warned() as findings:
+        assert take(iterator, 1) == [[0, 1, 2, 3]]
+    assert "made before it was loaded" in findings[0].problem
+    assert loader.state_dict()["batches"] == 1
+    assert len(flat(loader)) == 23
+
+
 def test_the_guard_finds_nothing_in_a_resumed_run():
     dataset = TensorDataset(torch.rand(400, 4), torch.arange(400) % 2)
     model = nn.Linear(4, 2)
@@ -673,6 +761,43 @@ def test_ranks_that_drew_their_own_orders_do_not_get_the_savers(monkeypatch, sou
     assert others[0] != savers[0]
     assert others[1] != savers[1]
     assert ["the state is rank 0's" in finding.problem for finding in findings] == [True]
+
+
+@pytest.mark.parametrize("seeds_by_rank", [False, True])
+def test_a_shard_that_a_global_generator_shuffles_warns_if_the_seeds_differ(monkeypatch, seeds_by_rank):
+    def new_loader(rank):
+        as_rank(monkeypatch, rank)
+        seed_all(rank * seeds_by_rank)
+        return SafeDataLoader(Numbers(60), 4, sampler=SubsetRandomSampler(range(rank, 60, 2)))
+
+    state = state_after(new_loader(0), 3)
+    unbroken = listed(new_loader(1))
+    other = new_loader(1)
+    other.load_state_dict(state)
+    if seeds_by_rank:
+        with warned() as findings:
+            assert len(listed(other)) == 5
+        assert "the state is rank 0's" in findings[0].problem
+    else:
+        assert (listed(other), other.findings) == (unbroken[3:], [])
+
+
+@pytest.mark.parametrize("in_epoch", [False, True])
+def test_a_samplers_state_that_holds_its_shard_is_not_loaded_on_another_rank(monkeypatch, in_epoch):
+    def new_loader(rank):
+        as_rank(monkeypatch, rank)
+        sampler = KeepsPlace(12)
+        sampler.order = np.arange(rank, 24, 2)
+        return SafeDataLoader(Numbers(24), 4, sampler=sampler)
+
+    saver = new_loader(0)
+    list(saver)
+    state = state_after(saver, 1) if in_epoch else saver.state_dict()
+    other = new_loader(1)
+    with warned() as findings:
+        other.load_state_dict(state)
+        assert flat(other) == list(range(1 + 8 * in_epoch, 24, 2))
+    assert "the state is rank 0's" in findings[0].problem
 
 
 def test_a_rank_that_alone_can_tell_warns_and_skips_like_the_rest(monkeypatch):

@@ -354,3 +354,12 @@ def test_a_stream_of_datasets_resumes(tmp_path):
         return kind(stream, 2, collate_fn=lambda rows: torch.tensor([each["row"] for each in rows]))
 
     assert_resumes(make, SafeDataLoader, tmp_path, EVERY_THIRD, {})
+
+
+def test_counters_that_cannot_be_read_are_reported_and_the_checkpoint_is_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr("safeloader._loader.resume.trainers._steps_to_repeat", lambda progress: progress.renamed)
+    module = Module(lambda: shuffled(SafeDataLoader))
+    with warned() as findings:
+        checkpoints = checkpoints_of(module, tmp_path, {"every_n_train_steps": 2}, max_epochs=1)
+    assert len(checkpoints) == 3
+    assert [finding.check for finding in findings] == ["not-checked"]

@@ -12,6 +12,7 @@ from ..._checks.samplers import attribute_of
 from ..._core import log
 from ..._core.datasets import length
 from ..._core.randomness import random_state_kept
+from ..._core.user_code import may_fail
 from ..trainers import samplers_of
 from .saved import SavedState
 
@@ -28,8 +29,15 @@ class Shape(NamedTuple):
 
 
 def number_of_batches(sampler: Any) -> int | None:
-    with random_state_kept(sampler):  # A batch sampler may shuffle in order to count.
+    with may_fail(), random_state_kept(sampler):  # The user's batch sampler may shuffle in order to count, or raise.
         return length(sampler)
+    return None
+
+
+def _number_of_samples(dataset: Any) -> int | None:
+    with may_fail():  # The user's `__len__` may raise, and torch need not have called it.
+        return length(dataset)
+    return None
 
 
 def shape_of(loader: DataLoader[Any]) -> Shape:
@@ -43,7 +51,8 @@ def shape_of(loader: DataLoader[Any]) -> Shape:
     rank, ranks = share or _process_share()
     if isinstance(loader.dataset, IterableDataset):
         return Shape(rank, ranks, None, batch_size, None, is_sharded=False)
-    return Shape(rank, ranks, length(loader.dataset), batch_size, number_of_batches(samplers[0]), share is not None)
+    samples = _number_of_samples(loader.dataset)
+    return Shape(rank, ranks, samples, batch_size, number_of_batches(samplers[0]), share is not None)
 
 
 def _samplers_share(samplers: list[Any]) -> tuple[int, int] | None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import datetime
 import functools
+import pathlib
 import struct
+import uuid
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -11,17 +14,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..._core.user_code import may_fail
+
 _DEEPEST_KEY = 8
+_KNOWN_BY_THEIR_TEXT = (pathlib.PurePath, uuid.UUID, datetime.date)
 
 
 def add_keys(checksum: int, keys: Any) -> int:
     """Return the checksum with a key, or a batch of keys, added. Integers count as little-endian int64."""
-    try:
-        if type(keys) is list:  # This runs for every batch of every loader.
-            return zlib.crc32(_packer_of(len(keys))(*keys), checksum)
-    except (struct.error, TypeError):
-        pass
-    return zlib.crc32(_bytes_of(keys, _DEEPEST_KEY), checksum)
+    with may_fail():  # The dataset may accept a key whose `__index__` raises, or a tensor with no values to read.
+        return zlib.crc32(_bytes_of(keys, _DEEPEST_KEY), checksum)
+    return checksum
 
 
 @functools.lru_cache(maxsize=64)
@@ -35,7 +38,7 @@ def add_range(checksum: int, start: int, stop: int) -> int:
 
 
 def _bytes_of(key: Any, depth: int) -> bytes:
-    """Return the bytes of a key. An object of the user's adds none, since its `repr` may hold an address."""
+    """Return the bytes of a key. The `repr` of an object is of no use here, since it may hold an address."""
     if isinstance(key, (list, tuple, range)):
         try:
             return _packer_of(len(key))(*key)
@@ -53,7 +56,15 @@ def _bytes_of(key: Any, depth: int) -> bytes:
         return struct.pack("<d", key)
     if not depth:
         return b""
-    if isinstance(key, (np.ndarray, np.generic, torch.Tensor)):
+    if isinstance(key, _KNOWN_BY_THEIR_TEXT):
+        return _bytes_of(str(key), depth - 1)
+    if isinstance(key, torch.Tensor):
+        return _bytes_of(key.numpy(force=True), depth)
+    if isinstance(key, (np.ndarray, np.generic)):
+        if key.dtype.kind in "biu":
+            return key.astype("<i8").tobytes()
+        if key.dtype.kind == "f":
+            return key.astype("<f8").tobytes()
         return _bytes_of(key.tolist(), depth - 1)
     if isinstance(key, slice):
         return _bytes_of((key.start, key.stop, key.step), depth - 1)
@@ -61,4 +72,5 @@ def _bytes_of(key: Any, depth: int) -> bytes:
         return _bytes_of(list(key.values()), depth - 1)
     if hasattr(type(key), "__dataclass_fields__"):
         return _bytes_of([getattr(key, name, None) for name in key.__dataclass_fields__], depth - 1)
-    return b""
+    attributes = getattr(key, "__dict__", {}).values()
+    return _bytes_of([value for value in attributes if type(value) in (int, str)], depth - 1)

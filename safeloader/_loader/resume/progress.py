@@ -10,7 +10,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..._checks.resume import cannot_resume, state_not_used
+from ..._checks.resume import cannot_resume, resume_used_up, state_loaded_too_late, state_not_used
+from ..._core.errors import warn
+from ..._core.findings import Finding
 from ..._core.history import NOTHING
 from ..._core.options import Options
 from ..._core.text import error_text
@@ -20,14 +22,15 @@ from .counting import count_batches
 from .fit import Shape, misfit_for_all_ranks, shape_of
 from .keys import EpochKeys
 from .position import Position, SamplerState
-from .redraw import Redraw, shared_generators
+from .redraw import NOT_THIS_RANKS, Redraw, is_shared, shared_generators
 from .saved import SavedState, read_state
-from .sources import Sources, pack_states, states_of
+from .sources import SAMPLER_SEED, Sources, pack_states, states_of
 from .streams import StreamProgress
 from .streams_off import follow_unchecked
 from .trainers import (
     LoopPlace,
     has_no_use_for_a_state,
+    is_called_by_lightning,
     lightning_place,
     refresh_accelerates_state,
     restorer_of_accelerates_state,
@@ -71,6 +74,10 @@ class Progress:
         self._interrupted: Position | None = None  # the one that was running when a later one began
         self._seeds: dict[str, int] | None = None
         self._shape: Shape | None = None  # as of the latest epoch
+        self._resumed: Position | None = None  # the epoch that went on from a state, until the next one begins
+        self._resumed_length: int | None = None  # in batches
+        self._is_loaded_by_lightning = False  # It takes no look at a batch, and may end an epoch after any.
+        self._warn: Callable[[Finding], None] = warn  # `load` binds it to the loader's journal
 
     # Running an epoch
 
@@ -79,6 +86,7 @@ class Progress:
     ) -> Any:
         """Return the iterator that `begin` makes, which goes on from the loaded state if there is one."""
         sources = self._sources_of(loader)
+        self._warn_if_the_resume_was_a_look()
         if state.resuming_loader() is loader:
             state.resuming_loader = NOTHING
         keeps_place = None
@@ -121,6 +129,15 @@ class Progress:
         self._make_latest(position)
         return iterator
 
+    def _warn_if_the_resume_was_a_look(self) -> None:
+        """Warn if the resumed epoch was left after a single batch. Only the program knows whether it meant that."""
+        resumed = self._resumed
+        self._resumed = None
+        if resumed is None or self._is_loaded_by_lightning or resumed.has_ended or resumed.deliveries != 1:
+            return
+        if resumed.given != self._resumed_length:
+            self._warn(resume_used_up(resumed.number))
+
     def placed(self, start: EpochStart) -> EpochStart:
         """Return the start of the epoch that is being set up, moved to its saved place if it is a resumed one."""
         if self.starting is None or self._loaded is None or not self._loaded.in_epoch:
@@ -147,8 +164,14 @@ class Progress:
         """Note that this epoch has given a batch, or has ended."""
         if position is self._latest:
             self._loaded = None
-        elif self._loaded is None:
-            self._make_latest(position)
+            return
+        unused = self._loaded
+        if unused is not None and position.has_ended:  # An older epoch may run out after the program has loaded it.
+            return
+        self._make_latest(position)
+        if unused is not None:  # If it were kept, it would shorten a later epoch, and every checkpoint would repeat it.
+            self._loaded = None
+            self._warn(state_loaded_too_late(unused.epoch))
 
     def _make_latest(self, position: Position) -> None:
         if self._latest is not None:
@@ -180,7 +203,7 @@ class Progress:
 
     # Saving
 
-    def save(self, loader: DataLoader[Any], state: LoaderState) -> dict[str, Any]:
+    def save(self, loader: DataLoader[Any], state: LoaderState, options: Options) -> dict[str, Any]:
         """Return the loader's state, as a new dict of plain data."""
         if self._loaded is not None:
             return self._loaded.as_dict()
@@ -197,12 +220,17 @@ class Progress:
         saved = SavedState(rank=shape.rank, ranks=shape.ranks, batch_size=shape.batch_size)
         saved.dataset_length = shape.dataset_length
         saved.length = shape.length
-        self._write_position(saved, loader, state, position)
+        self._write_position(saved, loader, state, position, options)
         saved.seeds = self._seeds or {}
         return saved.as_dict()
 
     def _write_position(
-        self, saved: SavedState, loader: DataLoader[Any], state: LoaderState, position: Position | None
+        self,
+        saved: SavedState,
+        loader: DataLoader[Any],
+        state: LoaderState,
+        position: Position | None,
+        options: Options,
     ) -> None:
         """Fill in where the training loop is to go on."""
         if _is_a_copy_in_its_epoch(state, position):
@@ -214,7 +242,8 @@ class Progress:
         if position is None:
             _write_between_epochs(saved, self._sources_of(loader), None)
             return
-        place = lightning_place(position.deliveries) or LoopPlace(is_over=position.has_ended)
+        say = functools.partial(state.journal.warn_once, options=options)
+        place = lightning_place(position.deliveries, say) or LoopPlace(is_over=position.has_ended)
         if not place.is_over:
             _write_in_epoch(saved, loader, position.earlier_by(place.batches_back))
             return
@@ -227,25 +256,23 @@ class Progress:
     def load(self, loader: DataLoader[Any], given: Any, state: LoaderState, options: Options) -> None:
         """Have the next epoch go on from a state. One from between two epochs takes effect before any `set_epoch`."""
         saved = read_state(given)
-        if has_no_use_for_a_state(loader):
+        self._warn = functools.partial(state.journal.warn_once, options=options)
+        if has_no_use_for_a_state(loader, self._warn):
             return
         refresh_accelerates_state(loader, saved.as_dict())
         sources = self._sources_of(loader)
         self._loaded = saved
         self._latest = None
         self._interrupted = None
+        self._resumed = None
+        self._is_loaded_by_lightning = is_called_by_lightning()
         state.go_on_from(saved.epoch)
         state.resuming_loader = NOTHING
         if saved.in_epoch:
             state.resuming_loader = weakref.ref(loader)
             return
-        rank = shape_of(loader).rank
-        try:
-            sources.restore_generators(shared_generators(saved, saved.generators, rank, self._seeds or {}))
-            sources.restore_epochs(saved.sampler_epochs)
-            sources.restore_sampler(saved.sampler_at_start)
-        except Exception as error:  # The user's sampler may refuse the state, and a generator may be of another class.
-            misfit = f"the sampler could not be restored: {error_text(error)}"
+        misfit = _restore_between_epochs(saved, sources, shape_of(loader).rank, self._seeds or {})
+        if misfit is not None:
             state.journal.warn_once(cannot_resume(misfit, saved.epoch, 0, skips=False), options, key=object())
 
     def _resume(
@@ -276,6 +303,8 @@ class Progress:
             keys.position.number = saved.epoch
         skips = keys is not None and keys.position.given > 0
         if keys is not None and skips:
+            self._resumed = keys.position
+            self._resumed_length = shape.length
             keys.position.seen = saved.seen
             if saved.rank == shape.rank:  # Another rank's bad samples are not this one's.
                 keys.position.left_out = saved.left_out
@@ -284,6 +313,19 @@ class Progress:
             finding = cannot_resume(misfit, saved.epoch, saved.batches - len(saved.owed), skips, is_stream)
             state.journal.warn_once(finding, options, key=object())
         return keys
+
+
+def _restore_between_epochs(saved: SavedState, sources: Sources, rank: int, seeds: dict[str, int]) -> str | None:
+    """Set what the next epoch is drawn from. Return what could not be restored, if anything."""
+    try:
+        sources.restore_generators(shared_generators(saved, saved.generators, rank, seeds))
+        sources.restore_epochs(saved.sampler_epochs)
+        if saved.sampler_at_start is not None and not is_shared(SAMPLER_SEED, saved, rank, seeds):
+            return NOT_THIS_RANKS.format(saved.rank)
+        sources.restore_sampler(saved.sampler_at_start)
+    except Exception as error:  # The user's sampler may refuse the state, and a generator may be of another class.
+        return f"the sampler could not be restored: {error_text(error)}"
+    return None
 
 
 def _resume_stream(

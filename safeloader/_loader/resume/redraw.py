@@ -13,9 +13,12 @@ from .keys import EpochKeys
 from .packing import Packed
 from .position import SamplerState
 from .saved import SavedState
-from .sources import GLOBAL_GENERATORS, Sources, pack_states, set_states, states_of
+from .sources import GLOBAL_GENERATORS, PROGRAM_SEED, SAMPLER_SEED, Sources, pack_states, set_states, states_of
 
-_SAME_AS_THE_SAVER = "the state is rank {}'s, and does not hold the random state from which this rank drew its order"
+NOT_THIS_RANKS = (
+    "the state is rank {}'s, and this rank's order may come from another seed or sampler state; "
+    "save a state on each rank"
+)
 
 
 class Redrawn(NamedTuple):
@@ -25,13 +28,16 @@ class Redrawn(NamedTuple):
     misfit: str | None = None
 
 
+def is_shared(name: str, saved: SavedState, rank: int, seeds: Mapping[str, int]) -> bool:
+    """Return True if what the state says of this source holds for this rank too, as both began with the same."""
+    return rank == saved.rank or saved.seeds.get(name) == seeds.get(name)
+
+
 def shared_generators(
     saved: SavedState, states: Mapping[str, Packed], rank: int, seeds: Mapping[str, int]
 ) -> dict[str, Packed]:
     """Return those of the saved states that hold for this rank. A generator that is seeded by rank keeps its own."""
-    if rank == saved.rank:
-        return dict(states)
-    return {name: state for name, state in states.items() if saved.seeds.get(name) == seeds.get(name)}
+    return {name: state for name, state in states.items() if is_shared(name, saved, rank, seeds)}
 
 
 class Redraw:
@@ -92,16 +98,21 @@ class Redraw:
     def _on_another_rank(self) -> Redrawn:
         """Resume from the state of another rank, whose checksum can only show that both would draw the same keys."""
         saved = self._saved
+        misfit = NOT_THIS_RANKS.format(saved.rank)
+        if not is_shared(SAMPLER_SEED, saved, self._shape.rank, self._seeds):
+            return Redrawn(self._finish(self._skip_in_own_order()), misfit)
         start = self._starts()[0]
         keys = self._skip(start, set(saved.owed))
-        misfit = _SAME_AS_THE_SAVER.format(saved.rank)
         is_the_savers_order = saved.batches > start.place and keys.checksum == saved.checksum
         if is_the_savers_order and (self._moved or start.state is not None):
             own_keys = self._skip_in_own_order()
             if own_keys.checksum == saved.checksum:  # The ranks read the same samples in any case.
                 return Redrawn(self._finish(own_keys))
             return Redrawn(self._finish(own_keys), misfit)
-        if self._moved - self._shared(saved.generators).keys() and saved.batches:
+        trusted = set(self._shared(saved.generators))
+        if not is_shared(PROGRAM_SEED, saved, self._shape.rank, self._seeds):
+            trusted -= GLOBAL_GENERATORS.keys()
+        if self._moved - trusted and saved.batches:
             return Redrawn(self._finish(keys), misfit)
         return Redrawn(self._finish(keys))
 

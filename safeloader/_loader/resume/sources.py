@@ -13,10 +13,15 @@ from torch.utils.data import DataLoader, Sampler
 
 from ..._core.randomness import is_seeded_generator
 from ..._core.user_code import may_fail
+from ..._workers.stream import is_stateful
 from ..trainers import samplers_of
 from .packing import Packed, pack, unpack
 
 GLOBAL_GENERATORS: dict[str, Any] = {"random": random, "numpy": np.random, "torch": torch.default_generator}
+
+# Two names in `seeds`, beside those of the loader's own generators.
+PROGRAM_SEED = "initial_seed"
+SAMPLER_SEED = "sampler_state"
 
 _MOST_SAMPLERS = 64
 
@@ -31,18 +36,27 @@ class Sources:
             self.own_generators["generator"] = loader.generator
         for path, sampler in self.samplers.items():
             for name, value in _attributes(sampler).items():
-                if is_seeded_generator(value) and not self._has_generator(value):
+                if _can_be_saved(value) and not self._has_generator(value):
                     self.own_generators[f"{path}.{name}"] = value
         self.generators = GLOBAL_GENERATORS | self.own_generators
-        self.stateful_sampler: Any = next(filter(_has_a_state, self.samplers.values()), None)
+        self.stateful_sampler: Any = next(filter(is_stateful, self.samplers.values()), None)
 
     def _has_generator(self, generator: Any) -> bool:
         return any(generator is known for known in self.own_generators.values())
 
     def seeds(self) -> dict[str, int]:
-        """Return a checksum of each of the loader's own generators. Ranks that have seeded one alike get the same."""
-        states = states_of(self.own_generators)
-        return {name: zlib.crc32(repr(pack(state)).encode()) for name, state in states.items()}
+        """Return a checksum of each source. Ranks that have seeded one alike get the same.
+
+        Python and NumPy do not remember their seeds, so torch's stands for all the global generators.
+        """
+        states = pack_states(states_of(self.own_generators))
+        states[PROGRAM_SEED] = torch.initial_seed()
+        sampler_state = unpack(self.sampler_state())
+        if isinstance(sampler_state, dict):
+            sampler_state.pop("epoch", None)  # A program may call `set_epoch` before it loads a state.
+        if sampler_state is not None:
+            states[SAMPLER_SEED] = pack(sampler_state)
+        return {name: zlib.crc32(repr(state).encode()) for name, state in states.items()}
 
     def restore_generators(self, states: Mapping[str, Packed]) -> None:
         """Set those of the generators that have a state here."""
@@ -98,6 +112,14 @@ def pack_states(states: Mapping[str, Any]) -> dict[str, Packed]:
     return {name: pack(state) for name, state in states.items()}
 
 
+def _can_be_saved(value: Any) -> bool:
+    if is_seeded_generator(value):
+        with may_fail():  # The user's subclass of a generator may have no state to give.
+            _state_of(value)
+            return True
+    return False
+
+
 def _state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
@@ -119,10 +141,6 @@ def _set_state(generator: Any, state: Any) -> None:
 
 def _attributes(value: Any) -> Mapping[str, Any]:
     return getattr(value, "__dict__", {})
-
-
-def _has_a_state(sampler: Any) -> bool:
-    return hasattr(type(sampler), "state_dict") and hasattr(type(sampler), "load_state_dict")
 
 
 def _named_samplers(loader: DataLoader[Any]) -> Iterator[tuple[str, Any]]:

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
+from ..._core.boundary import not_checked
+from ..._core.findings import Finding
 from ..._core.history import NOTHING
-from ..._core.user_code import may_fail
+from ..._core.text import error_text
 
 _FIT_LOOP_MODULES = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 _NEAREST_CALLERS = 12  # The fit loop is five calls away, or a few more through the user's own `state_dict`.
@@ -26,7 +28,7 @@ class LoopPlace(NamedTuple):
     leaves_an_iterator_unused: bool = False  # True if it calls `iter` once more before the next epoch
 
 
-def lightning_place(deliveries: int) -> LoopPlace | None:
+def lightning_place(deliveries: int, say: Callable[[Finding], None]) -> LoopPlace | None:
     """Return where Lightning will go on, if it is Lightning that asks for a loader's state.
 
     `deliveries` is the number of batches that the loader's present iterator has given.
@@ -34,12 +36,14 @@ def lightning_place(deliveries: int) -> LoopPlace | None:
     fit_loop = _calling_fit_loop()
     if fit_loop is None:
         return None
-    with may_fail():  # These counters are private to Lightning, and saving a checkpoint must not fail.
+    try:
         return _place_of(fit_loop, deliveries)
+    except Exception as error:  # These counters are private to Lightning, and saving a checkpoint must not fail.
+        say(_unknown_lightning(error))
     return None
 
 
-def has_no_use_for_a_state(loader: DataLoader[Any]) -> bool:
+def has_no_use_for_a_state(loader: DataLoader[Any], say: Callable[[Finding], None]) -> bool:
     """Return True if a trainer hands this loader a state, though it will take no resumed epoch from it.
 
     After tuning, Lightning counts from batch 0. Under Accelerate's `dispatch_batches`, only rank 0 reads its loader.
@@ -50,9 +54,23 @@ def has_no_use_for_a_state(loader: DataLoader[Any]) -> bool:
     fit_loop = _calling_fit_loop()
     if fit_loop is None:
         return False
-    with may_fail():  # This flag is private to Lightning.
+    try:
         return not fit_loop.epoch_loop.restarting
+    except Exception as error:  # This flag is private to Lightning.
+        say(_unknown_lightning(error))
     return False
+
+
+def is_called_by_lightning() -> bool:
+    """Return True while Lightning saves or loads a loader's state."""
+    return _calling_fit_loop() is not None
+
+
+def _unknown_lightning(error: Exception) -> Finding:
+    problem = (
+        f"the loader's state is not matched to Lightning's step, whose counters it cannot read ({error_text(error)})"
+    )
+    return not_checked(problem, "a resume may miss a batch or cut an epoch short; please report your Lightning version")
 
 
 def _calling_fit_loop() -> Any:
