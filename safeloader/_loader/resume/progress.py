@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,16 +14,16 @@ from ..._core.errors import warn
 from ..._core.findings import Finding
 from ..._core.history import NOTHING
 from ..._core.options import Options
-from ..._core.text import error_text
 from ..state import LoaderState
 from ..trainers import EpochStart, start_of
 from .counting import count_batches
 from .fit import Shape, misfit_for_all_ranks, shape_of
 from .keys import EpochKeys
-from .position import Position, SamplerState
-from .redraw import NOT_THIS_RANKS, Redraw, is_shared, shared_generators
+from .position import Position
+from .redraw import Redraw
+from .restoring import prepare_after_a_whole_epoch, restore_between_epochs, resume_stream
 from .saved import SavedState, read_state
-from .sources import SAMPLER_SEED, Sources, pack_states, states_of
+from .sources import Sources
 from .streams import StreamProgress
 from .streams_off import follow_unchecked
 from .trainers import (
@@ -37,6 +36,7 @@ from .trainers import (
     state_before_this_round,
     synchronized_generator,
 )
+from .writing import write_between_epochs, write_in_epoch
 
 
 class TrackedSampler:
@@ -102,7 +102,7 @@ class Progress:
         if keys is None:
             keys = new_keys()
             if self._loaded is not None:
-                _prepare_after_a_whole_epoch(keys, loader, self._loaded)
+                prepare_after_a_whole_epoch(keys, loader, self._loaded)
         if keys.position.stream is None and isinstance(loader.dataset, IterableDataset):
             keys.position.stream = StreamProgress(loader)
         state.stream = keys.position.stream
@@ -240,16 +240,16 @@ class Progress:
             return
         saved.epoch = state.coming_epoch
         if position is None:
-            _write_between_epochs(saved, self._sources_of(loader), None)
+            write_between_epochs(saved, self._sources_of(loader), None)
             return
         say = functools.partial(state.journal.warn_once, options=options)
         place = lightning_place(position.deliveries, say) or LoopPlace(is_over=position.has_ended)
         if not place.is_over:
-            _write_in_epoch(saved, loader, position.earlier_by(place.batches_back))
+            write_in_epoch(saved, loader, position.earlier_by(place.batches_back))
             return
         if place.leaves_an_iterator_unused:  # That one takes this epoch's number.
             saved.epoch = position.number
-        _write_between_epochs(saved, self._sources_of(loader), position)
+        write_between_epochs(saved, self._sources_of(loader), position)
 
     # Resuming
 
@@ -271,7 +271,7 @@ class Progress:
         if saved.in_epoch:
             state.resuming_loader = weakref.ref(loader)
             return
-        misfit = _restore_between_epochs(saved, sources, shape_of(loader).rank, self._seeds or {})
+        misfit = restore_between_epochs(saved, sources, shape_of(loader).rank, self._seeds or {})
         if misfit is not None:
             state.journal.warn_once(cannot_resume(misfit, saved.epoch, 0, skips=False), options, key=object())
 
@@ -289,7 +289,7 @@ class Progress:
         shape = shape_of(loader)
         misfit = misfit_for_all_ranks(saved, shape)
         if misfit is None and isinstance(loader.dataset, IterableDataset):
-            keys, misfit = _resume_stream(loader, saved, shape, new_keys, options)
+            keys, misfit = resume_stream(loader, saved, shape, new_keys, options)
         elif misfit is None:
             keys, misfit = Redraw(saved, shape, sources, self._seeds or {}, new_keys).run()
         else:
@@ -315,103 +315,8 @@ class Progress:
         return keys
 
 
-def _restore_between_epochs(saved: SavedState, sources: Sources, rank: int, seeds: dict[str, int]) -> str | None:
-    """Set what the next epoch is drawn from. Return what could not be restored, if anything."""
-    try:
-        sources.restore_generators(shared_generators(saved, saved.generators, rank, seeds))
-        sources.restore_epochs(saved.sampler_epochs)
-        if saved.sampler_at_start is not None and not is_shared(SAMPLER_SEED, saved, rank, seeds):
-            return NOT_THIS_RANKS.format(saved.rank)
-        sources.restore_sampler(saved.sampler_at_start)
-    except Exception as error:  # The user's sampler may refuse the state, and a generator may be of another class.
-        return f"the sampler could not be restored: {error_text(error)}"
-    return None
-
-
-def _resume_stream(
-    loader: DataLoader[Any], saved: SavedState, shape: Shape, new_keys: Callable[[], EpochKeys], options: Options
-) -> tuple[EpochKeys | None, str | None]:
-    """Return the keys of the rest of a stream's epoch, or None, and why the state does not fit. The fetchers skip."""
-    if not saved.batches:
-        return None, None
-    stream = StreamProgress(loader)
-    misfit = stream.go_on_from(saved, shape, is_checked=options.mode != "off")
-    if stream.start is None:
-        return None, misfit
-    loader._iterator = None  # A worker is told where to begin only when it is started.
-    keys = new_keys()
-    keys.open()
-    keys.place = saved.batches
-    keys.finish_redraw({})
-    keys.position.stream = stream
-    return keys, misfit
-
-
 def _is_a_copy_in_its_epoch(state: LoaderState, own: Position | None) -> bool:
     """Return True if the run is in an epoch of a trainer's copy of the loader, whose position the loader cannot see."""
     if not state.is_in_epoch:
         return False
     return own is None or (own.number != state.latest_epoch and not own.is_running)
-
-
-def _prepare_after_a_whole_epoch(keys: EpochKeys, loader: DataLoader[Any], saved: SavedState) -> None:
-    """Have the epoch that follows a state from between two epochs be drawn as in an unbroken run."""
-    keys.may_be_used_up = saved.sampler_at_start is not None
-    is_a_stream = isinstance(loader.dataset, IterableDataset)
-    if is_a_stream or not saved.epoch or not loader.persistent_workers or loader.generator is None:
-        return
-    # An unbroken run would have kept its workers, and so would draw no seed for them from `generator=`.
-    keys.open()
-    with contextlib.suppress(StopIteration):
-        keys.draw_ahead()
-    keys.finish_redraw({})
-
-
-def _write_between_epochs(saved: SavedState, sources: Sources, last: Position | None) -> None:
-    """Fill in what the next epoch will be drawn from. The global generators are the program's to save."""
-    saved.generators = pack_states(states_of(sources.own_generators))
-    saved.sampler_at_start = sources.sampler_state()
-    if last is None:
-        return
-    saved.sampler_keeps_place = last.sampler_keeps_place
-    if last.sampler_keeps_place and last.given < (saved.length or 0):  # It would skip as much of the next epoch.
-        saved.sampler_at_start = None
-    for name, epoch in sources.epochs().items():
-        if epoch != last.sampler_epochs.get(name):  # It has been moved on since, so the program may not do so again.
-            saved.sampler_epochs[name] = epoch
-
-
-def _write_in_epoch(saved: SavedState, loader: DataLoader[Any], position: Position) -> None:
-    """Fill in the place in an epoch that is running, or that the loop has left early."""
-    saved.epoch = position.number
-    saved.in_epoch = True
-    saved.is_counted = position.is_counted
-    saved.seen = position.seen
-    saved.left_out = dict(position.left_out)
-    if not position.is_counted:
-        return
-    position.write_place(saved)
-    if position.stream is not None:
-        position.stream.write(saved, position.taken_back)
-    position.write_generators(saved, lambda: states_of(Sources(loader).generators))
-    saved.sampler_epochs = position.sampler_epochs
-    saved.sampler_epochs_at_first_draw = position.sampler_epochs_at_first_draw
-    if position.at_first_draw is None:
-        saved.sampler_epochs_at_first_draw = Sources(loader).epochs()
-    if position.sampler_at_start is not None:
-        _write_sampler(saved, loader, position)
-
-
-def _write_sampler(saved: SavedState, loader: DataLoader[Any], position: Position) -> None:
-    """Fill in a state of the sampler's own from which it can draw the first batch that is still to come."""
-    saved.sampler_keeps_place = position.sampler_keeps_place
-    later = position.sampler_state_before(min(saved.owed, default=saved.batches))
-    # After its last batch the sampler may have gone on to the next epoch, and a later iterator moves it too.
-    has_more = saved.length is not None and 0 < saved.batches < saved.length
-    if has_more and position.drawn == saved.batches and not saved.owed and not position.is_disturbed:
-        later = SamplerState(saved.batches, saved.checksum, Sources(loader).sampler_state())
-    saved.sampler_at_start = position.sampler_at_start
-    if saved.ranks > 1:  # With a batch to draw again, another rank can see whether the state would give it these keys.
-        later = position.sampler_state_before(min(saved.owed, default=saved.batches - 1)) or later
-    if later is not None:
-        saved.sampler_later_place, saved.sampler_later_checksum, saved.sampler_later = later
