@@ -3,15 +3,15 @@
 A collate may reorder its samples, so a row's place proves nothing. A row is tied to a sample only by a field that the
 collate passed on, and in which no other sample of the batch is the same.
 
-While a guard is on, this runs for every batch. That is why whole columns go through `map`, `zip` and NumPy here, and
-why next to nothing loops over the samples in Python.
+While a guard is on, this runs for every batch whose proof `deferred_rows.py` cannot put off. That is why whole columns
+go through `map`, `zip` and NumPy here, and why next to nothing loops over the samples in Python.
 """
 
 from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,10 +30,11 @@ _DEEPEST = 2  # The levels of a sample whose fields become columns.
 _COMPARED = 16  # About so many values of each row are compared.
 _MOST_SEARCHES = 3
 _SEQUENCES = (*ARRAYS, list)
+_SETTLED_AFTER = 8  # One padded field must match in so many batches in a row.
 _SCALARS = frozenset({int, float, bool, str})
 
 
-class _Padding(NamedTuple):
+class Padding(NamedTuple):
     """One way in which a field of the batch may have been made from a column of the samples."""
 
     column: int
@@ -46,8 +47,16 @@ class RowFinder:
     """Ties the rows of one collate's batches to their samples. It remembers which padded field gave the proof."""
 
     def __init__(self) -> None:
-        self._padding: _Padding | None = None
+        self.padding: Padding | None = None
         self._failed_searches = 0
+        self._matches_in_a_row = 0
+
+    @property
+    def is_settled(self) -> bool:
+        """True once a padded field has matched for some batches in a row, or the search for one has been given up."""
+        if self.padding is None:
+            return self._failed_searches == _MOST_SEARCHES
+        return self._matches_in_a_row >= _SETTLED_AFTER
 
     def order(self, columns: list[Column], batch: Any) -> Order:
         """Return the sample of each row of the batch, or None for a row that nothing proves.
@@ -59,14 +68,18 @@ class RowFinder:
         if size == 1:
             return [0]
         order: Order = []
-        if self._padding is not None:
-            order = _order_by_padded_field(columns, batch, self._padding)
+        if self.padding is not None:
+            order = order_by_padded_field(columns, batch, self.padding)
+        if order:
+            self._matches_in_a_row += 1
+        else:
+            self._matches_in_a_row = 0
         if order and None not in order:
             return order
         fields = {path: value for path, value, _ in walk(batch, bounded=True, samples=size)}
         if not order:
             order = self._search_for_a_padded_field(columns, batch, fields)
-        return _combined(order, _order_by_labels(columns, list(fields.values())))
+        return combined(order, order_by_labels(_labels_in_fields(columns, list(fields.values())), size))
 
     def _search_for_a_padded_field(self, columns: list[Column], batch: Any, fields: dict[FieldPath, Any]) -> Order:
         """Return the order that some padded field proves. After a few batches without one, the search is given up."""
@@ -75,27 +88,29 @@ class RowFinder:
             return unknown
         paths = [path for path, field in fields.items() if isinstance(field, ARRAYS) and field.ndim > 1]
         for column, path in itertools.product(range(len(columns)), paths[:_MOST_COLUMNS]):
-            matches = _matching_paddings(columns, batch, column, path)
-            if not matches:
-                continue
-            padding, order = matches[0]
-            # Constant values match any field, and a few small numbers may match by chance in several ways.
-            if order != unknown and all(other == order for _, other in matches):
-                self._padding = padding
+            match = find_padding(columns, batch, column, path)
+            if match is not None:
+                self.padding, order = match
                 return order
         self._failed_searches += 1
         return unknown
 
 
-def _matching_paddings(columns: list[Column], batch: Any, column: int, path: FieldPath) -> list[tuple[_Padding, Order]]:
-    """Return each way in which the batch's field at `path` can be this column padded, with the order that it gives."""
+def find_padding(columns: list[Column], batch: Any, column: int, path: FieldPath) -> tuple[Padding, Order] | None:
+    """Return how the batch's field at `path` is this column padded, and the order that this proves, if any."""
     matches = []
     for batch_axis, direction in itertools.product((0, 1), (1, -1)):
-        padding = _Padding(column, path, batch_axis, direction)
-        order = _order_by_padded_field(columns, batch, padding)
+        padding = Padding(column, path, batch_axis, direction)
+        order = order_by_padded_field(columns, batch, padding)
         if order:
             matches.append((padding, order))
-    return matches
+    if not matches:
+        return None
+    padding, order = matches[0]
+    # Constant values match any field, and a few small numbers may match by chance in several ways.
+    if set(order) == {None} or any(other != order for _, other in matches):
+        return None
+    return padding, order
 
 
 def columns_of(samples: Sequence[Any]) -> list[Column]:
@@ -116,11 +131,12 @@ def _fields_of(column: Column) -> list[Column]:
     first = column[0]
     if type(first) in _SCALARS or isinstance(first, ARRAYS):
         return []
+    if type(first) is list and len(first) > _MOST_COLUMNS:
+        return []
     types = set(map(type, column))
     if types == {tuple}:
         return list(itertools.islice(zip(*column), _MOST_COLUMNS))
-    is_a_long_list = type(first) is list and len(first) > _MOST_COLUMNS
-    if is_a_long_list or is_wide(first):
+    if is_wide(first):
         return []
     if types == {dict}:
         rows = column
@@ -141,7 +157,7 @@ def _labels(column: Column) -> list[Hashable]:
     return list(map(id, column))
 
 
-def _lengths(column: Column) -> list[int]:
+def lengths_of(column: Column) -> list[int]:
     """Return the length of each value along its first axis, or an empty list if one has none."""
     try:
         if isinstance(column[0], ARRAYS):
@@ -156,23 +172,22 @@ def _lengths(column: Column) -> list[int]:
 def _labels_of_rows(fields: list[Any], size: int) -> Iterator[list[Hashable]]:
     """Yield each field of the batch that has one item for each row."""
     for field in fields:
-        if isinstance(field, ARRAYS) and _has_one_value_a_row(field, size):
+        if isinstance(field, ARRAYS) and has_one_value_a_row(field, size):
             yield field.reshape(size).tolist()
         elif isinstance(field, (list, tuple)) and len(field) == size:
             yield from map(_labels, columns_of(field))
 
 
-def _has_one_value_a_row(array: torch.Tensor | Values, size: int) -> bool:
+def has_one_value_a_row(array: torch.Tensor | Values, size: int) -> bool:
     if array.ndim == 0 or array.shape[0] != size:
         return False
     return all(length == 1 for length in array.shape[1:])
 
 
-def _order_by_labels(columns: list[Column], fields: list[Any]) -> Order:
-    """Find the labels, names and lengths that the batch has from its samples, and match the rows by all of them."""
-    pairs = _labels_in_fields(columns, fields)
+def order_by_labels(pairs: list[_Labels], size: int) -> Order:
+    """Match the rows by all of the labels, names and lengths that the batch has from its samples."""
     if not pairs:
-        return [None] * len(columns[0])
+        return [None] * size
     of_samples, of_rows = zip(*pairs)
     return _matched(list(zip(*of_samples)), list(zip(*of_rows)))
 
@@ -184,14 +199,18 @@ def labels_in_both(columns: list[Column], batch: Any) -> list[_Labels]:
 
 
 def _labels_in_fields(columns: list[Column], fields: list[Any]) -> list[_Labels]:
-    size = len(columns[0])
-    counting = list(range(size))  # Such a field may be the collate's own numbering.
-    row_labels = [labels for labels in _labels_of_rows(fields, size) if labels != counting]
+    candidates: Iterable[Sequence[Hashable]] = itertools.chain(map(_labels, columns), map(lengths_of, columns))
+    return paired_labels(candidates, _labels_of_rows(fields, len(columns[0])))
+
+
+def paired_labels(candidates: Iterable[Sequence[Hashable]], of_fields: Iterable[list[Hashable]]) -> list[_Labels]:
+    """Return each of the samples' `candidates` that a field of the batch holds in some order, with that field."""
+    # A field that counts from 0 may be the collate's own numbering.
+    row_labels = [labels for labels in of_fields if labels != list(range(len(labels)))]
     if not row_labels:
         return []
     tallies = list(map(collections.Counter, row_labels))
     pairs: list[_Labels] = []
-    candidates: list[Sequence[Hashable]] = [*map(_labels, columns), *map(_lengths, columns)]
     for labels in candidates:
         if not labels or labels[0] not in itertools.chain(*tallies):
             continue  # Most columns are ruled out by their first label, which spares counting them.
@@ -211,7 +230,7 @@ def _matched(of_samples: Sequence[Hashable], of_rows: Sequence[Hashable]) -> Ord
     return [places[key] if sample_counts[key] == row_counts[key] == 1 else None for key in of_rows]
 
 
-def _order_by_padded_field(columns: list[Column], batch: Any, padding: _Padding) -> Order:
+def order_by_padded_field(columns: list[Column], batch: Any, padding: Padding) -> Order:
     """Match the rows by a few values at places that all the samples have. The result is empty unless all match."""
     try:
         column = columns[padding.column]
@@ -279,7 +298,7 @@ def _bytes_of_rows(values: Values) -> list[bytes]:
     return rows
 
 
-def _combined(one: Order, other: Order) -> Order:
+def combined(one: Order, other: Order) -> Order:
     """Take each row from whichever order knows it. If they disagree, the collate has moved its fields apart."""
     order = [theirs if ours is None else ours for ours, theirs in zip(one, other)]
     known = [place for place in order if place is not None]

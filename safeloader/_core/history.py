@@ -192,7 +192,7 @@ class FetchNotes(NamedTuple):
     start: int | None = None  # the first one's position in its stream
     files: list[tuple[str, ...]] | None = None  # those that each sample has opened
     order: Sequence[int | None] | None = None  # under a custom collate: the sample in each row
-    shapes: Sequence[Sequence[tuple[int, ...]]] = ()  # and of each field, its shape in each sample
+    lengths: Sequence[tuple[int, ...]] = ()  # and of each axis of each field, its length in each sample
     intact: IntactRows | None = None  # and where samples are tracked, a closer look at the rows
 
 
@@ -325,6 +325,8 @@ class LoaderHistory:
 
 def _step_into_a_list(batch: Any, path: FieldPath, size: int) -> int | None:
     """Return which step of `path` leads into a list with an item for each of `size` samples, or None if none does."""
+    if len(path) == 1 and not isinstance(batch, list):  # as for the fields of most batches
+        return None
     holder = batch
     for depth, key in enumerate(path[:2]):
         if isinstance(holder, (list, tuple)) and len(holder) == size:

@@ -155,4 +155,4 @@ class FetchContext:
 
     @functools.cached_property
     def _collate_watch(self) -> CollateWatch:
-        return CollateWatch()
+        return CollateWatch(is_in_a_worker=self.sender is not None)

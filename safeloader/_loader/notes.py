@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import itertools
 import operator
 from collections.abc import Iterable
 from typing import Any
 
 from .._checks.columns import Column
+from .._checks.deferred_rows import deferred_order
 from .._checks.intact_rows import IntactRowFinder
 from .._checks.rows import RowFinder, columns_of
 from .._core.fields import ARRAYS, children
@@ -20,49 +20,65 @@ from .result import BatchResult
 
 _MOST_FILES = 3
 _MOST_FIELDS = 8
+_PLAIN_ARRAYS = frozenset(ARRAYS)
 _shape = operator.attrgetter("shape")
 
 
 class CollateWatch:
     """Notes what a custom collate does to its samples. It may pad them, and sort them."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_in_a_worker: bool) -> None:
+        self._is_in_a_worker = is_in_a_worker  # There the proof costs the loop nothing, and its evidence would travel.
         self._rows = RowFinder()
         self._intact_rows = IntactRowFinder()
 
     def notes(self, samples: list[Any], made: Any, tracks_samples: bool) -> FetchNotes:
-        """Return which sample each row of `made` is, and the shapes of the samples' first few fields."""
-        rows: Iterable[Any] = samples
-        if set(map(type, samples)) != {tuple}:
-            rows = map(_fields, samples)
-        shapes = list(map(_shapes, itertools.islice(zip(*rows), _MOST_FIELDS)))
+        """Return which sample each row of `made` is, and the lengths of the samples' first few fields."""
+        lengths = []
+        for column in itertools.islice(zip(*_fields_of_each(samples)), _MOST_FIELDS):
+            lengths += _lengths(column)
         columns = columns_of(samples)
+        if self._rows.is_settled and not tracks_samples and not self._is_in_a_worker:
+            deferred = deferred_order(columns, made, self._rows.padding)
+            if deferred is not None:
+                return FetchNotes(order=deferred, lengths=lengths)
         order = self._rows.order(columns, made)
         intact = None
         if tracks_samples and len(samples) > 1:
             intact = self._intact_rows.find(columns, made, order)
-        return FetchNotes(order=order, shapes=shapes, intact=intact)
+        return FetchNotes(order=order, lengths=lengths, intact=intact)
+
+
+def _fields_of_each(samples: list[Any]) -> Iterable[Iterable[Any]]:
+    """Return the outermost fields of each sample. Tuples and dicts are read without a Python call for each."""
+    types = set(map(type, samples))
+    if types == {tuple}:
+        return samples
+    if types == {dict}:
+        return map(dict.values, samples)
+    return map(_fields, samples)
 
 
 def _fields(sample: Any) -> Iterable[Any]:
     """Return a sample's outermost fields. One that has none is its own only field."""
-    # This runs for every sample of a guarded run, and on a dict `children` takes 15 times as long.
-    if type(sample) is dict:
-        return sample.values()
     inside = children(sample)
     if not inside:
         return [sample]
     return inside.values()
 
 
-def _shapes(column: Column) -> list[tuple[int, ...]]:
-    """Return the shape of each value. A list has its length, and anything else has no axes."""
-    if isinstance(column[0], ARRAYS):
-        with contextlib.suppress(AttributeError, TypeError, RuntimeError):  # One is no array, or is a nested tensor.
-            return list(map(tuple, map(_shape, column)))
-    if not any(issubclass(cls, (list, *ARRAYS)) for cls in set(map(type, column))):
-        return [()] * len(column)
-    return list(map(_shape_of, column))
+def _lengths(column: Column) -> list[tuple[int, ...]]:
+    """Return, for each axis of a field, its length in each sample. There are none unless all have the same axes."""
+    types = set(map(type, column))
+    if types == {list}:
+        return [tuple(map(len, column))]
+    if not issubclass(type(column[0]), (list, *ARRAYS)):
+        return []
+    shapes = map(_shape, column) if types <= _PLAIN_ARRAYS else map(_shape_of, column)
+    try:
+        return list(zip(*shapes, strict=True))
+    except (ValueError, RuntimeError):  # Their ranks differ, or one is a nested tensor.
+        return []
 
 
 def _shape_of(value: Any) -> tuple[int, ...]:

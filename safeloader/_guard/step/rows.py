@@ -5,7 +5,7 @@ It takes three steps, and a step that is not proven makes the answer unknown:
 1. From bad values to their rows, in whatever layout the tensor has. The loader does that with the same code.
 2. From a row of that tensor to a row of the batch. The loop may have reordered them, so a `RowMap` says which is which.
 3. From a row of the batch to its sample. Under the default collate that is the row's position. Under any other it is
-   what the fetcher has proven (`_checks/rows.py`).
+   what the fetcher has proven, or has kept the evidence for (`_checks/rows.py` and `deferred_rows.py`).
 
 A sample is given as its *entry*: its position among the batch's keys, before any collate has sorted them.
 """
@@ -93,14 +93,9 @@ def entry_of_each_row(batch: Batch) -> Sequence[int | None]:
     return order[: batch.sample_count]
 
 
-def sample_lengths(batch: Batch) -> list[tuple[int, ...]]:
+def sample_lengths(batch: Batch) -> Sequence[tuple[int, ...]]:
     """Return, for each axis of each field that a custom collate was given, its length in each sample."""
-    lengths: list[tuple[int, ...]] = []
-    for shapes in batch.known_samples.notes.shapes:
-        ranks = set(map(len, shapes))
-        if len(ranks) == 1:
-            lengths += zip(*shapes)
-    return lengths
+    return batch.known_samples.notes.lengths
 
 
 def _samples_in_a_joined_field(batch: Batch, bad: Tensor) -> list[int] | None:

@@ -112,7 +112,7 @@ def test_a_mask_that_the_loop_draws_is_not_the_field_of_its_size():
 
 
 def test_an_order_that_is_partly_known_is_used_row_by_row():
-    notes = history.FetchNotes(order=[2, None, None, 0], shapes=[[(1,), (2,), (3,), (2,)]])
+    notes = history.FetchNotes(order=[2, None, None, 0], lengths=[(1, 2, 3, 2)])
     samples = history.Samples(history.LoaderFacts(), history.EpochFacts(), [0, 1, 2, 3], 0, 0, None, notes)
     batch = history.Batch(4, False, False, [], 1, samples)
     assert (find_samples(own_rows(batch), [0, 3]), find_samples(own_rows(batch), [0, 1])) == ([2, 0], None)
