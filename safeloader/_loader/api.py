@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import pickle
+import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -17,6 +18,7 @@ from .._core.findings import Finding
 from .._core.journal import Journal
 from .._core.options import Options, Rule, suggestion
 from .._diagnose.workers import unpicklable
+from . import compat
 from .collate import CheckedCollate
 from .options import NAMES, read_options, start_log
 from .resume.progress import Progress, TrackedSampler
@@ -24,6 +26,7 @@ from .resume.trainers import refresh_accelerates_state
 from .settings import or_torchs
 from .setup_watch import refused_as_empty, start_method_of
 from .state import LoaderState
+from .stats import LoaderStats, time_epoch
 from .trainers import innermost_loader, sampler_id, share_on_rebuild, shuffles
 
 _T_co = TypeVar("_T_co", covariant=True)
@@ -74,6 +77,11 @@ class CheckedLoader(DataLoader[_T_co]):
         if is_ahead:  # A wrapper has fetched one batch more than it has yielded.
             return fetched.before
         return fetched.last
+
+    @_Fallback
+    def stats(self) -> LoaderStats:
+        """The `batches` of the present or last epoch, and the seconds that the loop spent `waiting` and `working`."""
+        return self._safe_state.timing.stats()
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Put the checks around a new `collate_fn`, and apply a new value of an option."""
@@ -128,10 +136,16 @@ class CheckedLoader(DataLoader[_T_co]):
             raise
 
     def _begin_epoch(self) -> Any:
-        if not _saves_with_ours(self):
-            return super().__iter__()
-        sampler = super()._index_sampler
-        return _progress_of(self).begin_epoch(self, sampler, self._safe_state, self._safe_options, super().__iter__)
+        began = time.perf_counter()
+        state = self._safe_state
+        if _saves_with_ours(self):
+            sampler = super()._index_sampler
+            iterator = _progress_of(self).begin_epoch(self, sampler, state, self._safe_options, super().__iter__)
+        else:
+            iterator = super().__iter__()
+        if compat.is_torchs_kind(iterator):
+            time_epoch(iterator, state.timing, began)
+        return iterator
 
     @property
     def _index_sampler(self) -> Any:
@@ -397,7 +411,7 @@ def _wrapped_class(stock: Any, options: Options, state: LoaderState, foreign: Co
         "_stock": stock,
         "_foreign_names": foreign,
     }
-    for name in ("indices", "findings", "state_dict", "load_state_dict"):
+    for name in ("indices", "findings", "stats", "state_dict", "load_state_dict"):
         if hasattr(stock, name):  # The class has its own use for the name.
             body[name] = inspect.getattr_static(stock, name)
     metaclass = type(stock)

@@ -164,9 +164,14 @@ def is_plain_iterator(iterator: Any) -> bool:
     return hasattr(getattr(_C, "_autograd", None), "_profiler_enabled")
 
 
+def is_torchs_kind(iterator: Any) -> bool:
+    """Return True for an iterator of torch's or a subclass, and False for any other, such as a generator."""
+    return isinstance(iterator, dataloader._BaseDataLoaderIter)
+
+
 def is_countable(iterator: Any, keys: Any) -> bool:
     """Return True if this is an iterator of torch's kind, which takes its keys straight from the iterator `keys`."""
-    return isinstance(iterator, dataloader._BaseDataLoaderIter) and getattr(iterator, "_sampler_iter", None) is keys
+    return is_torchs_kind(iterator) and getattr(iterator, "_sampler_iter", None) is keys
 
 
 def delivers_out_of_order(iterator: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,7 @@ from .restarting import RestartingIterator
 from .resume.progress import TrackedSampler
 from .settings import FetchSettings, or_torchs
 from .state import LoaderState
+from .stats import time_epoch
 from .supervise import SupervisedIterator
 from .trainers import has_a_distributed_sampler, shuffles, start_of
 
@@ -85,6 +87,7 @@ def start_epoch(
     iterator.__class__ = _extended(stock, _mixin_for(iterator, loader, options))
     iterator._collate_fn = settings
     iterator._adopt(loader, state, settings, start, is_plain)
+    time_epoch(iterator, state.timing, time.perf_counter())  # A trainer's copy has no `__iter__` of ours to do this.
 
 
 def _is_a_copy(loader: DataLoader[Any], original: DataLoader[Any], state: LoaderState) -> bool:
