@@ -60,8 +60,8 @@ def nothing(samples):
 
 def main():
     peers = {"torchdata.nodes": with_nodes} | ({"SPDL": Spdl} if importlib.util.find_spec("spdl") else {})
-    row("Workload", "SafeDataLoader", *peers, "Limit")
-    print("|---" * (3 + len(peers)) + "|")
+    row("Workload", "SafeDataLoader", *peers, "Limit", "Our share of it")
+    print("|---" * (4 + len(peers)) + "|")
     for workload in (each for each in WORKLOADS if each.has_peers):
         dataset, size = workload.make(), workload.batch_size
         loaders = [
@@ -69,7 +69,12 @@ def main():
         ]
         limits = [decoding_alone if isinstance(dataset, Photos) else OneCopy] * workload.is_large
         ratios = ratio([*loaders, *(make(dataset, size) for make in (*peers.values(), *limits))], ROUNDS)[1]
-        row(workload.name, *(f"{each:.2f}×" for each in ratios), *[""] * (not limits))
+        cells = [f"{each:.2f}×" for each in ratios]
+        if limits:
+            cells.append(f"{ratios[0] / ratios[-1]:.0%}")
+        else:
+            cells += ["", ""]
+        row(workload.name, *cells)
     if "SPDL" not in peers:
         print("SPDL is left out: pip install spdl")
 

@@ -324,4 +324,6 @@ def cannot_tell_workers(iterator: Any) -> bool:
         finalizer = getattr(queue, "_close", None)
         if finalizer is not None and not finalizer.still_active():
             return True
+        if getattr(getattr(queue, "_writer", None), "closed", False):
+            return True
     return False

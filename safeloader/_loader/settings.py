@@ -17,7 +17,7 @@ from .._core.findings import Finding
 from .._core.options import Options
 from .._workers.buffers import BufferPool
 from .._workers.recycling import Recycler
-from .._workers.status import NEVER, NOT_YET, TURN, StatusTable, WorkerStatus
+from .._workers.status import KEEPS_BUFFERS, NEVER, NOT_YET, TURN, StatusTable, WorkerStatus
 from .._workers.stream_position import StreamStart
 from .replacements import SamplerCopy
 
@@ -63,6 +63,7 @@ class FetchSettings:
     nans: NanHistory = dataclasses.field(default_factory=NanHistory)  # of the loader's earlier epochs
     first_checksums: Sequence[int] = ()  # of the dataset's attributes, as persistent workers were given them
     _status: WorkerStatus | None = None  # in a worker, its own
+    _buffers: BufferPool | None = None  # likewise
 
     def __call__(self, samples: Any) -> Any:
         """Collate with no checks. Only a stock fetcher calls this, where ours could not be set up."""
@@ -88,7 +89,9 @@ class FetchSettings:
             self._status = self._set_up_worker(worker)
         elif self._status.words[TURN] == NEVER:  # The worker is persistent, and that was about the last epoch.
             self._status.words[TURN] = NOT_YET
-        return self._status, BufferPool(self.prefetch + _spare_buffers(worker, workers))
+        if self._buffers is None or not self._status.words[KEEPS_BUFFERS]:
+            self._buffers = BufferPool(self.prefetch + _spare_buffers(worker, workers))
+        return self._status, self._buffers
 
     def _set_up_worker(self, worker: int) -> WorkerStatus:
         """Do what a new worker needs just once, and return its status."""

@@ -18,6 +18,7 @@ from .._core.errors import sample_error
 from .._core.findings import Finding, amend, with_detail
 from .._diagnose.workers import WorkerWatch
 from .._workers import status
+from .._workers.queues import make_direct
 from .._workers.status import Activity
 from .._workers.transport import Receiver
 from . import compat
@@ -75,6 +76,16 @@ class SupervisedIterator(CheckedIterator):
 
     # Setting up
 
+    @property
+    def _worker_result_queue(self) -> Any:
+        """The queue of the workers' results. torch sets this before it starts them, so they get the direct one."""
+        return self._result_queue
+
+    @_worker_result_queue.setter
+    def _worker_result_queue(self, queue: Any) -> None:
+        make_direct(queue)
+        self._result_queue = queue
+
     def _adopt(
         self, loader: DataLoader[Any], state: LoaderState, settings: FetchSettings, start: EpochStart, is_plain: bool
     ) -> None:
@@ -116,7 +127,9 @@ class SupervisedIterator(CheckedIterator):
             return
         self._set_turns(status.NEVER)  # A persistent worker may be waiting with a fault of the last epoch.
         is_asked = self._setup.has_changes_to_ask_about()
+        keeps_buffers = self._receiver.buffers.begin_epoch()
         for worker_status in self._statuses:
+            worker_status.words[status.KEEPS_BUFFERS] = keeps_buffers
             worker_status.words[status.IS_ASKED] = is_asked
             worker_status.words[status.IS_PAST_FIRST_SAMPLES] = self._state.first_samples.are_over
         super()._reset(loader, first_iter, *arguments, **options)
@@ -127,6 +140,8 @@ class SupervisedIterator(CheckedIterator):
         boundary = self._recorder.boundary
         self._set_first_turns()
         self._watch.table.close_descriptor()
+        for queue in getattr(self, "_index_queues", ()):
+            make_direct(queue)
         if "worker-died" not in self._ignore:
             with boundary.around("the worker-died check"):
                 compat.stop_signalling(self)
@@ -177,7 +192,7 @@ class SupervisedIterator(CheckedIterator):
                 raise
             # A trainer may stop at `len(loader)`, so this does not wait for the end of the iterator.
             if self._settings.persistent and self._watching and not self._task_info and self._recorder is not None:
-                self._receiver.release_buffers()
+                self._receiver.buffers.end_epoch()
             if type(result) is BatchResult and result.common_failure is not None:
                 try_in_the_main_process(result, self._dataset)
             return result
@@ -431,7 +446,7 @@ class SupervisedIterator(CheckedIterator):
         try:
             super()._shutdown_workers()  # type: ignore[misc]
         finally:
-            self._receiver.close()
+            self._receiver.buffers.close()
             self._watch.table.close_descriptor()  # It is still open if the workers have failed to start.
 
 

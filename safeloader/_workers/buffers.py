@@ -61,6 +61,14 @@ class Buffer:
         """Return a view of the first `size` bytes."""
         return self.bytes[_HEADER : _HEADER + size]
 
+    def write(self, parts: list[bytes]) -> None:
+        """Write the parts one after another, from the first byte on."""
+        start = _HEADER
+        for part in parts:
+            end = start + len(part)
+            self.bytes[start:end] = part
+            start = end
+
     def tensor(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         """Return a flat tensor whose storage is exactly the first `size` bytes."""
         return torch.frombuffer(self.data(size), dtype=dtype)

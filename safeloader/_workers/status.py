@@ -33,6 +33,7 @@ OFFSET = 7  # the position of the current batch in a scan's task
 GIVES_STACK = 8  # true if the worker answers a signal by writing its stack
 IS_ASKED = 9  # true if the main process wants to know, in this epoch, what has changed in the worker's dataset
 IS_PAST_FIRST_SAMPLES = 10  # true if an earlier epoch has shown the main process the loader's first samples
+KEEPS_BUFFERS = 11  # true if the main process still has the buffers of the worker's last epoch
 
 # The stages of a worker.
 STARTING = 0  # It is importing, or in `worker_init_fn`. New memory is zeroed, so nobody has to write this.

@@ -1,8 +1,11 @@
 """Sending a batch from a worker to the main process.
 
 torch makes one shared-memory file for each tensor and pickles in a thread that swallows errors. Here the worker pickles
-at once. Small tensors travel inside the pickle, large ones in reused buffers. A long pickle goes in a buffer too, so
+at once. Small storages travel inside the message, large ones in reused buffers. A long message goes in a buffer too, so
 that what goes down the pipe is short enough to be written whole or not at all, even by a worker that is being killed.
+
+A message is the bytes of the small storages, and then a pickle. That holds the pickled batch, whose tensors refer to
+their storages by number, and a list that says where each storage is.
 
 Tensors share memory in the loop when they would under `DataLoader`. Those on one storage arrive on one storage, and a
 storage that the loop could share with the worker, or with another batch, travels as torch sends it.
@@ -10,11 +13,9 @@ storage that the loop could share with the worker, or with another batch, travel
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import ctypes
 import io
-import operator
 import pickle
 import threading
 import weakref
@@ -25,7 +26,8 @@ from typing import Any, NamedTuple
 import torch
 
 from . import shared
-from .buffers import FREE, LARGE, LEASED, Buffer, BufferId, BufferPool
+from .buffers import CPU, FREE, LARGE, LEASED, Buffer, BufferId, BufferPool
+from .mapped import MappedBuffers
 
 _LONGEST_IN_THE_PIPE = 3500  # bytes; a write below PIPE_BUF is atomic
 _SMALLEST_MESSAGE_BUFFER = 64 * 1024
@@ -33,9 +35,12 @@ _SMALLEST_MESSAGE_BUFFER = 64 * 1024
 # The buffers that a worker has made since its last message, each with the handle by which the main process maps it.
 _Announcements = list[tuple[BufferId, Any]]
 
+# Where a storage is: at an offset in the message or in a buffer, with its size; or in a pickle that torch has made.
+_Location = tuple[int | BufferId, int] | bytes
+
 # torch's queue unpickles a message with no word of whose it is, so the message names its receiver by a token.
 _receivers: weakref.WeakValueDictionary[str, Receiver] = weakref.WeakValueDictionary()
-# While a thread unpickles a batch, this holds the `buffers` of its worker, and the `deferred` storages of its message.
+# While a thread unpickles a batch, this holds the `storages` of its message.
 _arriving = threading.local()
 
 
@@ -43,7 +48,7 @@ class Unsendable(Exception):
     """A batch cannot leave its worker, for the reason in `__cause__`."""
 
 
-class _Call:
+class Call:
     """An object that unpickles as the result of `function(*arguments)`, which is then run in the main process."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
@@ -73,19 +78,29 @@ def pickling_error(value: Any) -> Exception | None:
     return None
 
 
-class _DeferredStorage(NamedTuple):
-    """A small storage that may outlive its batch, as a dataset's table does. That shows once the batch is gone."""
+class _SmallStorage(NamedTuple):
+    """A copy of a small storage. The `original` is noted if it may outlive its batch, as a dataset's table does."""
 
-    storage: weakref.ref[torch.UntypedStorage]
     contents: bytes
+    original: weakref.ref[torch.UntypedStorage] | None = None
 
-    def pickled(self) -> bytes:
-        """Return the storage as torch shares it if it is still alive, and else a copy of its contents."""
-        storage = self.storage()
+    def shared_by_torch(self) -> bytes | None:
+        """Return the original as torch shares it, if it is still alive now that its batch is gone."""
+        if self.original is None:
+            return None
+        storage = self.original()
         if storage is not None:
             with contextlib.suppress(OSError, RuntimeError):  # Shared memory or descriptors have run short.
                 return bytes(ForkingPickler.dumps(storage))
-        return pickle.dumps(_Call(_storage_from, self.contents))
+        return None
+
+
+class _LargeStorage(NamedTuple):
+    """A storage that is the first `size` bytes of a buffer."""
+
+    buffer_id: BufferId
+    buffer: Buffer
+    size: int
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
@@ -96,16 +111,15 @@ def _is_ordinary(tensor: torch.Tensor) -> bool:
 
 
 class _BatchPickler(ForkingPickler):
-    """Pickles one batch. Ordinary tensors go into the pickle or into buffers, and all others are left to torch."""
+    """Pickles one batch. Ordinary tensors go into the message or into buffers, and all others are left to torch."""
 
     def __init__(self, file: io.BytesIO, pool: BufferPool, batch: Any) -> None:
         super().__init__(file)
         self._pool = pool
         self._batch = batch
         self._has_had_a_trial = False
-        self._storages: dict[torch.UntypedStorage, _Call | None] = {}  # None for one that torch sends
-        self.deferred: list[_DeferredStorage] = []
-        self.used_buffers: list[Buffer] = []
+        self._numbers: dict[torch.UntypedStorage, int | None] = {}  # places in `packed`; None for one that torch sends
+        self.packed: list[_SmallStorage | _LargeStorage] = []
 
     def reducer_override(self, value: Any) -> Any:
         """Return how to pickle a tensor or a storage. `NotImplemented` leaves a value to pickle and to torch."""
@@ -115,11 +129,11 @@ class _BatchPickler(ForkingPickler):
             return NotImplemented
         if _is_ordinary(value):
             storage = value.untyped_storage()
-            if storage not in self._storages:
-                self._storages[storage] = self._pack(storage, value.nbytes)
-            packed = self._storages[storage]
-            if packed is not None:
-                return _tensor_on, (packed, value.dtype, value.storage_offset(), tuple(value.shape), value.stride())
+            if storage not in self._numbers:
+                self._numbers[storage] = self._add(storage, value.nbytes)
+            number = self._numbers[storage]
+            if number is not None:
+                return _tensor_on, (number, value.dtype, value.storage_offset(), tuple(value.shape), value.stride())
         self._raise_if_unsendable()
         return NotImplemented
 
@@ -128,10 +142,10 @@ class _BatchPickler(ForkingPickler):
 
         If an ordinary tensor is on it too, and has been packed, both must arrive on that one storage.
         """
-        packed = self._storages.setdefault(storage, None)
-        if packed is None:
+        number = self._numbers.setdefault(storage, None)
+        if number is None:
             return NotImplemented
-        return operator.getitem, ([packed], 0)  # Pickle asks for a call, and this one just returns `packed`.
+        return _arriving_storage, (number,)
 
     def _raise_if_unsendable(self) -> None:
         """Make sure that the whole batch will get there, since only the receiver frees what torch has shared."""
@@ -142,40 +156,64 @@ class _BatchPickler(ForkingPickler):
         if error is not None:
             raise error
 
-    def _pack(self, storage: torch.UntypedStorage, size_in_use: int) -> _Call | None:
-        """Return the call that makes this storage in the main process, or None to leave it to torch."""
+    def _add(self, storage: torch.UntypedStorage, size_in_use: int) -> int | None:
+        """Add a storage to `packed` and return its number, or return None to leave it to torch."""
+        packed = self._pack(storage, size_in_use)
+        if packed is None:
+            return None
+        self.packed.append(packed)
+        return len(self.packed) - 1
+
+    def _pack(self, storage: torch.UntypedStorage, size_in_use: int) -> _SmallStorage | _LargeStorage | None:
         size = storage.nbytes()
         address = storage.data_ptr()
         if not size:
             return None
         if address in self._pool.taken:  # The batch was stacked straight into a buffer.
-            return self._in_buffer(address, size)
+            return _LargeStorage(*self._pool.taken[address], size)
         may_serve_other_batches = size_in_use < size or storage.is_shared()
         if size < LARGE:
             contents = ctypes.string_at(address, size)
-            if not may_serve_other_batches:
-                return _Call(_storage_from, contents)
-            self.deferred.append(_DeferredStorage(weakref.ref(storage), contents))
-            return _Call(_deferred_storage, len(self.deferred) - 1)
+            if may_serve_other_batches:
+                return _SmallStorage(contents, weakref.ref(storage))
+            return _SmallStorage(contents)
         if may_serve_other_batches:
             return None
         buffer = self._pool.take(size)
         if buffer is None:
             return None
         ctypes.memmove(buffer.address, address, size)
-        return self._in_buffer(buffer.address, size)
-
-    def _in_buffer(self, address: int, size: int) -> _Call:
-        """Return the call that makes a storage on the buffer at this address."""
-        buffer_id, buffer = self._pool.taken[address]
-        self.used_buffers.append(buffer)
-        return _Call(_leased_storage, buffer_id, size)
+        return _LargeStorage(*self._pool.taken[buffer.address], size)
 
 
-def _storage_from(data: bytes) -> torch.UntypedStorage:
+class _ArrivingStorages:
+    """In the main process, the storages of the message at `address`. Each is made when it is first asked for."""
+
+    def __init__(self, locations: list[_Location], address: int, buffers: dict[BufferId, Buffer]) -> None:
+        self._locations = locations
+        self._address = address
+        self._buffers = buffers
+        self._made: dict[int, torch.UntypedStorage] = {}
+
+    def get(self, number: int) -> torch.UntypedStorage:
+        if number not in self._made:
+            self._made[number] = self._make(self._locations[number])
+        return self._made[number]
+
+    def _make(self, location: _Location) -> torch.UntypedStorage:
+        if isinstance(location, bytes):
+            storage: torch.UntypedStorage = pickle.loads(location)
+            return storage
+        place, size = location
+        if isinstance(place, int):
+            return _copied_storage(self._address + place, size)
+        return _leased_storage(self._buffers[place], size)
+
+
+def _copied_storage(address: int, size: int) -> torch.UntypedStorage:
     """In the main process, return a storage that holds a copy of these bytes."""
-    memory = torch.UntypedStorage(len(data))
-    ctypes.memmove(memory.data_ptr(), data, len(data))
+    memory = torch.UntypedStorage(size)
+    ctypes.memmove(memory.data_ptr(), address, size)
     # Sending a tensor to another process moves its storage, while NumPy arrays made from it still point here. So the
     # memory has an owner of its own, which stays for as long as the storage does.
     storage: torch.UntypedStorage = memory[:]
@@ -183,25 +221,24 @@ def _storage_from(data: bytes) -> torch.UntypedStorage:
     return storage
 
 
-def _deferred_storage(number: int) -> torch.UntypedStorage:
-    """In the main process, return a storage that has come beside the arriving batch."""
-    storage: torch.UntypedStorage = pickle.loads(_arriving.deferred[number])
-    return storage
-
-
-def _leased_storage(buffer_id: BufferId, size: int) -> torch.UntypedStorage:
+def _leased_storage(buffer: Buffer, size: int) -> torch.UntypedStorage:
     """In the main process, return a storage on a worker's buffer. The worker gets it back when the storage is freed."""
-    buffer: Buffer = _arriving.buffers[buffer_id]
     storage = buffer.tensor(size, torch.uint8).untyped_storage()
     buffer.lease_to(storage)
     return storage
 
 
+def _arriving_storage(number: int) -> torch.UntypedStorage:
+    """In the main process, return a storage of the batch that this thread is unpickling."""
+    storages: _ArrivingStorages = _arriving.storages
+    return storages.get(number)
+
+
 def _tensor_on(
-    storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
+    number: int, dtype: torch.dtype, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> torch.Tensor:
-    """In the main process, return the tensor that a worker has described."""
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides)
+    """In the main process, return the tensor that a worker has described. `number` is that of its storage."""
+    return torch.empty(0, dtype=dtype, device=CPU).set_(_arriving_storage(number), offset, shape, strides)
 
 
 class Sender:
@@ -211,7 +248,7 @@ class Sender:
         self._token = token
         self._worker = worker
         self._pool = pool
-        self._deferred: list[_DeferredStorage] = []
+        self._packed: list[_SmallStorage | _LargeStorage] = []
 
     def serialize(self, batch: Any) -> bytes:
         """Return the pickled batch, or raise `Unsendable`. Its buffers are leased only once it is sure to be sent."""
@@ -223,9 +260,10 @@ class Sender:
             raise Unsendable from error
         finally:
             self._pool.begin()
-        for buffer in pickler.used_buffers:
-            buffer.state = LEASED
-        self._deferred = pickler.deferred
+        self._packed = pickler.packed
+        for storage in self._packed:
+            if isinstance(storage, _LargeStorage):
+                storage.buffer.state = LEASED
         return file.getvalue()
 
     def send(self, contents: tuple[Any, ...]) -> Any:
@@ -233,20 +271,39 @@ class Sender:
 
         The caller has let go of the batch by now, so a storage that is still alive belongs to the dataset.
         """
-        deferred = [storage.pickled() for storage in self._deferred]
-        self._deferred = []
-        message = pickle.dumps((self._take_announcements(), deferred, contents), 5)
-        if len(message) <= _LONGEST_IN_THE_PIPE:
-            return _Call(_receive, self._token, self._worker, message)
-        # The size is a power of two, so that the next message, which may be a little longer, fits too.
-        size = max(_SMALLEST_MESSAGE_BUFFER, 1 << len(message).bit_length())
-        buffer = self._pool.take(size, purpose="message")
+        locations, parts = self._lay_out_storages()
+        start = sum(map(len, parts))
+        parts.append(pickle.dumps((self._take_announcements(), locations, contents), 5))
+        size = start + len(parts[-1])
+        buffer = None
+        if size > _LONGEST_IN_THE_PIPE:
+            # Its size is a power of two, so that the next message, which may be a little longer, fits too.
+            buffer = self._pool.take(max(_SMALLEST_MESSAGE_BUFFER, 1 << size.bit_length()), purpose="message")
         if buffer is None:
-            return _Call(_receive, self._token, self._worker, message)
-        buffer.data(len(message))[:] = message
+            return Call(_receive, self._token, self._worker, b"".join(parts), start)
+        buffer.write(parts)
         buffer.state = LEASED
         buffer_id, _ = self._pool.taken[buffer.address]
-        return _Call(_receive, self._token, self._worker, (buffer_id, self._take_announcements(), len(message)))
+        return Call(_receive, self._token, self._worker, (buffer_id, self._take_announcements(), size), start)
+
+    def _lay_out_storages(self) -> tuple[list[_Location], list[bytes]]:
+        """Return where each storage of the batch will be, and the contents of those that begin the message."""
+        locations: list[_Location] = []
+        parts = []
+        offset = 0
+        for storage in self._packed:
+            if isinstance(storage, _LargeStorage):
+                locations.append((storage.buffer_id, storage.size))
+                continue
+            pickled = storage.shared_by_torch()
+            if pickled is not None:
+                locations.append(pickled)
+                continue
+            locations.append((offset, len(storage.contents)))
+            parts.append(storage.contents)
+            offset += len(storage.contents)
+        self._packed = []
+        return locations, parts
 
     def _take_announcements(self) -> _Announcements:
         announcements = self._pool.unannounced
@@ -263,38 +320,31 @@ class Receiver:
 
     def __init__(self, token: str, arrived: Callable[[tuple[Any, ...]], Any]) -> None:
         self._arrived = arrived
-        self._buffers: dict[int, dict[BufferId, Buffer]] = collections.defaultdict(dict)  # by worker
+        self.buffers = MappedBuffers()
         _receivers[token] = self
 
-    def close(self) -> None:
-        """Let go of all buffers. One that a batch is on stays mapped until that batch is gone."""
-        self._buffers.clear()
-
-    def release_buffers(self) -> None:
-        """Free the memory of an epoch whose last batch has arrived. Persistent workers make new buffers in the next."""
-        for buffers in self._buffers.values():
-            for buffer in buffers.values():
-                buffer.release_when_unused()
-        self.close()
-
-    def open(self, worker: int, message: bytes | tuple[BufferId, _Announcements, int]) -> Any:
-        """Return what `arrived` makes of a worker's message. A long one comes as the buffer that holds it."""
-        buffers = self._buffers[worker]
+    def open(self, worker: int, message: bytes | tuple[BufferId, _Announcements, int], start: int) -> Any:
+        """Return what `arrived` makes of a message whose pickle is at `start`. A long one comes as its buffer."""
+        buffers = self.buffers.of_worker(worker)
         if isinstance(message, bytes):
-            announcements, deferred, contents = pickle.loads(message)
-        else:
-            buffer_id, announcements, size = message
-            _map_announced(buffers, announcements)  # The message's own buffer may be new.
-            announcements, deferred, contents = pickle.loads(buffers[buffer_id].data(size))
-            buffers[buffer_id].state = FREE
-        if announcements:
-            _map_announced(buffers, announcements)
-        _arriving.buffers = buffers
-        _arriving.deferred = deferred
+            return self._unpack(memoryview(bytearray(message)), start, buffers)
+        buffer_id, announcements, size = message
+        _map_announced(buffers, announcements)  # The message's own buffer may be new.
+        buffer = buffers[buffer_id]
+        try:
+            return self._unpack(buffer.data(size), start, buffers)
+        finally:
+            buffer.state = FREE
+
+    def _unpack(self, message: memoryview, start: int, buffers: dict[BufferId, Buffer]) -> Any:
+        announcements, locations, contents = pickle.loads(message[start:])
+        _map_announced(buffers, announcements)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(message))
+        _arriving.storages = _ArrivingStorages(locations, address, buffers)
         try:
             return self._arrived(contents)
         finally:
-            _arriving.buffers = _arriving.deferred = None
+            _arriving.storages = None
 
 
 def _map_announced(buffers: dict[BufferId, Buffer], announcements: _Announcements) -> None:
@@ -303,6 +353,6 @@ def _map_announced(buffers: dict[BufferId, Buffer], announcements: _Announcement
         buffers[buffer_id] = Buffer(shared.receive(handle))
 
 
-def _receive(token: str, worker: int, message: Any) -> Any:
+def _receive(token: str, worker: int, message: Any, start: int) -> Any:
     """Open a worker's message. The main process runs this as torch's queue unpickles what `Sender.send` returned."""
-    return _receivers[token].open(worker, message)
+    return _receivers[token].open(worker, message, start)

@@ -107,7 +107,7 @@ def buffer_bytes(*processes):
     return sum(each.rss for each in maps if "memfd:safeloader" in each.path and each.size < 2 << 20)
 
 
-def test_an_idle_loader_holds_no_buffers_and_no_descriptors_of_its_own():
+def test_an_idle_loader_holds_no_descriptors_and_no_buffers_once_another_runs():
     def idle(cls):
         gc.collect()
         before = psutil.Process().num_fds()
@@ -117,6 +117,7 @@ def test_an_idle_loader_holds_no_buffers_and_no_descriptors_of_its_own():
 
     (_, stock), inherited = idle(DataLoader), buffer_bytes(psutil.Process())
     loader, ours = idle(SafeDataLoader)
+    assert len(list(SafeDataLoader(range(4), 4, num_workers=1))) == 1
     processes = [psutil.Process(), *(psutil.Process(worker.pid) for worker in loader._iterator._workers)]
     deadline = time.monotonic() + 10
     while buffer_bytes(*processes) > 3 * inherited and time.monotonic() < deadline:

@@ -1,8 +1,10 @@
 """Large batches are made in reused memory, and still no delivered batch may ever change."""
 
+import ctypes
 import gc
 import multiprocessing
 import os
+import re
 import resource
 
 import numpy as np
@@ -12,7 +14,7 @@ from torch.utils.data import TensorDataset, default_collate
 
 from examples import Made, error_of, warned
 from safeloader import SafeDataLoader
-from safeloader._workers import buffers, compat
+from safeloader._workers import buffers, compat, mapped
 
 SHAPE = (3, 128, 128)
 DATASETS = {
@@ -222,3 +224,111 @@ def test_non_blocking_copies_to_a_gpu(workers):
     loader = SafeDataLoader(DATASETS["tensors"](), 4, num_workers=workers, pin_memory=True)
     copies = [(batch.is_pinned(), batch.cuda(non_blocking=True)) for (batch,) in loader]
     assert all(pinned and is_batch(copy.cpu(), number) for number, (pinned, copy) in enumerate(copies))
+
+
+def persistent(workers=2):
+    return SafeDataLoader(DATASETS["tensors"](), 4, num_workers=workers, persistent_workers=True)
+
+
+def is_whole_epoch(batches):
+    return [is_batch(batch, number) for number, (batch,) in enumerate(batches)] == [True] * 40
+
+
+def resident_buffers(pid):
+    """Return the files of the image buffers of which this process has pages in memory."""
+    with open(f"/proc/{pid}/smaps") as file:
+        found = re.findall(r"(\d+) +/memfd:safeloader.*\nSize: +(\d+) kB\n(?:.*\n)*?Rss: +(\d+) kB", file.read())
+    return {inode for inode, size, resident in found if 768 < int(size) < 1024 and int(resident) > 0}
+
+
+def buffers_of(loader):
+    """Return the buffers that take up memory in the workers of this loader."""
+    return set().union(*(resident_buffers(worker.pid) for worker in loader._iterator._workers))
+
+
+@pytest.fixture
+def no_earlier_buffers():
+    gc.collect()
+    assert not resident_buffers(os.getpid())
+
+
+def test_persistent_workers_keep_their_buffers_for_the_next_epoch(no_earlier_buffers):
+    loader = persistent()
+    assert is_whole_epoch(loader)
+    first = buffers_of(loader)
+    assert all(is_whole_epoch(loader) for _ in range(3))
+    assert first
+    assert first <= buffers_of(loader)
+    assert len(buffers_of(loader)) <= 6
+
+
+def test_only_the_last_of_several_loaders_keeps_its_buffers(no_earlier_buffers):
+    loaders = [persistent(1) for _ in range(3)]
+    for loader in 2 * loaders:
+        assert is_whole_epoch(loader)
+        assert buffers_of(loader)
+        assert resident_buffers(os.getpid()) == buffers_of(loader)
+        assert all(buffers_of(other) <= buffers_of(loader) for other in loaders if other._iterator is not None)
+
+
+def test_a_validation_within_an_epoch_gives_its_buffers_back_when_the_epoch_goes_on(no_earlier_buffers):
+    training, validation = persistent(1), persistent(1)
+    assert is_whole_epoch(validation)
+    for number, (batch,) in enumerate(training):
+        if number == 10:
+            assert is_whole_epoch(validation)
+            assert buffers_of(validation)
+        if number == 11:
+            assert not buffers_of(validation)
+        assert is_batch(batch, number)
+
+
+def test_buffers_that_are_too_large_are_not_kept(no_earlier_buffers, monkeypatch):
+    monkeypatch.setattr(mapped, "_MOST_KEPT", 1 << 20)
+    loader = persistent()
+    for _ in range(2):
+        assert is_whole_epoch(loader)
+        assert not buffers_of(loader)
+
+
+def test_a_batch_of_an_earlier_epoch_never_changes():
+    loader, kept = persistent(), []
+    for length in (40, 7, 40, 40):
+        kept += [(number, batch) for number, (batch,) in zip(range(length), loader) if number in (3, length - 1)]
+    assert is_whole_epoch(persistent())
+    assert is_whole_epoch(loader)
+    del loader
+    assert [is_batch(batch, number) for number, batch in kept] == [True] * 8
+
+
+def test_a_dropped_loader_gives_back_buffers_that_a_fork_has_mapped(no_earlier_buffers):
+    loader = persistent()
+    assert is_whole_epoch(loader)
+    views = [buffer.data(buffer.size) for buffer in gc.get_objects() if type(buffer) is buffers.Buffer]
+    addresses = [np.frombuffer(view, np.uint8).ctypes.data for view in views]
+    del views
+    ours, theirs = multiprocessing.Pipe()
+
+    def read_the_buffers():
+        while theirs.recv():
+            theirs.send(any(any(ctypes.string_at(address, 4096)) for address in addresses))
+
+    process = multiprocessing.get_context("fork").Process(target=read_the_buffers, daemon=True)
+    process.start()
+    ours.send(True)
+    assert ours.recv()
+    del loader
+    ours.send(True)
+    assert not ours.recv()
+    ours.send(False)
+    process.join()
+
+
+def test_a_loader_in_a_forked_child_leaves_the_parents_buffers_alone(no_earlier_buffers):
+    loader = persistent()
+    assert is_whole_epoch(loader)
+    kept = buffers_of(loader)
+    process = multiprocessing.get_context("fork").Process(target=lambda: os._exit(is_whole_epoch(persistent(1))))
+    process.start()
+    process.join()
+    assert (process.exitcode, buffers_of(loader)) == (1, kept)
