@@ -75,19 +75,24 @@ from ._scan.api import scan
 from ._schema.api import Schema
 
 if _typing.TYPE_CHECKING:
+    from ._profile.api import profile
     from ._show.api import show
 else:
 
     def __getattr__(name: str) -> _typing.Any:
-        """Import `show` when it is first asked for, so that training does not pay for it."""
-        if name != "show":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from ._show.api import show
+        """Import `show` or `profile` when it is first asked for, so that training does not pay for it."""
+        if name == "show":
+            from ._show.api import show
 
-        return show
+            return show
+        if name == "profile":
+            from ._profile.api import profile
+
+            return profile
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return [*globals(), "show"]
+        return [*globals(), "profile", "show"]
 
 
 __version__ = VERSION
@@ -106,6 +111,7 @@ __all__ = [
     "explain",
     "guard",
     "kinds",
+    "profile",
     "safe_collate",
     "scan",
     "show",

@@ -2,6 +2,8 @@ import ast
 import graphlib
 import pathlib
 
+import pytest
+
 import safeloader
 from examples import python
 
@@ -13,7 +15,9 @@ LAYERS = [
     "_checks",
     "_diagnose",
     "_loader",
+    "_inspect",
     "_show",
+    "_profile",
     "_report",
     "_scan",
     "_guard",
@@ -71,12 +75,13 @@ def test_importing_loads_no_optional_package_and_no_compiler():
     assert not loaded & {"PIL", "h5py", "tqdm", "pandas", "torchvision", "torch._dynamo", "safeloader._guard.compat"}
 
 
-def test_show_is_imported_only_when_it_is_asked_for():
-    code = """
+@pytest.mark.parametrize("name", ["show", "profile"])
+def test_a_tool_is_imported_only_when_it_is_asked_for(name):
+    code = f"""
 import sys, safeloader, safeloader._cli.arguments
 list(safeloader.SafeDataLoader([1.0, 2.0], batch_size=2))
-print("safeloader._show" in sys.modules, "show" in dir(safeloader), hasattr(safeloader, "shows"))
-from safeloader import show
-print("safeloader._show" in sys.modules)
+print("safeloader._inspect" in sys.modules, "{name}" in dir(safeloader), hasattr(safeloader, "{name}s"))
+from safeloader import {name}
+print("safeloader._{name}" in sys.modules)
 """
     assert python("-c", code).stdout.split() == ["False", "True", "False", "True"]

@@ -11,7 +11,7 @@ from .._core.errors import OriginalError
 from .._core.options import POLICIES
 from .._core.text import clean
 from .._core.version import VERSION
-from . import demo, run, scan, show
+from . import demo, profile, run, scan, show
 from .inputs import UsersCodeFailed
 
 _SCAN = """\
@@ -41,6 +41,17 @@ examples:
   safeloader show images/ --count 16 --html images.html
 
 exit status: 0 shown, 2 could not run"""
+
+_PROFILE = """\
+Say where a loader's time goes, which samples are slowest, and how fast it is with other numbers of workers.
+
+TARGET is a DataLoader, or a function that returns one, as file.py:name or package.module:name.
+
+examples:
+  safeloader profile data.py:loader
+  safeloader profile data.py:make_loader --seconds 60
+
+exit status: 0 measured, 2 could not run or nothing loaded"""
 
 _RUN = """\
 Run a Python script with the checks on every DataLoader that it makes, in its child processes too.
@@ -100,6 +111,9 @@ def _parser() -> argparse.ArgumentParser:
         commands.add_parser("scan", help="check a whole dataset", description=_SCAN, formatter_class=as_written)
     )
     _define_show(commands.add_parser("show", help="look at a batch", description=_SHOW, formatter_class=as_written))
+    _define_profile(
+        commands.add_parser("profile", help="find what slows loading", description=_PROFILE, formatter_class=as_written)
+    )
     _define_run(
         commands.add_parser("run", help="check a script's loaders", description=_RUN, formatter_class=as_written)
     )
@@ -133,6 +147,13 @@ def _define_show(parser: argparse.ArgumentParser) -> None:
     option("--schema", metavar="S", help="one sample, as scan takes it")
     option("--html", metavar="F", help="write a page with the pictures")
     option("--png", metavar="F", help="write one picture of it all")
+
+
+def _define_profile(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=profile.main)
+    option = parser.add_argument
+    option("target", metavar="TARGET", help="file.py:name or module:name")
+    option("--seconds", metavar="S", type=float, default=10, help="how long to measure (default: 10)")
 
 
 def _define_run(parser: argparse.ArgumentParser) -> None:

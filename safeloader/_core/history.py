@@ -14,13 +14,14 @@ that order. Much of it runs for every batch. Another thread may add a batch at a
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
 import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import _C, Tensor, strided  # a name in the torch module is slow to look up, and these are, at every step
@@ -372,6 +373,27 @@ def _weak_source(source: Any, epoch: object) -> Callable[[], Any]:
         wrapper = functools.partial(source)
         vars(epoch)["_source"] = wrapper
         return weakref.ref(wrapper)
+
+
+@contextlib.contextmanager
+def set_aside() -> Iterator[None]:
+    """Put the history back after the block, whose batches are not the program's."""
+    global loaders_started, yielded, ended, _loaders
+    before = loaders_started, yielded, ended, _loaders
+    traced_before = list(traced)
+    last_two_before = list(_last_two)
+    live_before = set(live)
+    _loaders = weakref.WeakSet()
+    try:
+        yield
+    finally:
+        loaders_started, yielded, ended, _loaders = before
+        traced.clear()
+        traced.extend(traced_before)
+        _last_two.clear()
+        _last_two.extend(last_two_before)
+        for key in set(live) - live_before:
+            live.pop(key, None)
 
 
 def note_end() -> None:

@@ -5,7 +5,7 @@
 Loading, in `loading`: `given` reads the arguments, `choosing` picks the samples, and `fetching` loads them while
 `watching` traces them. `collating` makes the batch, and `splitting` takes it apart into rows. `row_kinds` says what
 each field is, and `dataset_facts` finds the normalizations and class names. So that nothing changes, `copies` copies
-the samples, and `untouched` puts back the state of the loader's parts.
+the samples, and `_inspect` puts back the state of the loader's parts.
 
 Describing, in `describing`: `values` words the numbers. `sequences` finds the token ids, `vocabulary` reads them, and
 `tokens` marks them. `drawing` chooses the pictures, which `images`, `masks`, `boxes` and `plots` draw with `planes`,

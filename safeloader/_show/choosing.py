@@ -11,14 +11,9 @@ import torch
 
 from .._core.datasets import length, plain_key, spread
 from .._core.text import error_text
-from .._loader.trainers import samplers_of, shuffles
-from .given import Given
-from .untouched import is_one_shot
-
-_LONGEST_PERMUTATION = 1_000_000
-_PERMUTING = ("RandomSampler", "SeedableRandomSampler", "DistributedSampler", "StatefulDistributedSampler")
-_BATCHING = ("BatchSampler", "BatchSamplerShard")
-_LIBRARIES = ("torch.", "torchdata.", "accelerate.")
+from .._inspect.given import LONGEST_PERMUTATION, Given, size_of_permutation
+from .._inspect.untouched import is_one_shot
+from .._loader.trainers import samplers_of
 
 
 class Choice(NamedTuple):
@@ -63,8 +58,8 @@ def _drawn(given: Given, count: int) -> Choice:
     if any(map(is_one_shot, samplers)):
         return _spread(given, count, "the sampler is an iterator, which a look would use up, so it was not asked")
 
-    population = _size_of_permutation(given, samplers)
-    if population > _LONGEST_PERMUTATION:
+    population = size_of_permutation(given, samplers)
+    if population > LONGEST_PERMUTATION:
         keys = random.Random(torch.initial_seed()).sample(range(population), min(count, population))
         note = f"these are drawn at random, as the sampler would, but without shuffling all {population:,} samples"
         return _in_batches(given, keys, note)
@@ -78,19 +73,6 @@ def _drawn(given: Given, count: int) -> Choice:
     if first and type(first[0]) is list:  # The dataset is asked for a whole batch at once.
         return Choice([[first[0][:count]]], len(first[0]))
     return Choice([first + [plain_key(key) for key in itertools.islice(draws, count - 1)]])
-
-
-def _size_of_permutation(given: Given, samplers: list[Any]) -> int:
-    """Return how many samples a library's sampler shuffles before its first draw, or 0 for any other sampler."""
-    *outer, innermost = samplers
-    if not all(type(sampler).__module__.startswith(_LIBRARIES) for sampler in samplers):
-        return 0
-    if type(innermost).__name__ not in _PERMUTING or not shuffles(given.loader):
-        return 0
-    if bool(outer) != given.is_batched or any(type(sampler).__name__ not in _BATCHING for sampler in outer):
-        return 0
-    attributes = vars(innermost)
-    return length(attributes.get("data_source", attributes.get("dataset"))) or 0
 
 
 def _first_batches(draws: Iterator[Any], count: int) -> Choice:

@@ -12,10 +12,10 @@ from .._core.fields import FieldPath
 from .._core.summary import FieldSummary, summarize_fields
 from .._core.text import error_text, function_name
 from .._core.user_code import may_fail
+from .._inspect.given import Given
 from .content import Fields
 from .copies import copy_of, fields_of
 from .fetching import Fetched
-from .given import Given
 from .splitting import rows_of
 from .watching import LoadWatch
 

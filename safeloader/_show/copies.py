@@ -15,7 +15,7 @@ import torch
 from .._core.copies import copy_of_container
 from .._core.fields import FieldPath, family, is_numbers, is_referred_to, leaves
 from .._core.user_code import may_fail
-from .untouched import is_users_object
+from .._inspect.untouched import is_users_object
 
 _DEEPEST = 6
 _LARGEST = 1 << 30  # bytes; a larger array is a view of a file, of which a part is read later

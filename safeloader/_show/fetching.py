@@ -17,8 +17,8 @@ from .._core.text import brief, error_text
 from .._core.unwrap import loads_in_bulk
 from .._core.user_code import may_fail
 from .._diagnose.sources import keyed_source
+from .._inspect.given import Given
 from .copies import copy_of
-from .given import Given
 from .watching import LoadWatch
 
 _MOST_FILES = 4

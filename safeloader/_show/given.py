@@ -2,106 +2,32 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import numbers
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from .._core.datasets import length, plain_key
-from .._core.options import Options
-from .._core.text import brief, clean
-from .._loader.collate import CheckedCollate
-from .._loader.settings import or_torchs
-from .._loader.trainers import innermost_loader, samplers_of, shuffles, split_collate
+from .._core.text import brief
+from .._inspect.given import Given, read_loader
 from .._schema.parse import parse
-from .._schema.specs import Spec
 
 _TAKES = "show takes a DataLoader, a dataset or a list of samples"
-_PLAIN_WRAPPERS = ("accelerate.", "lightning.", "lightning_fabric.")  # They only move a batch to its device.
-
-
-@dataclasses.dataclass(frozen=True)
-class Given:
-    """What is to be shown. The defaults are those for a bare dataset."""
-
-    dataset: Any
-    spec: Spec = None
-    loader: Any = None  # the `DataLoader` that does the work
-    collate: Any = None  # without our checks around it
-    prepare: Callable[[Any], Any] | None = None  # what a trainer does to the samples before the collate
-    source: Callable[[Any], Any] | None = None
-    notes: tuple[str, ...] = ()
-
-    @property
-    def name(self) -> str:
-        return clean(type(self.dataset).__name__, 80)
-
-    @property
-    def is_stream(self) -> bool:
-        return isinstance(self.dataset, IterableDataset) or not hasattr(type(self.dataset), "__getitem__")
-
-    @property
-    def is_batched(self) -> bool:
-        """False for a bare dataset, and under `batch_size=None`."""
-        return self.loader is not None and self.loader.batch_sampler is not None
-
-    @property
-    def batch_size(self) -> int | None:
-        """The size of the loader's batches, or None if its samplers state none."""
-        if not self.is_batched:
-            return None
-        for sampler in samplers_of(self.loader):
-            size = getattr(sampler, "batch_size", None)
-            if isinstance(size, int) and size > 0:
-                return size
-        return None
 
 
 def read_data(data: Any, schema: Any) -> Given:
     """Return what to show of the user's `data`. Raise `TypeError` if it is nothing that can be shown."""
     spec = parse(schema)
-    loader = innermost_loader(data)
-    if loader is None:
-        loader = _only_loader_in(data)
-    if loader is None:
+    given = read_loader(data)
+    if given is None:
         _check_dataset(data)
         return Given(data, spec)
-
-    prepare, collate = split_collate(loader.collate_fn)
-    options = getattr(loader, "_safe_options", Options())
-    if isinstance(collate, CheckedCollate):
-        options = _options_of(collate, loader)
-        collate = collate.collate
     if schema is None:
-        spec = options.spec
-
-    notes = []
-    if data is not loader and not type(data).__module__.startswith(_PLAIN_WRAPPERS):
-        notes.append(f"this is the DataLoader inside {clean(type(data).__name__, 80)}, which may change its batches")
-    collate = or_torchs(collate, loader.batch_sampler is not None)
-    return Given(loader.dataset, spec, loader, collate, prepare, options.source, tuple(notes))
-
-
-def _options_of(collate: CheckedCollate, loader: DataLoader[Any]) -> Options:
-    """Return a collate's options for this loader. A copy is asked, since it remembers each dataset that it serves."""
-    stand_in = object.__new__(CheckedCollate)
-    vars(stand_in).update(vars(collate), _source_dataset=copy.copy(collate._source_dataset))
-    return stand_in.options_for(loader.dataset, shuffles(loader))
-
-
-def _only_loader_in(wrapper: Any) -> DataLoader[Any] | None:
-    """Return the loader inside an iterable such as a prefetcher."""
-    if isinstance(wrapper, Dataset) or not hasattr(type(wrapper), "__iter__"):
-        return None
-    held = getattr(wrapper, "__dict__", {}).values()
-    loaders = [value for value in held if isinstance(value, DataLoader)]
-    if len(loaders) != 1:
-        return None
-    return innermost_loader(loaders[0])
+        return given
+    return dataclasses.replace(given, spec=spec)
 
 
 def _check_dataset(data: Any) -> None:

@@ -13,7 +13,8 @@ from .._core.fields import FieldPath
 from .._core.summary import FieldSummary
 from .._core.tokenizers import tokenizer_of
 from .._core.user_code import may_fail
-from .._loader.trainers import samplers_of
+from .._inspect.given import Given, parts_of
+from .._inspect.untouched import untouched
 from .._schema.axes import arrays_in
 from .._schema.kinds.tokens import Tokens
 from .._schema.specs import Spec
@@ -23,9 +24,8 @@ from .content import Context, Loaded, LoadedSample
 from .copies import fields_of
 from .dataset_facts import class_names_of, normalizations_held_by
 from .fetching import Fetched, Fetcher
-from .given import Given, read_count, read_data, read_indices
+from .given import read_count, read_data, read_indices
 from .row_kinds import kinds_in, kinds_of_row
-from .untouched import untouched
 from .watching import LoadWatch
 
 
@@ -39,7 +39,7 @@ def load(
     if not isinstance(steps, bool):
         raise TypeError(f"steps is {text.brief(steps)}, but must be True or False")
 
-    with untouched(*_parts_of(given)) as restorers:
+    with untouched(*parts_of(given)) as restorers:
         choice = choose(given, keys, count)
         gathered = _Gathered(given, tokenizer, count, restorers)
         for fetched in Fetcher(given, steps, restorers).fetch(choice.groups):
@@ -51,13 +51,6 @@ def load(
         root = "batch"
     title = _title(given, choice, gathered)
     return Loaded(title, root, tuple(gathered.samples), gathered.batch, tuple(dict.fromkeys(notes)))
-
-
-def _parts_of(given: Given) -> list[Any]:
-    """Return the objects whose code a look runs, or whose state it draws on."""
-    if given.loader is None:
-        return [given.dataset]
-    return [given.dataset, given.collate, given.loader.generator, samplers_of(given.loader)[0]]
 
 
 class _Gathered:

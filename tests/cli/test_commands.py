@@ -244,3 +244,11 @@ def test_show_a_folder(project, capsys):
         assert words in printed
     assert "<img" in (project / "out.html").read_text("utf-8")
     assert (project / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_profile_prints_the_stages_of_a_loader_and_refuses_a_dataset(project, capsys):
+    (project / "slow.py").write_text("import torch\nloader = torch.utils.data.DataLoader(range(99), 9)")
+    assert main(["profile", "slow.py:loader", "--seconds", "0.5"]) == 0
+    assert "One sample takes" in capsys.readouterr().out
+    assert main(["profile", "my_data.py:clean"]) == 2
+    assert "takes a DataLoader" in capsys.readouterr().err
