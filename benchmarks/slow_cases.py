@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import ConcatDataset
 
 from loader_speed import measure, row
 from workloads import Rows, Workload, as_lists, lengths
@@ -37,12 +38,17 @@ def annotations():
     return [(torch.rand(3, 32, 32), objects(number)) for number in lengths(1000, 1, 14)]
 
 
+def many_parts():
+    return ConcatDataset([Rows(torch.rand(8, 16), 8) for _ in range(1000)])
+
+
 CASES = [
     Workload("Series that the collate pads with NaN", 32, series, None, nan_padded),
     Workload("Series with an additive mask of -inf", 32, series, None, with_a_mask),
     Workload("Dicts in which a key is optional", 32, optional_keys, None, labelled_where_known),
     Workload("Series of many lengths, one in a batch", 1, series, None),
     Workload("Lists of COCO annotations, passed on as they are", 8, annotations, None, as_lists),
+    Workload("A shuffled ConcatDataset of 1,000 parts", 32, many_parts, None),
 ]
 
 if __name__ == "__main__":

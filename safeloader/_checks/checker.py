@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -22,10 +23,11 @@ from .._schema.collates import under_collate
 from .._workers.batch import MISSING, LoadedBatch
 from . import table
 from .columns import CollateRun, Column, Unlike
-from .finite import Collated, is_surely_finite, non_finite_fields
+from .finite import Collated, non_finite_fields
 from .forms import AlikeColumns, Forms, StackedForm
 from .nan_history import NanHistory
 from .ragged import RaggedForm
+from .surely_finite import is_surely_finite
 
 Columns = AlikeColumns | list[Column]  # Under the default collate, and under a custom one.
 Functions = dict[Check, Callable[..., list[Fault]]]
@@ -66,6 +68,7 @@ class Checker:
         self._nans = NanHistory() if nans is None else nans
         self.schema = options.schema
         self._searches_for_nan = "non-finite" not in options.ignore
+        self._samples_to_search_in_full = math.inf if "non-finite" in options.enforce else most_samples
         # The checks by their scope. Each of those that columns can rule out is in a group of its own.
         self._groups: dict[str, Functions] = {name: {} for name in (*_SCOPES, *_RULED_OUT_BY_COLUMNS)}
         for check in table.TABLE:
@@ -76,7 +79,7 @@ class Checker:
         self.has_finished_checks = bool(self._groups["finished"])
         self._watches_batches = True
         make_form = functools.partial(StackedForm, spec=self.schema, searches_for_nan=self._searches_for_nan)
-        self._forms = Forms(make_form, whole=True, most=_MOST_FORMS)
+        self.forms = Forms(make_form, whole=True, most=_MOST_FORMS)
         self._last_stacked_form: StackedForm | None = None
         self._last_ragged_form: RaggedForm | None = None
         self._last_layout: Layout | None = None
@@ -134,7 +137,9 @@ class Checker:
         with _UNTIL_IN_DOUBT:  # The batch is the user's object, and one that refuses to be read gets a closer look.
             if meant:
                 return not non_finite_fields(run.batch, size, meant)
-            return is_surely_finite(run.batch, size)
+            is_thorough = self._samples_to_search_in_full > 0
+            self._samples_to_search_in_full -= size
+            return is_surely_finite(run.batch, size, is_thorough)
         return False
 
     # Splitting a batch into columns. The last batch's form is tried first, and then that of this batch's first sample.
@@ -147,7 +152,7 @@ class Checker:
             except (Unlike, RuntimeError):  # A nested tensor raises when it is asked for its shape.
                 self._last_stacked_form = None
         with _UNTIL_IN_DOUBT:
-            self._last_stacked_form = self._forms.of(samples[0])
+            self._last_stacked_form = self.forms.of(samples[0])
             return self._last_stacked_form.columns_of(samples)
         return None
 

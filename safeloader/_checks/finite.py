@@ -7,17 +7,15 @@ Padding, masks and missing labels show in nearly every batch from the first, and
 from __future__ import annotations
 
 import collections
-import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor, float32, int64, strided  # A name in the torch module is slow to look up.
 
 from .._core.arrays import as_numpy
 from .._core.checksum import checksum
 from .._core.faults import Fault, new_fault
-from .._core.fields import WIDEST, Attribute, FieldPath, family, field_name, leaves, read_out, type_of, value_at
+from .._core.fields import Attribute, FieldPath, family, field_name, leaves, read_out, type_of, value_at
 from .._core.text import function_name
 from .._schema.match import column_names_at
 from .._schema.specs import Spec
@@ -36,10 +34,7 @@ _IN_THE_COLLATE = "look in the collate for a 0/0 or a log(0)"
 _ALONE = "it is alone in its batch: if the collate uses a batch's deviation or range, pass drop_last=True"
 
 _FEWEST_ALIKE = 4  # Fewer samples may have NaN in the same place by chance.
-_ITEMS_PER_SAMPLE = 256  # How far the quick test looks into a batch.
 _CLOSE_LOOK = 64  # In a batch that is known to hold NaN, each sample is searched this many times as far as usual.
-_ALWAYS_FINITE = frozenset({int, bool, str, bytes, type(None)})
-_REAL = frozenset({int, float})
 
 
 class Collated(NamedTuple):
@@ -167,43 +162,6 @@ def _fields_of_a_batch(batch: Any, size: int) -> Iterator[tuple[FieldPath, Any]]
         for inner_path, leaf in leaves(vars(value), bounded=True, samples=size):
             if inner_path:
                 yield (*path, Attribute(inner_path[0]), *inner_path[1:]), leaf
-
-
-def is_surely_finite(batch: Any, size: int) -> bool:
-    """Return True if a custom collate's batch has no NaN or infinity. False means that `non_finite_fields` must tell.
-
-    It runs for every good batch, so it is one tuned loop that keeps no paths. The last field is read first, as it is
-    the likeliest to be in a cache.
-    """
-    waiting = [batch]
-    widest = max(size, WIDEST)
-    most_items = _ITEMS_PER_SAMPLE * size
-    for value in waiting:  # The list grows as containers are opened.
-        cls = type(value)
-        if cls is Tensor:
-            dtype = value.dtype
-            if dtype is float32 and value.is_cpu and value.layout is strided and not value.is_nested:
-                # A sum of finite values can overflow, hence the second look.
-                if not math.isfinite(value.sum().tolist()) and _is_non_finite(value):
-                    return False
-            elif dtype is not int64 and _is_non_finite(value):
-                return False
-        elif cls is dict or cls is tuple or cls is list:
-            if len(value) > widest or len(waiting) > most_items:
-                continue
-            items = value.values() if cls is dict else value
-            # A long run of plain values is tested in one go. For a few items it is quicker to queue them.
-            types = set(map(type, items)) if len(items) > 8 else {cls}
-            if not types <= _REAL and not types <= _ALWAYS_FINITE:
-                waiting += reversed(items)
-            elif float in types and not all(map(math.isfinite, items)):
-                return False
-        elif cls is float:
-            if not math.isfinite(value):
-                return False
-        elif cls not in _ALWAYS_FINITE and non_finite_fields(value, size, ()):
-            return False
-    return True
 
 
 def _is_non_finite(value: Any) -> bool:

@@ -34,6 +34,7 @@ from .columns import CollateRun, Column, Field, Splitter, Unlike, items_of
 from .nan_history import FieldKey, field_key
 
 _SCALARS = frozenset({int, float, str, bool, bytes, type(None), np.int64, np.int32, np.float32, np.float64})
+_MOST_FIELDS = 8192
 _shape = attrgetter("shape")
 _dtype = attrgetter("dtype")
 
@@ -80,22 +81,25 @@ _Form = TypeVar("_Form", bound=SampleForm)
 
 
 class Forms(Generic[_Form]):
-    """The forms that have been met so far, up to `most` of them."""
+    """The forms that have been met so far: up to `most` of them, or more while they have few fields in all."""
 
     def __init__(self, make: Callable[[Any], _Form], whole: bool, most: int) -> None:
         self._make = make
         self._whole = whole
         self._most = most
         self._forms: dict[Hashable, _Form] = {}
+        self._fields = 0
 
     def of(self, sample: Any) -> _Form:
         """Return the form of a sample, which is made if its layout is new."""
         key = signature(sample, self._whole)
         form = self._forms.get(key)
         if form is None:
-            if len(self._forms) == self._most:
+            if len(self._forms) >= self._most and self._fields > _MOST_FIELDS:
                 self._forms.clear()
+                self._fields = 0
             form = self._forms[key] = self._make(sample)
+            self._fields += len(form.layout)
         return form
 
 

@@ -77,9 +77,11 @@ class NanHistory:
 
     def for_a_fetcher(self, is_enforced: bool, is_a_worker: bool) -> NanHistory:
         """Return a copy. A worker sees only some batches, so it leaves to the loader what it need not decide."""
-        history = copy.deepcopy(self)
-        history._searches_always = is_enforced
-        history._is_final = is_enforced or not is_a_worker
+        history = NanHistory(searches_always=is_enforced, is_final=is_enforced or not is_a_worker)
+        history._counts = {key: copy.copy(batches) for key, batches in self._counts.items()}
+        history._noted = set(self._noted)
+        history._batches = self._batches
+        history.meant = set(self.meant)
         return history
 
     @property

@@ -86,6 +86,7 @@ class Comparison:
         self._evidence = WorkerEvidence()
         self._boundary = Boundary()
         self._reported: list[Finding] = []
+        self._has_snapshots = False
 
     @property
     def shares_handle(self) -> bool:
@@ -94,6 +95,7 @@ class Comparison:
 
     def add(self, worker: int, snapshot: WorkerSnapshot) -> list[Finding]:
         """Add one worker's snapshot, and return the findings that are new."""
+        self._has_snapshots = True
         evidence = self._evidence
         if snapshot.digests:
             evidence.digests.setdefault(worker, []).extend(snapshot.digests)
@@ -105,6 +107,8 @@ class Comparison:
 
     def at_end(self) -> list[Finding]:
         """Return the findings that can be made only when it is known that no more samples will come."""
+        if not self._has_snapshots:
+            return []
         self._evidence.has_ended = True
         return self._new_findings()
 

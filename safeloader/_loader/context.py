@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -31,6 +32,7 @@ from .settings import FetchSettings
 from .stack import Memory, Stacker, holds_any_of
 
 _COUNTED = 16  # Under a custom collate, so many of an epoch's first samples go into the census.
+_COUNTED_FIELDS = 128  # In later epochs it ends sooner if the samples have had so many fields.
 
 
 @dataclasses.dataclass
@@ -61,6 +63,8 @@ class FetchContext:
         self.checker = Checker(
             self.options, self.dataset, self.boundary, self.is_stacked, self.nans, self._custom_collate, most_samples
         )
+        if self.is_stacked:
+            self._share_forms_between_epochs()
         self.kind_watch: KindWatch | None = None
         if most_samples and "kind" not in self.options.ignore:
             self.kind_watch = KindWatch(self.checker.schema, self.workers, self.settings.shuffles, self.boundary)
@@ -71,6 +75,13 @@ class FetchContext:
         self.may_all_fail = True  # until a search has not shown that every sample fails
         self._drift = DriftWatch(self.workers)
         self._uncounted = _COUNTED
+        self._fields_to_count = math.inf if most_samples else _COUNTED_FIELDS
+
+    def _share_forms_between_epochs(self) -> None:
+        kept = self.settings.kept
+        if kept.forms is None:
+            kept.forms = self.checker.forms
+        self.checker.forms = kept.forms
 
     @property
     def is_guarded(self) -> bool:
@@ -132,9 +143,16 @@ class FetchContext:
         """
         if self._uncounted <= 0:
             return []
-        first = samples[: self._uncounted]
-        self._uncounted -= len(first)
-        return [layout_of(sample, bounded=True) for sample in first]
+        layouts = []
+        for sample in samples[: self._uncounted]:
+            layout = layout_of(sample, bounded=True)
+            layouts.append(layout)
+            self._uncounted -= 1
+            self._fields_to_count -= len(layout)
+            if self._fields_to_count <= 0:
+                self._uncounted = 0
+                break
+        return layouts
 
     def count_layouts(self, layouts: Iterable[Layout]) -> None:
         """Add the layouts of samples that a collate has taken to the census."""

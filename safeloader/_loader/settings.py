@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import uuid
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from torch.utils.data import default_collate, default_convert
 
+from .._checks.forms import Forms, StackedForm
 from .._checks.handles import Handle, take_own_position
 from .._checks.nan_history import NanHistory
 from .._core import history
@@ -23,7 +23,15 @@ from .replacements import SamplerCopy
 
 
 def _new_token() -> str:
-    return uuid.uuid4().hex
+    return os.urandom(16).hex()
+
+
+@dataclasses.dataclass
+class KeptForms:
+    """The forms that one process has worked out under these options and the default collate, for its later epochs."""
+
+    options: Options | None = None
+    forms: Forms[StackedForm] | None = None
 
 
 @dataclasses.dataclass
@@ -61,6 +69,7 @@ class FetchSettings:
     batches_to_load_singly: frozenset[Hashable] = frozenset()  # in which a worker was lost, on no known sample
     reopened: Sequence[int] = ()  # files that the main process has opened since the first workers were forked
     nans: NanHistory = dataclasses.field(default_factory=NanHistory)  # of the loader's earlier epochs
+    kept: KeptForms = dataclasses.field(default_factory=KeptForms)
     first_checksums: Sequence[int] = ()  # of the dataset's attributes, as persistent workers were given them
     _status: WorkerStatus | None = None  # in a worker, its own
     _buffers: BufferPool | None = None  # likewise

@@ -22,7 +22,7 @@ from .iterators import CheckedIterator, SavesItsEpoch
 from .replacements import SamplerCopy
 from .restarting import RestartingIterator
 from .resume.progress import TrackedSampler
-from .settings import FetchSettings, or_torchs
+from .settings import FetchSettings, KeptForms, or_torchs
 from .state import LoaderState
 from .stats import time_epoch
 from .supervise import SupervisedIterator
@@ -114,6 +114,9 @@ def _describe_loader(settings: FetchSettings, loader: DataLoader[Any], state: Lo
         settings.crashed_samples = state.crashed_samples
     if not loader.num_workers:
         settings.recycler = Recycler()
+        if state.kept.options is not settings.options:
+            state.kept = KeptForms(settings.options)
+        settings.kept = state.kept
         return
     settings.prefetch = loader.prefetch_factor or 2
     settings.persistent = loader.persistent_workers

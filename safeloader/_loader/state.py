@@ -14,6 +14,7 @@ from .._core.history import NOTHING, LoaderHistory
 from .._core.journal import Journal
 from .first_samples import FirstSamples
 from .resume.streams import StreamProgress
+from .settings import KeptForms
 from .stats import Timing
 from .trainers import EpochStart
 
@@ -29,6 +30,7 @@ class LoaderState:
         self.steadiness = Steadiness()
         self.nans = NanReports()
         self.first_samples = FirstSamples()
+        self.kept = KeptForms()  # for epochs with no workers
         self.timing = Timing()
         # A trainer's copy of the loader is known by these. They are ids, so that the state keeps neither object alive.
         self.dataset_id = id(dataset)
