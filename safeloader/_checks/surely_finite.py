@@ -22,11 +22,12 @@ from .finite import non_finite_fields
 
 _ITEMS_PER_SAMPLE = 256  # How far the test looks into a batch.
 _MOST_NUMBERS_PER_ITEM = WIDEST  # A list of numbers counts as one item.
-_PLAIN_PER_SAMPLE = 8  # Unless it is thorough, it reads so many Python numbers of one field for each sample,
+_PLAIN_PER_SAMPLE = 16  # Unless it is thorough, it reads so many Python numbers of one field for each sample,
 _FEWEST_PLAIN = 256  # or so many for the batch, if that is more.
+_VALUES_FOR_A_CONTAINER = 16  # Opening an inner list or dict counts as reading so many.
 _MOST_ESTIMATED = 32  # containers of one sample
 _FEWEST_JOINED = 4  # arrays
-_MOST_JOINED = 1 << 15  # values
+_MOST_JOINED = 1 << 13  # values
 _ALWAYS_FINITE = frozenset({int, bool, str, bytes, type(None)})
 _REAL = frozenset({int, float, bool})
 _PLAIN = _ALWAYS_FINITE | _REAL
@@ -71,7 +72,8 @@ def is_surely_finite(batch: Any, size: int, is_thorough: bool) -> bool:
                     continue
                 if not is_thorough and cls in _CONTAINERS and len(alike) >= size > 1:
                     alike = _within_bound(alike, most_plain)
-                waiting += _opened(alike, widest, items_left + widest)
+                if alike:
+                    waiting += _opened(alike, widest, items_left + widest)
             elif not _others_are_finite(alike, size):
                 return False
     return True
@@ -101,22 +103,25 @@ def _opened(containers: Values, widest: int, most: int) -> Iterable[Values]:
 
 
 def _within_bound(containers: Values, most_plain: int) -> Values:
-    """Return the first few containers if they seem to hold many Python numbers and no array, and else all of them."""
+    """Return as many containers as hold about `most_plain` Python numbers, or all if either end holds an array."""
     plain_values = _count_plain_values(containers[0])
-    if not plain_values:
+    if not plain_values or plain_values * len(containers) <= most_plain:
         return containers
-    return containers[: max(most_plain // plain_values, 1)]
+    if _count_plain_values(containers[-1]) is None:  # The first may be a sample with no objects, and so no arrays.
+        return containers
+    return containers[: most_plain // plain_values]
 
 
 def _count_plain_values(container: Any) -> int | None:
     """Estimate how many numbers and strings a container holds at any depth. Return None if it holds anything else."""
-    total = 0
+    total = -_VALUES_FOR_A_CONTAINER  # The outermost is not an inner one.
     waiting = [(container, 1)]  # each with the number of containers that it stands for
     for held, times in waiting:
         if len(held) > WIDEST or len(waiting) > _MOST_ESTIMATED:
             return None
         items = held.values() if type(held) is dict else held
         classes = set(map(type, items))
+        total += times * _VALUES_FOR_A_CONTAINER
         if classes <= _PLAIN:
             total += times * len(items)
         elif not classes <= _PLAIN_OR_CONTAINERS:

@@ -33,6 +33,7 @@ ARRAYS = {
     "integers first": lambda value, entry: torch.tensor([value]) if entry else torch.tensor([1]),
     "arrays": lambda value, entry: np.full((entry + 1, entry + 2), value),
     "beside annotations": lambda value, entry: {"objects": annotations(1.0), "area": torch.tensor([value])},
+    "after a sample with no array": lambda value, entry: [torch.tensor([value])] if entry else [0.0] * 300,
     "a dataclass": lambda value, entry: Record("a", torch.tensor([value])),
     "a named tuple": lambda value, entry: Pair("a", np.float32(value)),
     "a mapping": lambda value, entry: collections.OrderedDict(x=torch.tensor([value])),
