@@ -139,7 +139,7 @@ def _numbers_are_finite(numbers: Values) -> bool:
 
 
 def _tensors_are_finite(tensors: Values) -> bool:
-    if len(tensors) >= _FEWEST_JOINED:
+    if len(tensors) >= _FEWEST_JOINED and tensors[0].numel() * len(tensors) <= _MOST_JOINED:
         if countOf(map(_dtype, tensors), int64) == len(tensors):
             return True
         tensors = _joined_if_small(tensors)
