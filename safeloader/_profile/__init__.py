@@ -5,6 +5,6 @@ one. `sampling` looks at the stack at each of the `ticks` while batches load, an
 times a few numbers of workers. Batches come from the loaders of `trials`, which stand in for the user's, and all keys
 from `keys`.
 
-`time_limit` ends a load that outlasts the profile, and `progress` is the line on a terminal. `result` has the
-`Profile` and its text, and `compat` the private names of torch.
+`signal_timer` drives the ticks, `time_limit` ends a load that outlasts the profile, and `progress` is the line on a
+terminal. `result` has the `Profile` and its text, and `compat` the private names of torch.
 """

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import time
 from typing import Any
@@ -14,6 +13,8 @@ from .measuring import measure
 from .progress import Progress
 from .result import Profile
 from .trials import unrecorded
+
+_MOST_SECONDS = 86_400
 
 
 def profile(loader: Any, seconds: float = 10) -> Profile:
@@ -40,6 +41,6 @@ def read_seconds(seconds: Any) -> float:
     """Return how long to measure."""
     if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
         raise TypeError(f"seconds is {brief(seconds)}, but must be a number")
-    if not 0 < float(seconds) < math.inf:
-        raise ValueError(f"seconds is {seconds}, but must be above 0 and finite")
+    if not 0 < float(seconds) <= _MOST_SECONDS:
+        raise ValueError(f"seconds is {seconds}, but must be above 0 and at most {_MOST_SECONDS:,}")
     return float(seconds)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections import defaultdict
 
 from .._core.datasets import length
+from .._core.frames import is_users
 from .._core.text import count, error_text
 from .._core.user_code import may_fail
 from .._inspect.given import Given
+from .._inspect.untouched import untouched
 from .keys import Keys
 from .progress import Progress
 from .rates import Rate, Trial, advice_on_workers, pooled, worker_counts
-from .result import Profile
+from .result import Profile, duration
 from .sampling import ReturnHook, StackSampler, StageSeconds
 from .singles import Singles
 from .stages import StageNamer
@@ -24,6 +27,8 @@ from .trials import Batches, Trials
 _FOR_SINGLES = 0.15
 _FOR_SLOWEST = 0.15  # at most
 _FOR_STAGES = 0.35
+_LEAST_GAIN_OF_A_CACHE = 3
+_LEAST_SECONDS_OF_A_CACHED_LOAD = 0.001
 _GRACE = 0.25  # Seconds past the deadline in which a load may end by itself.
 
 
@@ -38,6 +43,8 @@ class _Measurement:
         self._deadline = deadline
         self._progress = progress
         self._notes = list(given.notes)
+        if is_users(type(given.loader).__iter__.__code__.co_filename):
+            self._notes.append(f"what {type(given.loader).__name__}.__iter__ does itself was not measured")
         self._keys = None
         if not given.is_stream:
             self._keys = Keys(given)
@@ -52,17 +59,25 @@ class _Measurement:
         self._failed_counts: set[int] = set()  # of workers
 
     def run(self) -> Profile:
+        with self._kept_from_workers():
+            self._measure_stages()
+        if self._given.loader.num_workers or not self._is_empty():  # A stream may give samples only in a worker.
+            self._measure_rates()
+        if self._is_empty():
+            self._notes.append("the loader gives no batches")
+        return self._result()
+
+    def _kept_from_workers(self) -> contextlib.AbstractContextManager[object]:
+        """Return a context for loads in this process. Workers must not inherit a file or a pool that one opens."""
+        return untouched(self._given.dataset, self._given.collate)
+
+    def _measure_stages(self) -> None:
         self._time_singles(self._after(_FOR_SINGLES))
         if self._batch_seconds() > self._seconds_left():
             self._time_singles(self._deadline - self._singles.usual_seconds)
         elif self._seconds_left() > 0:
             self._confirm_slowest(self._after(_FOR_SLOWEST))
             self._sample_batches(self._after(_FOR_STAGES))
-        if self._given.loader.num_workers or not self._is_empty():  # A stream may give samples only in a worker.
-            self._measure_rates()
-        if self._is_empty():
-            self._notes.append("the loader gives no batches")
-        return self._result()
 
     def _seconds_left(self) -> float:
         return self._deadline - time.perf_counter()
@@ -151,24 +166,37 @@ class _Measurement:
         if len(counts) > 1:
             counts.append(own)  # A second trial shows if the machine has become faster or slower meanwhile.
         for number, workers in enumerate(counts):
-            if self._seconds_left() > 2 * self._batch_seconds():
-                self._run_trial(workers, self._after(1 / (len(counts) - number)))
+            if workers not in self._failed_counts and self._seconds_left() > 2 * self._batch_seconds():
+                self._run_trial(workers, self._seconds_left() / (len(counts) - number))
         unmeasured = set(counts) - set(self._rates) - self._failed_counts
         if unmeasured:
             listed = ", ".join(map(str, sorted(unmeasured)))
             self._notes.append(f"there was no time for the rate with num_workers={listed}: allow more seconds")
 
-    def _run_trial(self, workers: int, until: float) -> None:
+    def _run_trial(self, workers: int, seconds: float) -> None:
         self._progress.begin(count(workers, "worker"))
         trial = Trial(self._trials, workers, self._progress.update)
-        trial.run(until, self._deadline + _GRACE)
+        with contextlib.nullcontext() if workers else self._kept_from_workers():
+            trial.run(seconds, self._deadline, _GRACE)
         rate = trial.rate(self._samples_per_batch())
         if rate is not None:
             self._rates[workers] = pooled(self._rates.get(workers), rate)
-        elif self._seconds_left() > 0:
-            self._failed_counts.add(workers)
-            if trial.error is not None and self._batches_sampled:
-                self._notes.append(f"with {count(workers, 'worker')} it failed: {error_text(trial.error)}")
+            return
+        if trial.error is not None and self._batches_sampled:
+            self._notes.append(f"with {count(workers, 'worker')} it failed: {error_text(trial.error)}")
+        elif trial.was_interrupted and workers not in self._rates:
+            self._notes.append(
+                f"with {count(workers, 'worker')} it was still waiting for a batch when the time ran out"
+            )
+        self._failed_counts.add(workers)
+
+    def _note_a_cache(self, sample_seconds: float) -> None:
+        first = self._singles.first_load_seconds
+        if first > max(_LEAST_GAIN_OF_A_CACHE * sample_seconds, _LEAST_SECONDS_OF_A_CACHED_LOAD):
+            self._notes.append(
+                f"the first load of a sample took {duration(first)}, and these figures are of later, faster ones. "
+                "If the dataset has a cache, workers lose it after each epoch unless they are persistent"
+            )
 
     def _advice(self) -> list[str]:
         loader = self._given.loader
@@ -187,6 +215,8 @@ class _Measurement:
         sample_seconds = self._singles.mean_seconds
         if 0 in self._rates:
             sample_seconds = 1 / self._rates[0].steady
+        if sample_seconds is not None:
+            self._note_a_cache(sample_seconds)
         if not stage_seconds and self._of_singles.seconds:
             stage_seconds = self._of_singles.seconds
             self._notes.append("no whole batch was loaded, so the shares leave out the collate and the checks")

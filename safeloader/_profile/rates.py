@@ -51,6 +51,7 @@ class Trial:
 
     def __init__(self, trials: Trials, workers: int, on_batch: Callable[[], None]) -> None:
         self.error: Exception | None = None
+        self.was_interrupted = False
         self._trials = trials
         self._workers = workers
         self._on_batch = on_batch
@@ -58,25 +59,27 @@ class Trial:
         self._began = 0.0
         self._arrivals: list[float] = []
 
-    def run(self, until: float, deadline: float) -> None:
-        """Take batches until the first time, or for longer if there is no rate yet, but never past `deadline`."""
+    def run(self, seconds: float, deadline: float, grace: float) -> None:
+        """Take batches for so many seconds after the start-up, or until `deadline`. A load has `grace` to end then."""
         self._began = time.perf_counter()
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # torch warns of a number of workers that the user has not chosen.
-                batches = Batches(self._trials.loader(self._workers, timeout=max(deadline - self._began, 0) + 0.1))
+                timeout = max(deadline + grace - self._began, 0) + 0.1
+                batches = Batches(self._trials.loader(self._workers, timeout))
                 if self._workers:
                     batches.start()  # Workers are forked before the thread of the time limit exists.
         except Exception as error:
             self.error = error
             return
         try:
-            run_until(deadline, lambda: self._take(batches, until))
+            self.was_interrupted = not run_until(deadline + grace, lambda: self._take(batches, seconds, deadline))
         finally:
-            compat.stop_workers(batches.iterator, max(deadline - time.perf_counter(), _PATIENCE))
+            compat.stop_workers(batches.iterator, max(deadline + grace - time.perf_counter(), _PATIENCE))
         self.error = batches.error
 
-    def _take(self, batches: Batches, until: float) -> None:
+    def _take(self, batches: Batches, seconds: float, deadline: float) -> None:
+        until = deadline
         lost = 0.0  # on batches that failed
         now = time.perf_counter()
         while batches.has_more and (now < until or len(self._arrivals) < 2 * self._round):
@@ -85,6 +88,8 @@ class Trial:
             now = time.perf_counter()
             if has_arrived:
                 self._arrivals.append(now - lost)
+                if len(self._arrivals) == self._round:  # Each worker has started.
+                    until = min(now + seconds, deadline)
             elif not self._workers:  # Other workers go on loading meanwhile.
                 lost += now - before
             self._on_batch()

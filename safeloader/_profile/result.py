@@ -52,7 +52,7 @@ class Profile:
         if self.workers in self.rates:
             sentences.append(f"{_number(self.rates[self.workers])} samples/s with {count(self.workers, 'worker')}.")
         if self.sample_seconds is not None:
-            sentences.append(f"One sample takes {_duration(self.sample_seconds)}:")
+            sentences.append(f"One sample takes {duration(self.sample_seconds)}:")
         return " ".join(sentences) or "No sample was loaded."
 
     def _stage_lines(self) -> list[str]:
@@ -64,7 +64,7 @@ class Profile:
         if not self.rates:
             return []
         rates = [f"{workers}: {_number(rate)}/s" for workers, rate in self.rates.items()]
-        startups = [f"{workers}: {_duration(seconds)}" for workers, seconds in self.startup.items()]
+        startups = [f"{workers}: {duration(seconds)}" for workers, seconds in self.startup.items()]
         return ["   ".join(["workers", *rates]), "   ".join(["first batch", *startups])]
 
     def _slowest_lines(self) -> list[str]:
@@ -77,7 +77,7 @@ class Profile:
         lines = []
         for sample in self.slowest[:_MOST_SAMPLES]:
             if sample.seconds >= least:
-                line = f"slow: {noun} {brief(sample.index)} took {_duration(sample.seconds)}"
+                line = f"slow: {noun} {brief(sample.index)} took {duration(sample.seconds)}"
                 lines.append("   ".join([line, *sample.files[:MOST_FILES]]))
         return lines
 
@@ -88,7 +88,8 @@ def _number(value: float) -> str:
     return f"{value:.2g}"
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
+    """Return a time as text, in seconds or milliseconds."""
     if seconds >= 1:
         return f"{_number(seconds)} s"
     return f"{_number(seconds * 1000)} ms"

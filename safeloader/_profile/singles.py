@@ -27,6 +27,7 @@ from .sampling import StackSampler
 _MOST_LOADS = 20_000
 _MOST_FAILURES_IN_A_ROW = 20
 _SLOWEST = 5
+_FEWEST_FIRST_LOADS = 5
 _END = object()
 
 
@@ -45,6 +46,7 @@ class Singles:
             self._loads = self._keyed_loads(keys)
         self._opened = OpenedFiles(WorkerStatus.unwatched())
         self._times: list[float] = []
+        self._first_times: list[float] = []  # of each sample's first load
         self._samples: dict[Hashable, SlowSample] = {}
         self._candidates: list[Hashable] = []  # the keys of the slowest, once they have been chosen
         self._loading: tuple[Any, float, BatchFiles] | None = None  # the key, when its load began, and its files
@@ -67,6 +69,13 @@ class Singles:
         if not self._times or self._is_bulk:
             return 0.0
         return statistics.median_low(self._times)
+
+    @property
+    def first_load_seconds(self) -> float:
+        """The usual time of a sample that has not been loaded before, or 0 if that is not known."""
+        if len(self._first_times) < _FEWEST_FIRST_LOADS or self._is_bulk:
+            return 0.0
+        return statistics.median_low(self._first_times)
 
     def run(self, until: float) -> None:
         """Load at least one sample, and go on until that time."""
@@ -164,6 +173,8 @@ class Singles:
         self._sampler.keep()
         self._times.append(sample.seconds)
         key = hashable_key(sample.index)
+        if key not in self._samples:
+            self._first_times.append(sample.seconds)
         earlier = self._samples.get(key, sample)
         files = tuple(path for path in earlier.files if path in sample.files)  # A first load also opens shared ones.
         self._samples[key] = SlowSample(sample.index, min(earlier.seconds, sample.seconds), files)

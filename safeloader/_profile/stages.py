@@ -124,7 +124,7 @@ class StageNamer:
         if owner is None:
             if outer.is_users and code not in self._held_code:
                 return None
-            name = code.co_name
+            name = _name_of_function(code)
         elif code.co_name in ("__call__", "forward"):
             name = _class_name(owner)
         elif issubclass(type(owner), self._dataset_classes):
@@ -180,6 +180,13 @@ def _self_of(frame: FrameType) -> Any:
     if name == "self" or getattr(getattr(type(first), code.co_name, None), "__code__", None) is code:
         return first
     return None
+
+
+def _name_of_function(code: CodeType) -> str:
+    """Return a function's name. That of a lambda has its line, so that several are not taken for one stage."""
+    if code.co_name == "<lambda>":
+        return f"<lambda>:{code.co_firstlineno}"
+    return code.co_name
 
 
 def _class_name(value: Any) -> str:

@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 
+from .signal_timer import SignalTimer
+
 _INTERVAL = 0.001
 # A thread gets the GIL only so long after it has asked. At Python's 5 ms, it would mostly see the calls that release
 # the GIL by themselves, and would credit them with the Python code that ran before.
@@ -26,8 +28,9 @@ def ticking(on_tick: OnTick) -> contextlib.AbstractContextManager[None]:
     so on a busy machine, and so serves only where there can be no signal.
     """
     is_main_thread = threading.current_thread() is threading.main_thread()
-    if sys.platform != "win32" and is_main_thread and signal.getsignal(signal.SIGALRM) is not None:
-        return _by_signal(on_tick)
+    if sys.platform != "win32" and is_main_thread and signal.getsignal(signal.SIGPROF) == signal.SIG_DFL:
+        with contextlib.suppress(OSError):
+            return _by_signal(on_tick, SignalTimer(signal.SIGPROF))
     return _by_thread(on_tick)
 
 
@@ -36,10 +39,9 @@ def _next_interval(jitter: random.Random) -> float:
 
 
 @contextlib.contextmanager
-def _by_signal(on_tick: OnTick) -> Iterator[None]:
-    """Tick by SIGALRM. An alarm that the program has set is held back until the block ends."""
+def _by_signal(on_tick: OnTick, timer: SignalTimer) -> Iterator[None]:
     jitter = random.Random(0)
-    began = last = time.perf_counter()
+    last = time.perf_counter()
     is_over = False
 
     def on_signal(number: int, frame: FrameType | None) -> None:
@@ -48,22 +50,18 @@ def _by_signal(on_tick: OnTick) -> Iterator[None]:
             return
         on_tick(frame, time.perf_counter() - last)
         last = time.perf_counter()
-        signal.setitimer(signal.ITIMER_REAL, _next_interval(jitter))
+        timer.send_after(_next_interval(jitter))
 
-    own_delay, own_interval = signal.setitimer(signal.ITIMER_REAL, 0)
-    own_handler = signal.signal(signal.SIGALRM, on_signal)
+    signal.signal(signal.SIGPROF, on_signal)
     try:
-        signal.siginterrupt(signal.SIGALRM, False)  # A read in a C library goes on, and does not fail with EINTR.
-        signal.setitimer(signal.ITIMER_REAL, _INTERVAL)
+        signal.siginterrupt(signal.SIGPROF, False)  # A read in a C library goes on, and does not fail with EINTR.
+        timer.send_after(_INTERVAL)
         yield
     finally:
         is_over = True
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        timer.close()
         time.sleep(_INTERVAL)  # By default the signal ends the process, so one that is on its way must arrive first.
-        signal.signal(signal.SIGALRM, own_handler)
-        if own_delay:
-            delay = max(own_delay - (time.perf_counter() - began), _INTERVAL)
-            signal.setitimer(signal.ITIMER_REAL, delay, own_interval)
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
 
 
 @contextlib.contextmanager

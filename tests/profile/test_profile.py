@@ -1,6 +1,8 @@
+import functools
 import io
 import logging
 import multiprocessing
+import os
 import random
 import signal
 import sys
@@ -163,6 +165,67 @@ def test_python_code_is_not_credited_to_the_next_call_that_releases_the_gil():
     assert profile(DataLoader(Made(99, spin)), seconds=1.5).stages["spin"] > 0.6
 
 
+def test_a_load_that_sets_an_alarm_of_its_own_is_sampled():
+    def limited(index):
+        signal.alarm(500)
+        wait(0.002)
+        signal.alarm(0)
+        return torch.ones(1)
+
+    timer = signal.getitimer(signal.ITIMER_REAL)
+    try:
+        stages = profile(DataLoader(Made(99, limited), 3, collate_fn=pad_batch), seconds=0.8).stages
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+    assert min(stages["limited"], stages["pad_batch"]) > 0.2
+    assert signal.getsignal(signal.SIGPROF) == signal.SIG_DFL
+
+
+def test_each_lambda_is_a_stage():
+    transforms = (
+        lambda page: wait(0.005) or page,
+        lambda page: wait(0.005) or page,
+    )
+    stages = profile(DataLoader(Pages(*transforms)), seconds=0.5).stages
+    assert {f"<lambda>:{transform.__code__.co_firstlineno}" for transform in transforms} <= set(stages)
+
+
+def test_workers_do_not_inherit_what_a_load_in_this_process_has_opened():
+    class OpensOnFirstUse(Pages):
+        opened_in = None
+
+        def __getitem__(self, index):
+            self.opened_in = self.opened_in or os.getpid()
+            assert self.opened_in == os.getpid()
+            return index
+
+    result = profile(DataLoader(OpensOnFirstUse()), seconds=1.5)
+    assert 2 in result.rates
+    assert "failed" not in str(result)
+
+
+def test_figures_that_come_from_a_cache_are_noted():
+    load = functools.cache(lambda index: wait(0.005) or index)
+    assert "the first load of a sample took" in str(profile(DataLoader(Made(8, load)), seconds=0.6))
+
+
+def test_a_subclass_that_does_work_of_its_own_is_noted():
+    class OnDevice(DataLoader):
+        def __iter__(self):
+            yield from super().__iter__()
+
+    assert "OnDevice.__iter__ does itself was not measured" in str(profile(OnDevice([1, 2]), seconds=0.1))
+    assert "not measured" not in str(profile(SafeDataLoader([1, 2]), seconds=0.1))
+
+
+def test_batches_that_have_queued_up_during_a_slow_start_do_not_raise_the_rate():
+    def start(worker):
+        wait(0.4 * (worker == 0))
+
+    loader = DataLoader(Pages(), num_workers=2, worker_init_fn=start, prefetch_factor=4)
+    assert profile(loader, seconds=2).rates[2] < 1.1 * 2 / 0.005
+
+
 def test_the_programs_own_alarm_is_kept():
     handler = signal.getsignal(signal.SIGALRM)
     timer = signal.setitimer(signal.ITIMER_REAL, 500)
@@ -183,6 +246,7 @@ def test_workers_that_hang_are_ended(make):
     before = set(multiprocessing.active_children())
     result = profile(make(Made(9, load), num_workers=2), seconds=0.5)
     assert 2 not in result.rates
+    assert "with 2 workers it was still waiting for a batch" in str(result)
     for child in set(multiprocessing.active_children()) - before:
         child.join(10)
         assert not child.is_alive()
@@ -249,3 +313,5 @@ def test_wrong_arguments_are_refused():
         profile(Pages())
     with pytest.raises(ValueError, match="seconds is 0"):
         profile(DataLoader([1]), seconds=0)
+    with pytest.raises(ValueError, match="at most 86,400"):
+        profile(DataLoader([1]), seconds=1e300)
