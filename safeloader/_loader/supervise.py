@@ -83,7 +83,7 @@ class SupervisedIterator(CheckedIterator):
 
     @_worker_result_queue.setter
     def _worker_result_queue(self, queue: Any) -> None:
-        make_direct(queue)
+        make_direct(queue, has_other_writers=True)
         self._result_queue = queue
 
     def _adopt(
@@ -141,7 +141,7 @@ class SupervisedIterator(CheckedIterator):
         self._set_first_turns()
         self._watch.table.close_descriptor()
         for queue in getattr(self, "_index_queues", ()):
-            make_direct(queue)
+            make_direct(queue, has_other_writers=False)
         if "worker-died" not in self._ignore:
             with boundary.around("the worker-died check"):
                 compat.stop_signalling(self)

@@ -29,6 +29,7 @@ class DirectQueue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
     Once a message has been left to the thread, all later ones of this process are too, which keeps them in order.
     """
 
+    has_other_writers = True  # False if no other process writes to it
     _closed: bool
     _on_queue_feeder_error: Callable[[Exception, Any], None]
     _reader: Any
@@ -51,15 +52,22 @@ class DirectQueue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
 
     def _write_at_once(self, message: bytes) -> bool:
         """Write the message and return True, or return False if that might block."""
-        if len(message) > _LONGEST_MESSAGE or not self._wlock.acquire(True, _LOCK_SECONDS):
+        if len(message) > _LONGEST_MESSAGE:
+            return False
+        if not self.has_other_writers:  # A Ctrl-C just after `acquire` would leave the lock held, and the queue stuck.
+            return self._write_if_there_is_room(message)
+        if not self._wlock.acquire(True, _LOCK_SECONDS):
             return False
         try:
-            if not _is_ready(self._writer, select.POLLOUT, 0) or not self._sem.acquire(False):
-                return False
-            self._writer.send_bytes(message)
-            return True
+            return self._write_if_there_is_room(message)
         finally:
             self._wlock.release()
+
+    def _write_if_there_is_room(self, message: bytes) -> bool:
+        if not _is_ready(self._writer, select.POLLOUT, 0) or not self._sem.acquire(False):
+            return False
+        self._writer.send_bytes(message)
+        return True
 
     def close(self) -> None:
         """Close the queue, and its pipe if there is no thread to do so."""
@@ -69,7 +77,7 @@ class DirectQueue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
             self._writer.close()
 
 
-def make_direct(queue: Any) -> None:
+def make_direct(queue: Any, has_other_writers: bool) -> None:
     """Turn a queue into a `DirectQueue`, unless it is another library's own kind or this is not Linux."""
     if sys.platform != "linux" or type(queue) is not multiprocessing.queues.Queue:
         return
@@ -81,6 +89,7 @@ def make_direct(queue: Any) -> None:
         return _is_ready(reader, select.POLLIN, seconds)
 
     vars(queue)["_poll"] = has_a_message  # The pipe's own method builds a selector for each call.
+    vars(queue)["has_other_writers"] = has_other_writers
     queue.__class__ = DirectQueue
 
 

@@ -1,5 +1,6 @@
 """Short messages are written at once, and still `put` never blocks and keeps its order."""
 
+import contextlib
 import multiprocessing
 import queue
 import threading
@@ -13,7 +14,7 @@ from safeloader._workers.queues import make_direct
 @pytest.fixture
 def direct():
     made = multiprocessing.Queue()
-    make_direct(made)
+    make_direct(made, has_other_writers=True)
     yield made
     made.close()
     made.join_thread()
@@ -56,6 +57,23 @@ def test_a_closed_queue_has_no_pipe_and_refuses_messages(direct):
     assert (direct._reader.closed, direct._writer.closed) == (True, True)
     with pytest.raises(ValueError, match="closed"):
         direct.put(2)
+
+
+def test_a_ctrl_c_while_keys_are_sent_leaves_no_lock_held():
+    loader = SafeDataLoader(range(8), num_workers=1, persistent_workers=True, timeout=10)
+    epoch = iter(loader)
+    (keys,) = epoch._index_queues
+    acquire = keys._wlock.acquire
+
+    def acquire_and_be_interrupted(*arguments):
+        acquire(*arguments)
+        raise KeyboardInterrupt
+
+    keys._wlock.acquire = acquire_and_be_interrupted
+    with contextlib.suppress(KeyboardInterrupt):
+        list(epoch)
+    keys._wlock.acquire = acquire
+    assert len(list(loader)) == 8
 
 
 def test_batches_with_more_keys_than_a_pipe_holds_arrive():
