@@ -68,7 +68,9 @@ class Checker:
         self._nans = NanHistory() if nans is None else nans
         self.schema = options.schema
         self._searches_for_nan = "non-finite" not in options.ignore
-        self._samples_to_search_in_full = math.inf if "non-finite" in options.enforce else most_samples
+        self._samples_to_search_in_full = most_samples
+        if "non-finite" in options.enforce or self.schema is not None:
+            self._samples_to_search_in_full = math.inf
         # The checks by their scope. Each of those that columns can rule out is in a group of its own.
         self._groups: dict[str, Functions] = {name: {} for name in (*_SCOPES, *_RULED_OUT_BY_COLUMNS)}
         for check in table.TABLE:

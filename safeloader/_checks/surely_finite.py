@@ -70,7 +70,7 @@ def is_surely_finite(batch: Any, size: int, is_thorough: bool) -> bool:
             elif cls in _CONTAINERS or family(alike[0]) in ("mapping", "namedtuple", "dataclass"):
                 if items_left <= 0:
                     continue
-                if not is_thorough and cls in _CONTAINERS and len(alike) >= size > 1:
+                if not is_thorough and len(alike) >= size > 1 and _may_be_long(alike[0]):
                     alike = _within_bound(alike, most_plain)
                 if alike:
                     waiting += _opened(alike, widest, items_left + widest)
@@ -100,6 +100,13 @@ def _opened(containers: Values, widest: int, most: int) -> Iterable[Values]:
     if len(items) > most and type(items[0]) not in _PLAIN:
         del items[most:]
     return [items]
+
+
+def _may_be_long(container: Any) -> bool:
+    """Return False for a record of a few fields. Each of them has its own bound, so a label is always read."""
+    if type(container) is list:
+        return True
+    return type(container) in _CONTAINERS and len(container) > _PLAIN_PER_SAMPLE
 
 
 def _within_bound(containers: Values, most_plain: int) -> Values:

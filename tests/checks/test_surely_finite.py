@@ -33,6 +33,9 @@ ARRAYS = {
     "integers first": lambda value, entry: torch.tensor([value]) if entry else torch.tensor([1]),
     "arrays": lambda value, entry: np.full((entry + 1, entry + 2), value),
     "beside annotations": lambda value, entry: {"objects": annotations(1.0), "area": torch.tensor([value])},
+    "a label beside a long list": lambda value, entry: {"tokens": [1] * 100, "target": value},
+    "a label in a tuple": lambda value, entry: ([1] * 100, value),
+    "a rare array": lambda value, entry: {"tokens": [1] * 100, "x": np.array([value]) if math.isnan(value) else None},
     "after a sample with no array": lambda value, entry: [torch.tensor([value])] if entry else [0.0] * 300,
     "a dataclass": lambda value, entry: Record("a", torch.tensor([value])),
     "a named tuple": lambda value, entry: Pair("a", np.float32(value)),
@@ -74,6 +77,12 @@ def test_enforce_and_scan_read_every_python_number():
         list(SafeDataLoader(with_nan_in(303), 8, collate_fn=list, enforce="non-finite"))
     report = scan(SafeDataLoader(with_nan_in(303), 8, collate_fn=list), num_workers=0)
     assert {finding.index for finding in report.findings if finding.check == "non-finite"} == {303}
+
+
+def test_with_a_schema_every_python_number_is_read():
+    samples = [{"values": [math.nan if index == 303 else 1.0] * 100} for index in range(320)]
+    with pytest.warns(UserWarning, match="sample 303 has 100 NaN"):
+        list(SafeDataLoader(samples, 8, collate_fn=list, schema={"values": "float[n]"}))
 
 
 def test_a_schema_that_is_set_between_epochs_is_checked():
