@@ -6,7 +6,7 @@ from safeloader._checks import table as data_table
 from safeloader._core.checks import Check
 from safeloader._guard import table as guard_table
 
-PAGE = pathlib.Path(__file__).with_name("checks.md")
+PAGE = pathlib.Path(__file__).parent / "reference" / "checks.md"
 START = "<!-- `make docs` writes this table from the rows in the code. -->\n"
 END = "<!-- End of the written table. -->\n"
 

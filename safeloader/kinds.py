@@ -1,4 +1,4 @@
-"""What a field means. A kind stands in a schema where a shape may, and brings its own checks: see docs/kinds.md."""
+"""What a field means. A kind stands in a schema where a shape may, and brings its own checks."""
 
 from ._schema.kinds.audio import Audio
 from ._schema.kinds.base import Field, Kind, Problem

@@ -1,7 +1,7 @@
 """The table of the checks on the data. The guard's checks are in `_guard/table.py`.
 
 A new check is one function and one row here. The loader and `scan` then run it, `ignore=` and the loader's
-`enforce=` take its id, and `make docs` adds it to docs/checks.md.
+`enforce=` take its id, and `make docs` adds it to docs/reference/checks.md.
 
 The row's scope says when the function is called, and with what. It returns a list of faults, each from `new_fault`, and
 the runner fills in the row's id and level.

@@ -34,7 +34,7 @@ class Check(NamedTuple):
     level: Level
     scope: Scope
     function: Callable[..., Any]
-    summary: str = ""  # One sentence for the table in docs/checks.md.
+    summary: str = ""  # One sentence for the table in docs/reference/checks.md.
     once: bool = False  # The fault is one of the whole dataset or loader, so a second report would add nothing.
 
 

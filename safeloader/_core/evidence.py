@@ -1,7 +1,7 @@
 """Choosing the file that a finding names. An unknown file is better than a wrong one.
 
 A finder looks at an exception, a replay or the disk, and returns `Evidence`. `choose_file` alone turns that into a
-finding's `file`, `files`, `member` and `evidence`. docs/replays.md describes each kind of evidence.
+finding's `file`, `files`, `member` and `evidence`. docs/reference/replays.md describes each kind of evidence.
 """
 
 from __future__ import annotations

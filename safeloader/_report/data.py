@@ -44,7 +44,7 @@ class Picture(NamedTuple):
 
 @dataclasses.dataclass(repr=False)
 class ReportData:
-    """The fields of a report, which docs/formats.md describes."""
+    """The fields of a report, which docs/reference/formats.md describes."""
 
     findings: list[Finding]
     schema: Schema | None

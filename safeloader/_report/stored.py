@@ -1,4 +1,4 @@
-"""Writes and reads JSON reports, and reads logs. docs/formats.md describes both formats."""
+"""Writes and reads JSON reports, and reads logs. docs/reference/formats.md describes both formats."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A small broken program for each check. docs/checks.md quotes what they report. They run in an empty folder."""
+"""A small broken program for each check. checks.md quotes what they report. They run in an empty folder."""
 
 import errno
 import os

@@ -22,9 +22,9 @@ from safeloader._loader.options import NAMES
 from scenarios import SCENARIOS, message
 
 ROOT = pathlib.Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
-CHECKS_PAGE = (ROOT / "docs" / "checks.md").read_text("utf-8")
+CHECKS_PAGE = (ROOT / "docs" / "reference" / "checks.md").read_text("utf-8")
 with_present_table = runpy.run_path(str(ROOT / "docs" / "write_table_of_checks.py"))["with_present_table"]
 
 
@@ -96,7 +96,9 @@ def test_the_before_and_after_are_the_demos(capsys):
 
 
 def test_the_table_of_checks_is_that_of_the_code():
-    assert with_present_table(CHECKS_PAGE) == CHECKS_PAGE, "the table in docs/checks.md is stale: run make docs"
+    assert with_present_table(CHECKS_PAGE) == CHECKS_PAGE, (
+        "the table in docs/reference/checks.md is stale: run make docs"
+    )
 
 
 def test_a_new_row_gets_into_the_table_of_checks_without_a_section(monkeypatch):
@@ -118,7 +120,7 @@ def test_each_check_is_shown_with_its_real_message(check):
 
 
 def test_each_field_of_a_finding_is_described():
-    text = (ROOT / "docs" / "formats.md").read_text("utf-8")
+    text = (ROOT / "docs" / "reference" / "formats.md").read_text("utf-8")
     assert [name for name in Finding.__dataclass_fields__ if f"`{name}`" not in text] == []
 
 
@@ -132,7 +134,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_each_public_name_and_option_is_described():
-    text = (ROOT / "docs" / "api.md").read_text("utf-8")
+    text = (ROOT / "docs" / "reference" / "api.md").read_text("utf-8")
     assert [name for name in (*safeloader.__all__, *NAMES) if f"`{name}" not in text] == []
 
 

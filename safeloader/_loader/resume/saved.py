@@ -1,4 +1,4 @@
-"""The format of a loader's state, which docs/formats.md describes."""
+"""The format of a loader's state, which docs/reference/formats.md describes."""
 
 from __future__ import annotations
 
