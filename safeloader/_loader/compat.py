@@ -166,7 +166,7 @@ def is_plain_iterator(iterator: Any) -> bool:
 
 def is_torchs_kind(iterator: Any) -> bool:
     """Return True for an iterator of torch's or a subclass, and False for any other, such as a generator."""
-    return isinstance(iterator, dataloader._BaseDataLoaderIter)
+    return isinstance(iterator, getattr(dataloader, "_BaseDataLoaderIter", ()))
 
 
 def is_countable(iterator: Any, keys: Any) -> bool:
