@@ -3,7 +3,7 @@ CONDA ?= micromamba
 BIN := .venv/bin
 SEED ?= 1
 
-.PHONY: demo test lint docs bench bench-all test-versions
+.PHONY: demo test lint docs bench bench-all test-versions test-windows
 
 demo: .venv/.runtime
 	$(BIN)/safeloader demo
@@ -69,3 +69,7 @@ test-with-%: .envs/%/bin/python
 	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.envs/$* --channel conda-forge \
 		python=$(word 1,$(subst _, ,$*)) pytorch-cpu=$(word 2,$(subst _, ,$*)) \
 		numpy pillow psutil pytest pytest-timeout hypothesis
+
+# The Windows builds of Python and torch, under Wine.
+test-windows:
+	PYTHON=$(PYTHON) CONDA=$(CONDA) .ci/windows $(ARGS)
