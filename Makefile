@@ -23,13 +23,12 @@ docs: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/loader_speed.py $(ARGS)
-	$(BIN)/python benchmarks/kinds_cost.py
-	$(BIN)/python benchmarks/bare_checks.py
 	$(BIN)/python benchmarks/slow_cases.py
 	$(BIN)/python benchmarks/training_loop.py
 	$(BIN)/python benchmarks/peers.py
 
 bench-all: bench .venv/.bench
+	$(BIN)/python benchmarks/kinds_cost.py
 	$(BIN)/python benchmarks/scan_speed.py
 	$(BIN)/python benchmarks/bad_samples.py
 	$(BIN)/python benchmarks/restarts.py
