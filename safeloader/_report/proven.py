@@ -1,4 +1,4 @@
-"""Decides which of the samples that a report or a log names are proven bad. docs/scan.md has the rules as a table."""
+"""Decides which of the samples that a report or a log names are proven bad. docs/reference/scan.md has the rules."""
 
 from __future__ import annotations
 
