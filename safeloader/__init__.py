@@ -11,7 +11,10 @@ import typing as _typing
 
 
 class SafeLoaderError(RuntimeError):
-    """Something is wrong with the data or with how the model reads it. `.finding` says what."""
+    """Something is wrong with the data or with how the model reads it. `.finding` says what.
+
+    It is the base of `SampleError` and `BatchAxisError`.
+    """
 
     def __init__(self, finding: Finding | str) -> None:
         self.args = (str(finding),)
@@ -67,7 +70,7 @@ from . import kinds
 from ._core import errors as _errors
 from ._core.findings import Finding
 from ._core.version import VERSION
-from ._guard.api import explain, guard
+from ._guard.api import Guard, explain, guard
 from ._loader.api import SafeDataLoader, safe_collate, wrap
 from ._report.exclude import exclude
 from ._report.report import Report
@@ -100,6 +103,7 @@ __version__ = VERSION
 __all__ = [
     "BatchAxisError",
     "Finding",
+    "Guard",
     "Report",
     "SafeDataLoader",
     "SafeLoaderError",

@@ -21,7 +21,7 @@ Action = Literal["raised", "delivered", "replaced", "dropped"]
 class Finding:
     """One thing that is wrong. `str()` is the message; what is unknown is None or empty.
 
-    The fields are described in docs/reference/formats.md. They are stable, while the wording inside them is not.
+    Its fields are stable, while the wording inside them is not. The manual's page on formats describes each.
     """
 
     check: str

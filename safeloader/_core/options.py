@@ -7,13 +7,17 @@ import difflib
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from .faults import Fault
 from .findings import Action, Finding, amend
 from .text import brief
 
 Rule = Callable[[Any], Any]  # one of the user's own, for a sample or a batch
+
+# An editor offers the words, and `str` lets a value from a command line or a configuration file pass.
+Mode = Literal["strict", "warn", "off"] | str
+OnError = Literal["raise", "replace", "drop"] | str
 
 MODES = ("strict", "warn", "off")
 POLICIES: dict[str, Action] = {"raise": "raised", "replace": "replaced", "drop": "dropped"}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import nn
 from typing_extensions import Self
@@ -19,7 +19,7 @@ from .._core.checks import Check, read_check_ids
 from .._core.errors import warn
 from .._core.findings import Finding
 from .._core.journal import Journal
-from .._core.options import Options, read_log_path, read_mode
+from .._core.options import Mode, Options, read_log_path, read_mode
 from .._core.text import brief
 
 _NOT_THE_MODEL = (
@@ -42,7 +42,11 @@ _CANNOT_RUN = _no_ranker("the guard could not run")
 
 
 class Guard:
-    """The handle that `guard` returns. As a context manager, it removes the guard on the way out."""
+    """The handle that `guard` returns. As a context manager, it removes the guard on the way out.
+
+    Attributes:
+        findings (list[Finding]): What this guard has reported.
+    """
 
     def __init__(
         self, findings: list[Finding], remove: Callable[[], None] = lambda: None, rank: _Ranker = _CANNOT_RUN
@@ -56,8 +60,10 @@ class Guard:
 
         They are worth a look, and need not be wrong. Where no ranking can be trusted, the list is empty and a warning
         says why. In a distributed run it holds this rank's samples. On a GPU, the call waits for the device.
+        It also works after `remove`.
 
         Args:
+            n: How many to return. Each is a `Finding` with a `score` and `seen`.
             dataset: For a model that has trained on several, the one to rank. By default that with the most training.
         """
         if not isinstance(n, numbers.Integral) or isinstance(n, bool) or n < 0:
@@ -77,32 +83,38 @@ class Guard:
     def __exit__(self, *details: object) -> None:
         self.remove()
 
-    def __call__(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise TypeError(_NOT_THE_MODEL)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"a guard handle has no {name!r}. {_NOT_THE_MODEL}")
-
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a model may keep its own handle, and its copies are not guarded
+
+    if not TYPE_CHECKING:  # A type checker that saw these would allow every attribute, and a call.
+
+        def __call__(self, *arguments: Any, **options: Any) -> NoReturn:
+            raise TypeError(_NOT_THE_MODEL)
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"a guard handle has no {name!r}. {_NOT_THE_MODEL}")
 
 
 def guard(
     module: nn.Module,
     *,
     batch_size: int | None = None,
-    mode: str | None = None,
+    mode: Mode | None = None,
     ignore: str | Iterable[str] = (),
     enforce: str | Iterable[str] = (),
     track_samples: bool = False,
 ) -> Guard:
     """Report the layer of a model or loss that misreads the batch, and the sample behind a failing step.
 
+    The module is guarded in place. The result is a handle, and not the model.
+
     Args:
+        module: A model or a loss.
         batch_size: The batch size, for inputs that no `SafeDataLoader` has yielded.
         mode: `"strict"`, `"warn"` or `"off"`. By default `SAFELOADER_MODE`, else strict.
-        ignore: The id of a check to switch off, or several.
-        enforce: The id of a warning to treat as an error, or several.
+        ignore: The id of one of the guard's checks to switch off, or several. An id of the loader's raises
+            `ValueError`.
+        enforce: The id of one of the guard's warnings to treat as an error, or several.
         track_samples: Score each training sample for `Guard.hardest`, and warn of a spike of the loss.
     """
     if not isinstance(module, nn.Module):

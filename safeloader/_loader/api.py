@@ -7,20 +7,23 @@ import pickle
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from multiprocessing.context import BaseContext
+from typing import Any, Generic, Protocol, TypedDict, TypeVar, cast
 
+import torch
 from torch.utils.data import DataLoader, Dataset, default_collate, default_convert
+from typing_extensions import Unpack
 
 from .._checks.main_guard import missing_main_guard
 from .._core.checks import MisplacedCheckError
 from .._core.errors import OriginalError, sample_error
 from .._core.findings import Finding
 from .._core.journal import Journal
-from .._core.options import Options, Rule, suggestion
+from .._core.options import Mode, OnError, Options, Rule, suggestion
 from .._diagnose.workers import unpicklable
 from . import compat
 from .collate import CheckedCollate
-from .options import NAMES, read_options, start_log
+from .options import NAMES, GivenOptions, read_options, start_log
 from .resume.progress import Progress, TrackedSampler
 from .resume.trainers import refresh_accelerates_state
 from .settings import or_torchs
@@ -32,6 +35,20 @@ from .trainers import innermost_loader, sampler_id, share_on_rebuild, shuffles
 _T_co = TypeVar("_T_co", covariant=True)
 _Loader = TypeVar("_Loader")
 _Value = TypeVar("_Value")
+
+_KEYWORD_DEFAULTS = {"prefetch_factor": None, "persistent_workers": False, "pin_memory_device": "", "in_order": True}
+
+
+class _LaterArguments(TypedDict):
+    """Arguments that a later torch adds. They pass at run time, and none is listed, so a type checker sees a slip."""
+
+
+class _CollateWithFindings(Protocol):
+    """What `safe_collate` returns, as a user's type checker sees it."""
+
+    findings: list[Finding]
+
+    def __call__(self, samples: Any, /) -> Any: ...
 
 
 class _Fallback(Generic[_Value]):
@@ -165,7 +182,11 @@ class CheckedLoader(DataLoader[_T_co]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next epoch give the batches that the loop had not been given when the state was saved.
 
-        If the state does not fit this loader, that epoch begins anew with a warning. What is no state raises.
+        If the state does not fit this loader, that epoch begins anew with a `resume` warning.
+
+        Raises:
+            TypeError: The state is no dict.
+            ValueError: The dict is no state, is damaged, or has a later version.
         """
         if _saves_with_ours(self):
             _progress_of(self).load(self, state_dict, self._safe_state, self._safe_options)
@@ -191,28 +212,53 @@ class CheckedLoader(DataLoader[_T_co]):
 
 
 class SafeDataLoader(CheckedLoader[_T_co]):
-    """A `DataLoader` that checks every sample and names the one at fault. It takes all of `DataLoader`'s arguments.
+    """A `DataLoader` that checks every sample and names the one at fault.
+
+    The arguments up to `in_order` are `DataLoader`'s, and mean what they mean there. So does any that a later torch
+    adds. `in_order=False` needs torch 2.6 or newer.
+
+    An option may also be set as an attribute, as in `loader.schema = "3×H×W"`. That applies from the next epoch, and
+    keeps the other options. A value that the option cannot have, as in `loader.mode = "train"`, is the program's own
+    attribute and changes nothing. Only a bad `on_error`, `max_errors` or schema string raises, and so does an id of the
+    guard's in `ignore` or `enforce`. A program may also set `findings`, `stats` and `indices` for its own use.
 
     Args:
         schema: What one sample looks like, such as `"3×H×W"` or `("float32[T, 80]", "int[] in 0..9")`.
         mode: `"strict"`, `"warn"` or `"off"`. By default `SAFELOADER_MODE`, else strict.
-        on_error: `"raise"`, `"replace"` or `"drop"`: what to do with a bad sample, whatever the mode.
-        max_errors: How many samples may be left out in an epoch: a count, or 10 plus a share of those seen (0.05).
-        source: A function from index to file path, where the file is not found without it.
-        ignore: The id of a check to switch off, or several.
+        on_error: `"raise"`, `"replace"` or `"drop"`: what to do with a bad sample. By default the mode decides.
+        max_errors: How many samples an epoch may leave out: a count, a share or `math.inf`. A share allows 10 plus
+            that share of the samples seen. By default 0.05.
+        source: A function from index to file path, where the file is not found without it. It serves one dataset.
+        ignore: The id of one of the loader's checks to switch off, or several. An id of the guard's raises
+            `ValueError`.
         replay: Whether a bad sample may be loaded again, in a child process, to find its file and transform. By default
             `SAFELOADER_REPLAY`, else only for an error that is about to be raised.
-        validate: Your own rule for a sample, or a list. Returning False or a reason, or raising, makes the sample bad.
+        validate: Your own rule for a sample. Returning False or a reason, or raising, makes the sample bad. Of a list
+            of rules, the first that refuses is reported.
         validate_batch: The same for a collated batch. Its finding has the `batch_indices`.
-        enforce: The id of a warning to treat as an error, or several.
+        enforce: The id of one of the loader's warnings to treat as an error, or several.
         retries: How many more times a load is tried after a transient error, such as a time-out. By default 0.
+
+    Attributes:
+        findings (list[Finding]): What this loader has reported: all of it, or the first and the latest 500.
+        stats (LoaderStats): The batches of the present or last epoch, and how long the loop waited for them.
+        indices (list[Any] | None): The dataset indices of the batch that this thread got last, substitutes included,
+            in the order that the collate was given them. It is None for a stream, in off mode, where another thread
+            fetches ahead, and while Accelerate runs a copy in its place that has not been given to `wrap`.
     """
 
-    # An option that was not given reads as its default.
+    # An option that was not given reads as its default. A program may keep values of its own under these names.
     schema: Any = None
-    on_error = max_errors = source = replay = validate = validate_batch = retries = None
+    mode: Any
+    on_error: Any = None
+    max_errors: Any = None
+    source: Any = None
     ignore: Any = ()
+    replay: Any = None
+    validate: Any = None
+    validate_batch: Any = None
     enforce: Any = ()
+    retries: Any = None
 
     def __init__(
         self,
@@ -227,12 +273,16 @@ class SafeDataLoader(CheckedLoader[_T_co]):
         drop_last: bool = False,
         timeout: float = 0,
         worker_init_fn: Callable[[int], None] | None = None,
-        multiprocessing_context: Any = None,
-        generator: Any = None,
+        multiprocessing_context: BaseContext | str | None = None,
+        generator: torch.Generator | None = None,
         *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
         schema: Any = None,
-        mode: str | None = None,
-        on_error: str | None = None,
+        mode: Mode | None = None,
+        on_error: OnError | None = None,
         max_errors: int | float | None = None,
         source: Callable[[Any], Any] | None = None,
         ignore: str | Iterable[str] = (),
@@ -241,7 +291,7 @@ class SafeDataLoader(CheckedLoader[_T_co]):
         validate_batch: Rule | Sequence[Rule] | None = None,
         enforce: str | Iterable[str] = (),
         retries: int | None = None,
-        **others: Any,
+        **others: Unpack[_LaterArguments],
     ) -> None:
         # An iterator could be read only once, and a trainer that rebuilds the loader reads these again.
         if isinstance(ignore, Iterator):
@@ -269,6 +319,13 @@ class SafeDataLoader(CheckedLoader[_T_co]):
         self._safe_state = _state_for(dataset, collate_fn)
         self._safe_options = start_log(read_options(given, inherited))
         self._show_options(given | {"mode": self._safe_options.mode})
+        keywords = _without_torchs_defaults(
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+            **others,
+        )
         try:
             super().__init__(
                 dataset,
@@ -284,10 +341,10 @@ class SafeDataLoader(CheckedLoader[_T_co]):
                 worker_init_fn,
                 multiprocessing_context,
                 generator,
-                **others,
+                **keywords,
             )
         except TypeError:
-            _refuse_unknown_arguments(others)
+            _refuse_unknown_arguments(keywords)
             raise
         except ValueError as error:
             self._raise_explained(error, refused_as_empty(dataset, error))
@@ -307,12 +364,20 @@ class SafeDataLoader(CheckedLoader[_T_co]):
                 vars(self)[name] = value
 
 
-def wrap(loader: _Loader, **options: Any) -> _Loader:
-    """Put the checks on a loader that someone else built, and return it. The options are `SafeDataLoader`'s."""
+def wrap(loader: _Loader, **options: Unpack[GivenOptions]) -> _Loader:
+    """Put the checks on a loader that someone else built, and return that same loader.
+
+    It gains the attributes and methods of a `SafeDataLoader`, but keeps any of those names that it already has. If its
+    class has a `state_dict`, it keeps `load_state_dict` too. A type checker still sees the class that was passed in.
+
+    Args:
+        loader: A `DataLoader`, or the wrapper that Accelerate, Fabric or webdataset has put around one.
+        **options: Those of `SafeDataLoader`, from `schema` to `retries`.
+    """
     inner: Any = innermost_loader(loader)
     if inner is None:
         raise TypeError(f"wrap takes a DataLoader, not a {type(loader).__name__}; for a dataset, use SafeDataLoader")
-    add_checks(inner, options)
+    add_checks(inner, dict(options))
     if "base_dataloader" in vars(loader):  # Accelerate's wrapper fetches ahead, and passes `.findings` on by itself.
         vars(inner)["_ahead_of"] = weakref.ref(loader)
         if _saves_with_ours(inner):
@@ -322,8 +387,19 @@ def wrap(loader: _Loader, **options: Any) -> _Loader:
     return loader
 
 
-def safe_collate(collate_fn: Callable[[Any], Any] | None = None, **options: Any) -> Callable[[Any], Any]:
-    """Return a collate function with the checks, for code that builds its own loader. It takes the same options."""
+def safe_collate(
+    collate_fn: Callable[[Any], Any] | None = None, **options: Unpack[GivenOptions]
+) -> _CollateWithFindings:
+    """Return a collate function with the checks, for code that builds its own loader.
+
+    It may serve several loaders, and its `.findings` has those of them all. Loaders with the same dataset, kind of
+    sampler and batch size count as one that a trainer has rebuilt. In off mode the result is a plain collate function,
+    which has no `.findings`.
+
+    Args:
+        collate_fn: Your own collate. By default torch's.
+        **options: Those of `SafeDataLoader`, from `schema` to `retries`.
+    """
     if collate_fn is not None and not callable(collate_fn):
         raise TypeError("safe_collate takes a collate function: write safe_collate() or safe_collate(pad, schema=...)")
     inherited = None
@@ -336,8 +412,8 @@ def safe_collate(collate_fn: Callable[[Any], Any] | None = None, **options: Any)
     if parsed.mode != "off":
         return CheckedCollate(collate, parsed, None, findings)
     if collate is None:
-        return _as_torch_would
-    return collate
+        collate = _as_torch_would
+    return cast(_CollateWithFindings, collate)
 
 
 def add_checks(loader: Any, given: dict[str, Any], foreign: Collection[str] = ()) -> None:
@@ -466,12 +542,23 @@ def _is_surely_meant_for_us(name: str, value: Any) -> bool:
     return name in ("on_error", "max_errors")
 
 
+def _without_torchs_defaults(**keywords: Any) -> dict[str, Any]:
+    """Return the keyword arguments that `DataLoader` must be given. Not every torch has all that we list."""
+    for name, default in _KEYWORD_DEFAULTS.items():
+        if keywords[name] == default:
+            del keywords[name]
+    return keywords
+
+
 def _refuse_unknown_arguments(names: Iterable[str]) -> None:
     """Raise for a name that neither `DataLoader` nor we take. torch's own error could not suggest one of ours."""
     known = [*inspect.signature(DataLoader.__init__).parameters, *NAMES]
     for name in names:
-        if name not in known:
-            raise TypeError(f"SafeDataLoader has no argument {name!r}{suggestion(name, known)}") from None
+        if name in known:
+            continue
+        if name in _KEYWORD_DEFAULTS:
+            raise TypeError(f"the DataLoader of torch {torch.__version__} has no argument {name!r}") from None
+        raise TypeError(f"SafeDataLoader has no argument {name!r}{suggestion(name, known)}") from None
 
 
 def _pickling_finding(loader: CheckedLoader[Any], error: Exception) -> Finding | None:

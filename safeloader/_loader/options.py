@@ -6,19 +6,46 @@ import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypedDict
 
 from .._checks import table
 from .._core import log
 from .._core.checks import read_check_ids
-from .._core.options import POLICIES, Options, Rule, read_choice, read_log_path, read_mode, read_replay, suggestion
+from .._core.options import (
+    POLICIES,
+    Mode,
+    OnError,
+    Options,
+    Rule,
+    read_choice,
+    read_log_path,
+    read_mode,
+    read_replay,
+    suggestion,
+)
 from .._core.text import brief
 from .._schema.parse import parse
 
 _SOURCE = "source must be a function from index to path, such as lambda i: paths[i]"
 _VALIDATE = "validate must be a function that takes a sample and returns False for a bad one, or a list of such"
 _VALIDATE_BATCH = "validate_batch must be a function that takes a batch and returns False for a bad one, or a list"
+
+
+class GivenOptions(TypedDict, total=False):
+    """The options of `wrap` and `safe_collate`, for editors and type checkers. They are those of `SafeDataLoader`."""
+
+    schema: Any
+    mode: Mode | None
+    on_error: OnError | None
+    max_errors: int | float | None
+    source: Callable[[Any], Any] | None
+    ignore: str | Iterable[str]
+    replay: bool | None
+    validate: Rule | Sequence[Rule] | None
+    validate_batch: Rule | Sequence[Rule] | None
+    enforce: str | Iterable[str]
+    retries: int | None
 
 
 def _read_source(function: Any) -> Any:

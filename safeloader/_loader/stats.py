@@ -10,11 +10,17 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class LoaderStats:
-    """The batches that an epoch has given so far, and the seconds that the loop has spent on either side of them."""
+    """The batches that an epoch has given so far, and the seconds that the loop has spent on either side of them.
+
+    Attributes:
+        batches: How many batches the loop has been given.
+        waiting: The seconds in `iter` and `next`, which include the start of the workers.
+        working: The seconds from getting a batch to asking for the next.
+    """
 
     batches: int = 0
-    waiting: float = 0.0  # in `iter` and `next`, so the start of the workers is part of it
-    working: float = 0.0  # from getting a batch to asking for the next
+    waiting: float = 0.0
+    working: float = 0.0
 
     def __repr__(self) -> str:
         batches = "1 batch" if self.batches == 1 else f"{self.batches:,} batches"

@@ -16,24 +16,43 @@ _LEAST_SLOW_SECONDS_OF_A_STREAM = 0.05  # Its samples are timed only once, so a 
 
 
 class SlowSample(NamedTuple):
-    """A sample, and how long it took to load."""
+    """A sample, and how long it took to load.
 
-    index: Any  # its position, in a stream
+    Attributes:
+        index: Its index, or its position in a stream.
+        seconds: The time of its load.
+        files: The files that it read. It is empty where they are not known.
+    """
+
+    index: Any
     seconds: float
-    files: tuple[str, ...]  # empty where they are not known
+    files: tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Profile:
-    """Where a loader's time goes. It is plain data, and keeps no dataset alive."""
+    """Where a loader's time goes. `str()` is the summary. It is plain data, and keeps no dataset alive.
 
-    stages: dict[str, float]  # each stage's own share of the time, largest first
-    places: dict[str, str]  # for each stage: its busiest line, its library or its role
-    sample_seconds: float | None  # the time of one sample with no workers
+    Attributes:
+        stages: Each stage's own share of the time, largest first.
+        places: For each stage, its busiest line, its library or its role.
+        sample_seconds: The time of one sample with no workers.
+        slowest: The slowest samples.
+        workers: The loader's own number of workers.
+        rates: Samples per second, by number of workers.
+        startup: Seconds until the first batch, by number of workers.
+        advice: The summary's lines of advice.
+        notes: The summary's notes.
+        is_stream: True if the dataset is a stream.
+    """
+
+    stages: dict[str, float]
+    places: dict[str, str]
+    sample_seconds: float | None
     slowest: tuple[SlowSample, ...]
-    workers: int  # the loader's own number
-    rates: dict[int, float]  # samples per second, by number of workers
-    startup: dict[int, float]  # seconds until the first batch, by number of workers
+    workers: int
+    rates: dict[int, float]
+    startup: dict[int, float]
     advice: tuple[str, ...]
     notes: tuple[str, ...]
     is_stream: bool

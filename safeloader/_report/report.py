@@ -11,7 +11,16 @@ from .data import ReportData
 class Report(ReportData):
     """What `scan` found. `str()` is the summary, and a notebook shows the HTML page.
 
-    `schema` is the one that most samples fit, or None if none loaded. `stopped` says why a scan is partial.
+    Attributes:
+        findings (list[Finding]): All that was found.
+        bad_indices (list[Any]): The index of every sample that a finding names, each once.
+        schema (Schema | None): The schema that most samples fit, or None if none loaded.
+        total (int | None): How many samples the dataset has, or None if that is not known.
+        scanned (int): How many samples were scanned.
+        partial (bool): True if some samples were not scanned.
+        stopped (str | None): Why the scan is partial.
+        notes (list[str]): The summary's notes, such as what could not be checked.
+        remarks (list[str]): Sentences on outliers, which may well be right.
     """
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -47,6 +47,7 @@ def scan(
     Under `torch.distributed` every rank must call it. They share the work, and each gets the whole report.
 
     Args:
+        dataset_or_loader: A dataset, a loader, or the path of a folder.
         schema: What one sample should look like. By default the loader's, if it has one.
         num_workers: By default the loader's, else one for each core, up to 8. With 0, a crash or hang ends the scan.
         limit: Scan only the first so many samples.

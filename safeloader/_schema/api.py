@@ -27,7 +27,14 @@ _INFERRED_FROM = 256
 
 
 class Schema:
-    """What one sample should look like, without the batch axis. docs/schemas.md describes the language."""
+    """What one sample should look like, without the batch axis.
+
+    Args:
+        spec: What `schema=` takes, such as `"3×H×W"` or `{"image": "3×H×W", "label": "int[] in 0..9"}`.
+
+    Raises:
+        SchemaError: The schema is malformed.
+    """
 
     def __init__(self, spec: Any) -> None:
         self._spec = parse(spec)

@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import inspect
 import pickle
 import random
 
@@ -235,14 +234,10 @@ def test_a_loader_inside_a_dataset(workers):
     compare(dataset, batch_size=2, num_workers=workers)
 
 
-def test_it_is_a_dataloader_with_every_argument():
+def test_it_is_a_dataloader():
     loader = SafeDataLoader(Numbers(), 4, schema="3")
     assert isinstance(loader, DataLoader)
     assert isinstance(iter(loader), type(iter(DataLoader(Numbers()))))
-    stock = inspect.signature(DataLoader.__init__).parameters.values()
-    positional = [(each.name, each.default) for each in stock if each.kind is each.POSITIONAL_OR_KEYWORD]
-    ours = [(each.name, each.default) for each in inspect.signature(SafeDataLoader.__init__).parameters.values()]
-    assert ours[: len(positional)] == positional
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))])

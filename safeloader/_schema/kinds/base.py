@@ -15,20 +15,33 @@ from ..specs import Array
 
 
 class Problem(NamedTuple):
-    """What a kind has found in one field."""
+    """What a kind has found in one field.
 
-    text: str  # It continues the words "sample 7", as "has a box with no area" does.
+    Attributes:
+        text: It continues the words "sample 7", as "has a box with no area" does.
+        help: The finding's help line.
+        topic: It is equal for the same warning about other samples. By default it is the text.
+        needs_most: True for a warning that is given only if most samples have it, as that of a dark image is.
+    """
+
+    text: str
     help: str = ""
-    topic: str = ""  # It is equal for the same warning about other samples. By default it is the text.
-    needs_most: bool = False  # A warning that is no fault in a few samples, such as a dark image, is given only if so.
+    topic: str = ""
+    needs_most: bool = False
 
 
 class Field(NamedTuple):
-    """One field of one sample, with the rest of that sample."""
+    """One field of one sample, with the rest of that sample.
+
+    Attributes:
+        path: Where the field is in the sample.
+        fields: All the leaves of the sample, and whatever a kind is declared for, by path.
+        kinds: The kind of each field that has one, by path.
+    """
 
     path: FieldPath
-    fields: Mapping[FieldPath, Any]  # all the leaves of the sample, and whatever a kind is declared for
-    kinds: Mapping[FieldPath, Kind]  # of those that have one
+    fields: Mapping[FieldPath, Any]
+    kinds: Mapping[FieldPath, Kind]
 
     @property
     def value(self) -> Any:
