@@ -1,12 +1,19 @@
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+BIN := .venv/Scripts
+else
 PYTHON ?= python3
-CONDA ?= micromamba
 BIN := .venv/bin
+endif
+CONDA ?= micromamba
 SEED ?= 1
 
-.PHONY: demo test lint docs bench bench-all test-versions test-windows
+.PHONY: demo check test lint site docs bench bench-all test-versions test-windows
 
 demo: .venv/.runtime
 	$(BIN)/safeloader demo
+
+check: test lint site
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -q --randomly-seed=$(SEED)
@@ -15,6 +22,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+site: .venv/.dev
+	$(BIN)/python -m mkdocs build --strict
 
 docs: .venv/.dev
 	$(BIN)/python docs/write_table_of_checks.py
@@ -39,19 +49,19 @@ bench-all: bench .venv/.bench
 	$(BIN)/python benchmarks/loss_spikes.py
 	$(BIN)/python benchmarks/hard_samples.py
 
-$(BIN)/python:
+.venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade pip
 
-.venv/.runtime: pyproject.toml | $(BIN)/python
+.venv/.runtime: pyproject.toml | .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --editable .
 	touch $@
 
-.venv/.dev: pyproject.toml | $(BIN)/python
+.venv/.dev: pyproject.toml | .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --editable ".[dev]"
 	touch $@ .venv/.runtime
 
-.venv/.bench: pyproject.toml | $(BIN)/python
+.venv/.bench: pyproject.toml | .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --editable ".[bench]"
 	touch $@ .venv/.runtime
 
