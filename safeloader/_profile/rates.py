@@ -16,6 +16,7 @@ from .trials import Batches, Trials
 
 _MOST_WORKERS_UNASKED = 8
 _PARTS = 4  # A trial is cut into so many, whose rates show its noise.
+_QUEUED_ROUNDS = 2  # torch's default `prefetch_factor`
 _LEAST_GAIN = 1.15
 _PATIENCE = 0.5  # Seconds that a worker has to finish its batch, once the profile's time is up.
 
@@ -100,7 +101,8 @@ class Trial:
         if len(ends) < 2:
             return None
         # While one worker is slow to start, the others fill their queues, and those batches come at once.
-        ends = ends[len(ends) // 5 :]
+        left_out = max(len(ends) // 5, _QUEUED_ROUNDS)
+        ends = ends[min(left_out, len(ends) - 2) :]
         samples_per_round = samples_per_batch * self._round
 
         def between(first: int, last: int) -> float:

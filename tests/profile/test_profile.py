@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from examples import Made, npy_files
 from safeloader import SafeDataLoader, profile, wrap
 from safeloader._core import history
-from safeloader._profile.rates import Rate, advice_on_workers
+from safeloader._profile.rates import Rate, Trial, advice_on_workers
 
 
 def wait(seconds):
@@ -216,6 +216,12 @@ def test_a_subclass_that_does_work_of_its_own_is_noted():
 
     assert "OnDevice.__iter__ does itself was not measured" in str(profile(OnDevice([1, 2]), seconds=0.1))
     assert "not measured" not in str(profile(SafeDataLoader([1, 2]), seconds=0.1))
+
+
+def test_batches_that_have_queued_up_do_not_raise_the_rate_of_a_short_trial():
+    trial = Trial(None, workers=1, on_batch=None)
+    trial._arrivals = [3, 3.001, 3.002, 4, 5, 6, 7]  # One is loaded in each second, and the loop comes late.
+    assert trial.rate(samples_per_batch=1).steady == pytest.approx(1, rel=0.01)
 
 
 def test_batches_that_have_queued_up_during_a_slow_start_do_not_raise_the_rate():
