@@ -25,8 +25,11 @@ def main(options: argparse.Namespace) -> int:
         data = Folder(data)
     view = api.show(data, options.indices, count=options.count, steps=options.steps, schema=schema)
 
-    print(view, flush=True)
-    for path, content_of, _ in outputs:
-        pathlib.Path(path).write_bytes(content_of(view))
+    try:  # The files come first, since printing fails once a reader such as `head` has closed the pipe.
+        for path, content_of, _ in outputs:
+            pathlib.Path(path).write_bytes(content_of(view))
+    finally:
+        print(view, flush=True)
+    for path, _, _ in outputs:
         print(f"Wrote {clean(path)}", flush=True)
     return 0

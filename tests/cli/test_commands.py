@@ -1,3 +1,5 @@
+import contextlib
+import io
 import json
 
 import pytest
@@ -243,6 +245,17 @@ def test_show_a_folder(project, capsys):
     for words in ("item_502.npy", "float32[3, 32, 32]  all 2", "Wrote out.html", "Wrote out.png"):
         assert words in printed
     assert "<img" in (project / "out.html").read_text("utf-8")
+    assert (project / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_show_writes_its_files_although_the_pipe_is_closed(project):
+    class ClosedPipe(io.StringIO):
+        def write(self, text):
+            raise BrokenPipeError
+
+    with contextlib.redirect_stdout(ClosedPipe()):
+        assert main(["show", "my_data:clean", "--html", "out.html", "--png", "out.png"]) == 2
+    assert "sample 0" in (project / "out.html").read_text("utf-8")
     assert (project / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
