@@ -214,8 +214,8 @@ class CheckedLoader(DataLoader[_T_co]):
 class SafeDataLoader(CheckedLoader[_T_co]):
     """A `DataLoader` that checks every sample and names the one at fault.
 
-    The arguments up to `in_order` are `DataLoader`'s, and mean what they mean there. So does any that a later torch
-    adds. `in_order=False` needs torch 2.6 or newer.
+    The arguments up to `in_order` are `DataLoader`'s, and mean what they mean there. Any that a later torch adds is
+    passed on too. `in_order=False` needs torch 2.6 or newer.
 
     An option may also be set as an attribute, as in `loader.schema = "3×H×W"`. That applies from the next epoch, and
     keeps the other options. A value that the option cannot have, as in `loader.mode = "train"`, is the program's own

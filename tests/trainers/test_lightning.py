@@ -71,6 +71,12 @@ def test_the_rebuild_that_injects_a_sampler_keeps_options_and_findings(make, in_
     assert [(finding.index, finding.epoch) for finding in made[0].findings] == [(23, 0), (23, 1)]
 
 
+def test_the_rebuild_keeps_the_keywords_of_dataloader():
+    loader = SafeDataLoader(Numbers(), 4, num_workers=1, prefetch_factor=5, persistent_workers=True, in_order=False)
+    rebuilt = _update_dataloader(loader, DistributedSampler(loader.dataset, 2, 1))
+    assert (rebuilt.prefetch_factor, rebuilt.persistent_workers, rebuilt.in_order) == (5, True, False)
+
+
 def test_a_subclass_with_its_own_arguments_is_rebuilt():
     class Mine(SafeDataLoader):
         def __init__(self, dataset, **options):
