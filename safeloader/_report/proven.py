@@ -27,7 +27,7 @@ _MAY_HAPPEN_ONCE = ("load", "non-finite", *LOST_A_WORKER)
 _KILLED_FROM_OUTSIDE = re.compile("was killed by (?!SIGSEGV|SIGABRT|SIGFPE|SIGILL)")
 
 # Like the values of `Recheck`, these complete the word "those".
-_NOT_BLAMED = "that their findings do not blame"
+_NOT_BLAMED = "whose finding may have another cause"
 _MAY_BE_MEANT = "with NaN or infinity in a field where so many samples have it that it may be meant"
 _FOR_A_SCAN_TO_DECIDE = {Recheck.UNKNOWN.value, Recheck.NO_PROOF.value, Recheck.NOT_LOADED.value}
 
@@ -165,7 +165,7 @@ def say_what_was_kept(decision: Decision, present: Collection[Any], names: Mappi
 
     if indices:
         reasons = "; ".join(f"those {reason}: {brief(samples)}" for reason, samples in by_reason.items())
-        problem = f"exclude keeps {count(len(indices), 'sample')} whose own fault is not established; {reasons}"
+        problem = f"exclude keeps {count(len(indices), 'sample')} that it cannot prove bad; {reasons}"
         advice = []
         if by_reason.keys() & _FOR_A_SCAN_TO_DECIDE:
             advice.append("safeloader.scan(loader), with replays on, establishes which are bad")

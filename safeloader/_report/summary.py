@@ -100,8 +100,10 @@ def overview(report: ReportData) -> str:
         parts.append(f"1 of {scanned} is bad")
     elif bad:
         parts.append(f"{bad:,} of {scanned} are bad")
-    if not_blamed:
-        parts.append(f"{not_blamed:,} of {scanned} may be fine, but had a finding")
+    if not_blamed == 1:
+        parts.append(f"1 of {scanned} needs a look")
+    elif not_blamed:
+        parts.append(f"{not_blamed:,} of {scanned} need a look")
     if general:
         parts.append(f"{count(general, 'finding')} about the dataset as a whole")
     if not parts:

@@ -199,8 +199,8 @@ class _Search:
         if rows:
             names = cut(", ".join(map(self._name, rows[:_MOST_NAMED])))
             self._results.notes.append(
-                f"An earlier row is equal to {count(len(rows), 'sample')}, such as {names}. These rows hold so little "
-                "that they may be equal by chance, and are no findings."
+                f"Found {count(len(rows), 'sample')} equal to an earlier one, such as {names}. Samples with so few "
+                "values may be equal by chance, so they are not reported as copies."
             )
 
     def _note_what_was_not_compared(self) -> None:

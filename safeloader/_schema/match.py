@@ -269,7 +269,9 @@ class Match:
 
     def _match_positional(self, spec: Positional, value: Any, path: FieldPath) -> None:
         if not _is_sequence(value) or len(value) != len(spec.fields):
-            self._add_wrong_type(path, value, f"a sequence of {count(len(spec.fields), 'field')}")
+            fault = self._add_wrong_type(path, value, f"a sequence of {count(len(spec.fields), 'field')}")
+            if isinstance(value, Mapping):
+                fault.advise("if a mapping is meant, describe it in the schema with a dict of the same keys")
             return
         for index, key in enumerate(_keys_of_sequence(value)):
             field_spec = spec.fields[index]

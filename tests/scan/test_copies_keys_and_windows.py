@@ -38,9 +38,10 @@ def test_copied_files_are_found_under_augmentation_and_one_of_each_stays(files, 
     assert [(each.check, each.index) for each in report.findings] == [("duplicate", i) for i in (9, 11, 20)]
     assert report.findings[0].files == (str(files[9]), str(files[2]))
     assert "sample[1] is 'dog' here and 'cat' there" in str(report)
+    assert "2 of 24 samples are bad; 1 of 24 samples needs a look" in str(report)
     report.save(saved := tmp_path / "report.json")
     assert "'dog'" not in saved.read_text()
-    with pytest.warns(Warning, match="exclude keeps 1 sample"):
+    with pytest.warns(Warning, match="exclude keeps 1 sample that it cannot prove bad"):
         assert set(range(24)) - kept(data, saved) == {9, 20}
     assert quietly(data).findings == quietly(data, duplicates=True, ignore="duplicate").findings == []
 

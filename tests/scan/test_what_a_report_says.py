@@ -42,7 +42,7 @@ def test_nan_in_one_column_of_every_row_is_one_finding_of_a_scan(workers):
     report = scan(TensorDataset(table(300, column=13)), num_workers=workers)
     (finding,) = report.findings
     assert (finding.problem, finding.field) == ("every sample has NaN in column 13", "sample[0]")
-    assert report.bad_indices == [] and "may be fine" not in str(report)
+    assert report.bad_indices == [] and "a look" not in str(report)
 
 
 def test_a_row_with_another_nan_keeps_its_own_finding():
@@ -120,7 +120,7 @@ def test_a_fault_of_every_sample_is_said_first_and_once(tmp_path):
         assert "all 30 samples fail in the same way" in text.splitlines()[0]
         assert text.count("failed to load") == 1
     for text in both_forms(report):
-        assert not any(words in text for words in ("exclude", "off the dataset's list", "may be fine"))
+        assert not any(words in text for words in ("exclude", "off the dataset's list", "need a look"))
 
 
 def test_samples_that_all_fail_for_two_reasons_are_not_said_to_fail_in_the_same_way():

@@ -117,3 +117,11 @@ def test_inference_fixes_the_axes_that_most_samples_share():
 def test_inference_says_why_it_has_nothing():
     with pytest.raises(ValueError, match="ZeroDivisionError"):
         Schema.infer(Made(3, lambda i: 1 / 0))
+
+
+def test_a_tuple_for_a_mapping_is_told_to_be_a_dict():
+    schema = Schema(("3", int))
+    (finding,) = schema.check({"x": torch.rand(3), "y": 1})
+    assert "with a dict of the same keys" in finding.help[0]
+    (finding,) = schema.check((torch.rand(3), 1, 2))
+    assert finding.help == ()

@@ -31,7 +31,7 @@ _EQUAL = 1e-4  # norms that differ by no more than this share are the same
 _Gap = tuple[str, str]
 _NO_BATCH: _Gap = (
     "the model's input matches no batch of a SafeDataLoader",
-    "if the loop mixes or augments the rows, as mixup does, rank in a run without that, or augment in the dataset",
+    "load with SafeDataLoader or wrap(loader); if you do, rank in a run whose loop does not mix or augment the rows",
 )
 _NOT_PROVEN: _Gap = (
     "nothing proves which sample the row is, as the collate or the loop may have mixed or reordered them",

@@ -517,6 +517,7 @@ def test_each_empty_list_has_its_reason():
     handle = guard(model, batch_size=16, track_samples=True)
     fit(model, [(torch.randn(16, 12), torch.arange(16) % 4)])
     assert "no batch of a SafeDataLoader" in refusal(handle)
+    assert "load with SafeDataLoader or wrap(loader)" in refusal(handle)
 
 
 def test_bad_arguments():
