@@ -34,8 +34,8 @@ def _receivers_by_check() -> dict[Check, list[str]]:
 
 
 def _name(check: Check, page: str) -> str:
-    """Return the check's id, as a link if the page has a section on it."""
-    if f"\n## {check.id}\n" in page:
+    """Return the check's id, as a link if the page has an entry for it."""
+    if f"\n### {check.id}\n" in page:
         return f"[`{check.id}`](#{check.id})"
     return f"`{check.id}`"
 

@@ -194,6 +194,21 @@ def loss_spike():
         loss(model(x), y).backward()
 
 
+def hard_sample():
+    handle = guard(model := nn.Linear(2, 2), track_samples=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    labels = torch.arange(200) % 2
+    inputs = torch.eye(2)[labels]
+    labels[141] = 0
+    loader = SafeDataLoader(TensorDataset(inputs, labels), 20, shuffle=True)
+    for _ in range(5):
+        for x, y in loader:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+    raise SafeLoaderError(handle.hardest(1)[0])
+
+
 SCENARIOS = {
     "load": lambda: epoch(Tiles(fault=lambda tile: tile.reshape(3, 8, 8))),
     "schema": lambda: epoch(Tiles(np.ones((16, 16, 3), "f4")), schema="3×H×W"),
@@ -240,6 +255,7 @@ SCENARIOS = {
         Net(lambda m, x: m.distance(x).square().sqrt(), distance=nn.Linear(4, 10, bias=False)), lambda x, y: (x * 0, y)
     ),
     "loss-spike": loss_spike,
+    "hard-sample": hard_sample,
     "labels-shifted": labels_shifted,
     "split-overlap": lambda: evaluate(Subset(data := table(), range(160)), Subset(data, range(150, 200))),
     "class-mismatch": lambda: evaluate(table(["cat", "dog", "fox"]), table(["cat", "fox"])),

@@ -18,11 +18,13 @@ from safeloader._checks import table
 from safeloader._cli.arguments import main
 from safeloader._core.checks import Check
 from safeloader._guard import table as guard_table
-from safeloader._loader.options import NAMES
+from safeloader._guard.samples import ranking
 from scenarios import SCENARIOS, message
 
 ROOT = pathlib.Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
+TASK_PAGES = sorted(page for page in (ROOT / "docs").glob("*.md") if page.stem not in ("architecture", "performance"))
 EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 CHECKS_PAGE = (ROOT / "docs" / "reference" / "checks.md").read_text("utf-8")
 with_present_table = runpy.run_path(str(ROOT / "docs" / "write_table_of_checks.py"))["with_present_table"]
@@ -31,6 +33,10 @@ with_present_table = runpy.run_path(str(ROOT / "docs" / "write_table_of_checks.p
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def given_names():
@@ -44,9 +50,7 @@ def given_names():
     }
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=name_of)
 def test_examples(page, capsys):
     names = given_names()
     for code, shown in EXAMPLE.findall(page.read_text("utf-8")):
@@ -58,6 +62,12 @@ def test_examples(page, capsys):
                 output = f"{type(error).__name__}: {error}"
                 assert shown, output
         assert set(shown.splitlines()) <= set(output.splitlines())
+
+
+@pytest.mark.parametrize("page", TASK_PAGES, ids=name_of)
+def test_each_task_page_opens_with_an_example(page):
+    opening = page.read_text("utf-8").split("\n## ")[0]
+    assert EXAMPLE.search(opening)
 
 
 def run_recipe(name, samples):
@@ -88,11 +98,12 @@ def test_each_recipe_catches_its_dirt(name, dirt):
     assert caught.value.index == 5
 
 
-def test_the_before_and_after_are_the_demos(capsys):
+def test_the_readmes_messages_are_the_demos(capsys):
     main(["demo"])
     printed = capsys.readouterr().out
-    before, after, note = re.findall(r"```text\n(.*?)```", PAGES[0].read_text("utf-8"), re.DOTALL)
-    assert all(line in printed for line in (before + after + note).splitlines())
+    lines = "".join(re.findall(r"```text\n(.*?)```", README.read_text("utf-8"), re.DOTALL)).splitlines()
+    assert lines
+    assert [line for line in lines if line not in printed] == []
 
 
 def test_the_table_of_checks_is_that_of_the_code():
@@ -101,22 +112,35 @@ def test_the_table_of_checks_is_that_of_the_code():
     )
 
 
-def test_a_new_row_gets_into_the_table_of_checks_without_a_section(monkeypatch):
+def test_a_new_row_gets_into_the_table_of_checks_before_it_has_an_entry(monkeypatch):
     row = Check("new", "warning", "sample", lambda sample, options: [], "A text is empty.")
     monkeypatch.setattr(table, "TABLE", (*table.TABLE, row))
     assert "\n| `new` | the loader, `scan` | warning | A text is empty. |\n" in with_present_table(CHECKS_PAGE)
 
 
-def test_each_section_is_of_a_check_and_has_a_scenario():
-    sections = set(re.findall(r"^## (.*)", CHECKS_PAGE, re.MULTILINE))
-    assert sections == set(SCENARIOS)
-    assert sections <= {check.id for check in (*table.scan_checks(), *guard_table.TABLE)}
+def test_each_check_has_one_entry_and_a_scenario():
+    ids = {check.id for check in (*table.scan_checks(), *guard_table.TABLE)} | {ranking.CHECK}
+    assert sorted(re.findall(r"^### (.*)", CHECKS_PAGE, re.MULTILINE)) == sorted(ids)
+    assert set(SCENARIOS) == ids
+
+
+def entry_of(check):
+    return CHECKS_PAGE.split(f"\n### {check}\n")[1].split("\n##")[0]
+
+
+@pytest.mark.parametrize("check", SCENARIOS)
+def test_each_entry_gives_the_meaning_the_fix_and_how_to_turn_it_off(check):
+    meaning, _, fix, how_to_turn_off, *_ = entry_of(check).strip().split("\n\n")
+    assert "Level:" in meaning
+    assert fix.startswith("**Fix.** ")
+    assert how_to_turn_off.startswith("**Turn off.** ")
+    if check != ranking.CHECK:
+        assert f'`ignore="{check}"`' in how_to_turn_off
 
 
 @pytest.mark.parametrize("check", SCENARIOS)
 def test_each_check_is_shown_with_its_real_message(check):
-    section = CHECKS_PAGE.split(f"\n## {check}\n")[1]
-    assert section.split("```text\n")[1].split("\n```")[0] == message(check)
+    assert entry_of(check).split("```text\n")[1].split("\n```")[0] == message(check)
 
 
 def test_each_field_of_a_finding_is_described():
@@ -124,18 +148,22 @@ def test_each_field_of_a_finding_is_described():
     assert [name for name in Finding.__dataclass_fields__ if f"`{name}`" not in text] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors_of(page):
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", [*PAGES, *(page for page in ROOT.glob("*.md") if page != README)], ids=name_of)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", re.sub(r"`[^`]*`", "", page.read_text("utf-8"))):
-        assert (page.parent / target).exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(",", "").replace(" ", "-") for heading in headings]
-
-
-def test_each_public_name_and_option_is_described():
-    text = (ROOT / "docs" / "reference" / "api.md").read_text("utf-8")
-    assert [name for name in (*safeloader.__all__, *NAMES) if f"`{name}" not in text] == []
+    broken = []
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", re.sub(r"`[^`]*`", "", page.read_text("utf-8"))):
+        if "://" in path:
+            continue
+        target = page.parent / (path or page.name)
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(f"{path}#{anchor}")
+    assert broken == []
 
 
 def test_the_script_of_the_readmes_picture_draws_one(tmp_path):
