@@ -66,8 +66,9 @@ def test_examples(page, capsys):
 
 @pytest.mark.parametrize("page", TASK_PAGES, ids=name_of)
 def test_each_task_page_opens_with_an_example(page):
-    opening = page.read_text("utf-8").split("\n## ")[0]
-    assert EXAMPLE.search(opening)
+    introduction, code, *_ = page.read_text("utf-8").split("```")
+    assert code.startswith("python\n")
+    assert len(introduction.split()) <= 100
 
 
 def run_recipe(name, samples):
