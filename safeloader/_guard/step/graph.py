@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import ctypes
 import itertools
 import re
 from collections.abc import Callable, Iterator
@@ -302,7 +303,8 @@ def _origin_in_nll_loss(node: Node) -> NanOrigin | None:
     scores = compat.saved(node, "self")
     if target is None or scores is None or scores.dim() < 2 or scores.isnan().any():
         return None
-    ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # some versions give it unsigned
+    # Some versions give it as an unsigned long of C, which has only 32 bits on Windows.
+    ignored = ctypes.c_long(node._saved_ignore_index).value
     is_counted = target != ignored
     if is_counted.any():
         labels = target.long() * is_counted
