@@ -63,8 +63,16 @@ def _interrupter(is_over: threading.Event) -> Iterator[Callable[[], None]]:
             raise _OutOfTime
 
     is_main_thread = threading.current_thread() is threading.main_thread()
+    if sys.platform == "win32":
+        if not is_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            yield set_exception
+            return
+        with _own_ctrl_c(on_signal) as send:
+            yield send
+        return
+
     # SIGURG is ignored by default, so one that comes late does no harm.
-    if sys.platform == "win32" or not is_main_thread or signal.getsignal(signal.SIGURG) != signal.SIG_DFL:
+    if not is_main_thread or signal.getsignal(signal.SIGURG) != signal.SIG_DFL:
         yield set_exception
         return
     signal.signal(signal.SIGURG, on_signal)
@@ -72,3 +80,30 @@ def _interrupter(is_over: threading.Event) -> Iterator[Callable[[], None]]:
         yield lambda: signal.pthread_kill(thread, signal.SIGURG)
     finally:
         signal.signal(signal.SIGURG, signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def _own_ctrl_c(on_signal: Callable[[int, object], None]) -> Iterator[Callable[[], None]]:
+    """Give a function that sends SIGINT to `on_signal`. On Windows no other signal ends a sleep.
+
+    The user's Ctrl-C still raises `KeyboardInterrupt`.
+    """
+    is_ours = False
+
+    def send() -> None:
+        nonlocal is_ours
+        is_ours = True
+        signal.raise_signal(signal.SIGINT)
+
+    def handle(number: int, frame: object) -> None:
+        nonlocal is_ours
+        if not is_ours:
+            raise KeyboardInterrupt
+        is_ours = False
+        on_signal(number, frame)
+
+    signal.signal(signal.SIGINT, handle)
+    try:
+        yield send
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
