@@ -18,6 +18,15 @@ _OUT_OF_MEMORY = (
     "SIGKILL usually comes from the out-of-memory killer or a job's memory limit (see dmesg): "
     "lower num_workers, prefetch_factor or batch_size, or ask for more memory"
 )
+# Windows has no signals. A process that crashes there exits with the code of its exception.
+_WINDOWS_CRASHES = {
+    0xC0000005: "access violation",
+    0xC000001D: "illegal instruction",
+    0xC0000094: "integer division by zero",
+    0xC00000FD: "stack overflow",
+    0xC0000374: "heap corruption",
+    0xC0000409: "abort, or stack buffer overrun",
+}
 _STUCK = "look at this line for an endless loop, a lock taken before the fork, or a read that never returns"
 _SLOW = "loading is slow: allow a longer timeout, or use smaller batches or faster storage"
 
@@ -31,6 +40,8 @@ def worker_died(worker: int, exit_code: int, at: str | None = None) -> Fault:
 
 def ending(exit_code: int) -> str:
     """Return how a process ended, in words that follow its name. A negative exit code stands for a signal."""
+    if exit_code in _WINDOWS_CRASHES:
+        return f"crashed with status 0x{exit_code:X} ({_WINDOWS_CRASHES[exit_code]})"
     if exit_code >= 0:
         return f"exited with status {exit_code}"
     try:

@@ -116,4 +116,5 @@ def _run_and_forward_signals(command: list[str], environment: dict[str, str] | N
 
 
 def _has_terminal() -> bool:
-    return any(os.isatty(descriptor) for descriptor in (0, 1, 2))
+    # On Windows Ctrl-C comes only from a console, even if no stream leads to it.
+    return os.name == "nt" or any(os.isatty(descriptor) for descriptor in (0, 1, 2))

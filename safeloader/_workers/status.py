@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import multiprocessing
 import os
 import pickle
 import re
@@ -69,6 +70,15 @@ def _program_handles_crashes() -> bool:
     """Return True if the program has a handler of its own for crashes, which ours must not replace."""
     handlers = [signal.getsignal(getattr(signal, name)) for name in _CRASHES]
     return faulthandler.is_enabled() or any(map(callable, handlers))
+
+
+def _is_parent_alive(pid: int) -> bool:
+    """Return True while the process that has started this worker lives. `pid` is what `os.getppid` said earlier."""
+    if os.name == "posix":
+        return os.getppid() == pid
+    # Windows gives an orphan no new parent, so the id stays the same.
+    parent = multiprocessing.parent_process()
+    return parent is None or parent.is_alive()
 
 
 def _status_size() -> int:
@@ -167,10 +177,10 @@ class WorkerStatus:
     def wait_for_turn(self) -> bool:
         """In the worker, wait until the training loop wants this batch. Return False if it has stopped before that."""
         words = self.words
-        parent = os.getppid()  # It changes if the main process dies.
+        parent = os.getppid()
         stage = words[STAGE]
         words[STAGE] = WAITING
-        while words[TURN] == NOT_YET and os.getppid() == parent:
+        while words[TURN] == NOT_YET and _is_parent_alive(parent):
             time.sleep(0.01)
         words[STAGE] = stage
         return words[TURN] == NOW
