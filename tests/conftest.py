@@ -9,17 +9,45 @@ import pytest
 import torch
 
 from safeloader._core import history
+from systems import HAS_FORK, do_without_fork, skip_if_a_package_is_missing
 
 
 def pytest_configure():
-    # Most tests define their dataset in place, which only a fork can take along. Others name their start method.
-    multiprocessing.set_start_method("fork", force=True)
-    # Workers would inherit pytest's faulthandler, and print a stack for each crash that a test causes.
-    os.register_at_fork(after_in_child=faulthandler.disable)
+    if HAS_FORK:
+        # Most tests define their dataset in place, which only a fork can take along. Others name their start method.
+        multiprocessing.set_start_method("fork", force=True)
+        # Workers would inherit pytest's faulthandler, and print a stack for each crash that a test causes.
+        os.register_at_fork(after_in_child=faulthandler.disable)
+    else:
+        do_without_fork()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with Ctrl-C ignored
     # Autograd counts devices at its first pass. After torch.compile it would count a fake GPU and start its thread,
     # and then no forked rank could run a backward pass.
     torch.ones((), requires_grad=True).backward()
+
+
+class Module(pytest.Module):
+    """A test file, which is skipped if it imports an optional package that is missing."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            skip_if_a_package_is_missing(error.__cause__)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return Module.from_parent(parent, path=module_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        skip_if_a_package_is_missing(error)
+        raise
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,9 @@
 """Datasets and assertions that many tests share. They are here so that a spawned worker can import them."""
 
 import contextlib
+import faulthandler
 import os
+import signal
 import subprocess
 import sys
 import warnings
@@ -29,6 +31,13 @@ class Made(Dataset):
         return self.make(index)
 
 
+def crash():
+    """End this process as a bad pointer in a C library would."""
+    if sys.platform == "win32":
+        faulthandler._raise_exception(0xC0000005)  # an access violation
+    os.kill(os.getpid(), signal.SIGSEGV)
+
+
 class Numbers(Dataset):
     """Sample `i` is three times the number `i`, unless `faults` says what goes wrong with it."""
 
@@ -44,7 +53,7 @@ class Numbers(Dataset):
         if fault == "unreadable":
             raise FileNotFoundError(2, "No such file or directory", f"data/{index}.npy")
         if fault == "crash":
-            os.kill(os.getpid(), 11)
+            crash()
         return torch.full((5 if fault == "odd" else 3,), float("nan" if fault == "nan" else index))
 
 

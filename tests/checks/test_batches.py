@@ -4,12 +4,14 @@ import torch
 from PIL import Image
 
 from examples import Made, Numbers, error_of, warnings_of
+from systems import needs_replay
 
 
 def one_unlike(usual, odd, at=9):
     return Made(24, lambda i: odd() if i == at else usual())
 
 
+@needs_replay
 @pytest.mark.parametrize("odd", [[0], [1], [9], [0, 1, 2], [12, 13, 14]])
 @pytest.mark.parametrize("batch_size", [2, 4])
 def test_the_odd_sample_is_blamed_even_first_or_in_the_majority(odd, batch_size, workers):
@@ -71,6 +73,7 @@ def test_a_filtered_dataframe():
     assert "reset_index" in str(error_of(dataset))
 
 
+@needs_replay
 def test_a_custom_collate_is_named_with_the_sample_that_breaks_it(workers):
     def pad_to_four(samples):
         return [torch.zeros(4).index_copy(0, torch.arange(len(sample)), sample) for sample in samples]

@@ -7,6 +7,7 @@ import pytest
 from examples import npy_files, python, torchrun
 from safeloader import Report
 from safeloader._cli.arguments import main
+from systems import needs_signals
 
 DATA = """
 from examples import Numbers
@@ -218,6 +219,7 @@ for number in numbers:
 """
 
 
+@needs_signals
 def test_run_leaves_the_script_its_attributes_and_signals(tmp_path):
     (tmp_path / "train.py").write_text(OWN_ENDS)
     result = python("-m", "safeloader", "run", "--guard", "train.py", cwd=tmp_path, PYTHONFAULTHANDLER="")

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from examples import python, torchrun
+from systems import needs_fork
 
 TRAINING = """
 import os, signal, sys, warnings, torch
@@ -109,6 +110,7 @@ process.join()
 """
 
 
+@needs_fork
 def test_a_forked_process_prints_its_samples(tmp_path):
     assert set(rankings(run(tmp_path, FORKED))["Linear"][:2]) == {40, 77}
 

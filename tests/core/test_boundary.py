@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing.context
+import os
 import threading
 
 import pytest
@@ -121,6 +122,7 @@ def test_workers_that_are_threads(monkeypatch):
     for name in ("_set_worker_pids", "_remove_worker_pids", "_set_worker_signal_handlers"):
         monkeypatch.setattr(_utils.signal_handling, name, lambda *arguments: None)
     monkeypatch.setattr(_utils.worker, "_worker_info", None)
+    monkeypatch.setattr("os.getppid", os.getpid)  # torch's worker watches its parent, and under Wine pytest has none.
     loader = SafeDataLoader(Numbers(), 4, num_workers=1, multiprocessing_context=Context())
     assert "threads" in stock_batches_and_one_notice(loader).problem
 

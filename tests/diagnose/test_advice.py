@@ -7,6 +7,7 @@ from PIL import Image
 
 from examples import Made, error_of
 from safeloader import scan
+from systems import needs_replay
 
 SIZE, BAD = 24, 13
 RNG = np.random.default_rng(0)
@@ -55,6 +56,7 @@ def test_a_palette_mask_that_its_reader_spoils_is_not_blamed(flag, tmp_path):
     assert (finding.blame, "palette" in finding.help[0]) == ("nothing", True)
 
 
+@needs_replay
 def test_a_palette_mask_with_a_wrong_index_is_blamed(tmp_path):
     paths = save_all(tmp_path, Image.new("L", (8, 8), 1), palette_mask(classes=6))
     finding = only_finding(Made(SIZE, lambda i: np.array(Image.open(paths[i]))), schema="int[H, W] in 0..3")

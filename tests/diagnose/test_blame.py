@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from examples import Made, Numbers, error_of, npy_files, warned, warnings_of
 from safeloader import SafeDataLoader, exclude, scan
+from systems import needs_replay
 
 BAD = 13
 DAMAGE = {
@@ -50,6 +51,7 @@ def advises_removal(finding):
     return any("remove" in line for line in finding.help)
 
 
+@needs_replay
 @pytest.mark.parametrize("how", ["loader", "scan of the loader", "scan"])
 @pytest.mark.parametrize("damage", [*DAMAGE, None])
 @pytest.mark.parametrize("folders", [["images"], ["images", "masks"]], ids=["single", "pairs"])
@@ -114,6 +116,7 @@ def test_source_does_not_outrank_evidence_about_a_mask(replay, tmp_path):
     assert (finding.file, finding.files) == (str(masks[BAD]), (str(images[BAD]), str(masks[BAD])))
 
 
+@needs_replay
 def test_a_bad_file_that_is_drawn_at_random_condemns_no_sample(tmp_path):
     paths, noises = npy_files(tmp_path / "clips"), npy_files(tmp_path / "noise", 6)
     DAMAGE["empty"](noises[2])
@@ -183,6 +186,7 @@ def test_a_full_page_file_is_named_where_workers_have_no_buffers(monkeypatch):
     assert (error.index, "page file" in error.finding.help[0]) == (None, True)
 
 
+@needs_replay
 def test_a_header_that_asks_for_petabytes_is_the_files_fault(tmp_path):
     with open(npy_files(tmp_path)[BAD], "wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (10**15,)})
@@ -206,6 +210,7 @@ def test_the_root_cause_is_stated_and_the_wrapper_is_raised(tmp_path):
     assert ("step 2" in error.finding.details[0], "does not exist" in error.finding.help[0]) == (True, True)
 
 
+@needs_replay
 def test_a_cut_list_of_files_says_so_and_keeps_the_likeliest(tmp_path):
     folders = [tmp_path / name for name in "abcde"]
     last = [npy_files(folder) for folder in folders][-1]
@@ -223,6 +228,7 @@ def test_an_exif_rotation_explains_swapped_sides(tmp_path):
     assert ("exif_transpose" in finding.help[0], advises_removal(finding)) == (True, False)
 
 
+@needs_replay
 def test_an_origin_describes_data_that_is_passed_by_keyword():
     class Crop:
         def __call__(self, *arguments, force=False, **data):
@@ -294,6 +300,7 @@ def test_leaving_samples_out_of_an_ordered_pass_is_said_once(shuffle):
     assert sum("batch_indices" in str(finding) for finding in findings) == (not shuffle)
 
 
+@needs_replay
 def test_a_decoder_that_fails_on_something_else_condemns_no_file(tmp_path):
     paths = npy_files(tmp_path)
     finding = error_of(Made(24, lambda i: (np.load(paths[i]), json.loads("{" if i == BAD else "1")))).finding
@@ -310,6 +317,7 @@ def test_of_two_files_that_are_read_and_then_decoded_the_right_one_is_named(tmp_
     assert error_of(Made(24, pair)).file == warnings_of(Made(24, pair), mode="warn")[0].file == str(images[BAD])
 
 
+@needs_replay
 @pytest.mark.parametrize("read", ["a window", "one row of text", "an object array"])
 def test_a_sound_file_that_is_read_in_the_wrong_way_is_not_condemned(read, tmp_path):
     paths = npy_files(tmp_path)

@@ -10,6 +10,7 @@ import torch
 
 from examples import Made, Numbers, error_of, npy_files, warned
 from safeloader import exclude, scan
+from systems import needs_replay
 
 v2 = pytest.importorskip("torchvision.transforms.v2")
 
@@ -68,6 +69,7 @@ DRAWS = {
 }
 
 
+@needs_replay
 @pytest.mark.parametrize(("fault", "draw"), [*((fault, "global") for fault in FAULTS), *(("rule", d) for d in DRAWS)])
 def test_a_random_transform_is_named_and_no_sample_is_blamed(fault, draw):
     spoil, options = FAULTS[fault]
@@ -152,6 +154,7 @@ def test_the_bad_sample_is_told_from_those_that_the_same_rule_refuses_by_chance(
         assert set(range(SIZE)) - set(exclude(dataset, report).indices) == {BAD}
 
 
+@needs_replay
 def test_a_nan_that_a_crop_often_misses_is_the_files(tmp_path):
     paths, image = npy_files(tmp_path, SIZE, (3, 8, 8)), clean(0).numpy()
     image[:, 0] = np.nan
@@ -179,6 +182,7 @@ def test_a_scan_proves_every_bad_sample(can_fork, monkeypatch):
     assert [finding.blame for finding in report.findings] == ["sample"] * 60
 
 
+@needs_replay
 def test_a_scan_proves_a_sample_whose_load_starts_a_process():
     def make(index):
         subprocess.run(["true"], check=True)

@@ -14,6 +14,7 @@ from examples import Made, Numbers, error_of, npy_files
 from safeloader import SafeDataLoader, scan
 from safeloader._diagnose import child
 from safeloader._diagnose.trace import Read, trace_keeping
+from systems import needs_posix_files, needs_replay
 
 T = pytest.importorskip("torchvision.transforms")
 
@@ -51,6 +52,7 @@ def test_the_steps_before_the_failing_transform_are_shown(tmp_path, workers):
     assert len(str(error).splitlines()) <= 12
 
 
+@needs_replay
 @pytest.mark.parametrize(
     ("mode", "size", "words"),
     [("RGBA", 12, "this image is RGBA"), ("L", 12, "this image is grayscale"), ("RGBA", 4, "scan(dataset)")],
@@ -96,6 +98,7 @@ def test_without_replays_nothing_else_is_loaded(no_fork):
     assert loaded == [0]
 
 
+@needs_replay
 def test_a_scan_shows_the_steps_without_their_values(tmp_path):
     finding = scan(gray_pictures(tmp_path, 6), num_workers=0, progress=False).findings[0]
     assert "after ToTensor: float32[1, 8, 8]" in finding.details
@@ -131,7 +134,7 @@ def test_the_steps_of_a_monai_chain_are_found():
 
 
 @pytest.mark.parametrize("bad", [range(24), [5]], ids=["all", "one"])
-@pytest.mark.parametrize("separator", ["\\i", "\t"])
+@pytest.mark.parametrize("separator", [pytest.param("\\i", marks=needs_posix_files), "\t"])
 def test_a_path_that_exists_with_slashes(tmp_path, bad, separator):
     letter = {"\\i": "i", "\t": "t"}[separator]
     for index in range(24):
@@ -143,15 +146,17 @@ def test_a_path_that_exists_with_slashes(tmp_path, bad, separator):
         return np.load(tmp_path / f"{letter}{index}.npy")
 
     [advice] = error_of(Made(24, load)).finding.help
-    assert advice.startswith(f"{tmp_path}/{letter}{bad[0]}.npy exists, but the path has a backslash")
+    assert advice.startswith(f"{tmp_path.as_posix()}/{letter}{bad[0]}.npy exists, but the path has a backslash")
 
 
+@needs_posix_files
 def test_a_backslash_is_not_blamed_for_a_file_that_is_missing_either_way(tmp_path):
     finding = error_of(Made(24, lambda i: np.load(f"{tmp_path}/gone\\{i}.npy"))).finding
     assert_blames_no_sample(finding)
     assert "has no file of that name" in finding.help[0]
 
 
+@needs_posix_files
 def test_a_backslash_in_a_path_that_opencv_does_not_find(tmp_path):
     cv2 = pytest.importorskip("cv2")
     gray_pictures(tmp_path, 8)

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from examples import Made, error_of, npy_files
+from systems import needs_replay
 
 SIZE, BAD = 24, 13
 
@@ -161,6 +162,7 @@ FAULTS = {
 }
 
 
+@needs_replay
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("workers", [0, 1])
@@ -206,6 +208,7 @@ def test_a_mean_is_not_blamed_for_samples_in_memory(tmp_path):
     assert error_of(Made(SIZE, lambda i: np.ones((2 + (i == BAD), 4)) - np.load(tmp_path / "mean.npy"))).file is None
 
 
+@needs_replay
 def test_a_label_file_is_not_blamed_for_an_array_that_is_read_in_c(tmp_path):
     paths = npy_files(tmp_path)
     FAULTS["odd shape"](paths[BAD])
@@ -221,11 +224,13 @@ def test_a_label_file_is_not_blamed_for_an_array_that_is_read_in_c(tmp_path):
     assert str(paths[BAD]) in finding.files
 
 
+@needs_replay
 def test_a_file_that_is_drawn_at_random_is_not_blamed(tmp_path):
     noises = itertools.cycle(npy_files(tmp_path, 23))
     assert error_of(Made(SIZE, lambda i: np.zeros(2 + (i == BAD)) + np.load(next(noises)).sum())).file is None
 
 
+@needs_replay
 def test_a_transient_fault_is_called_so():
     tried = set()
 

@@ -10,6 +10,7 @@ from torch.utils.data import ConcatDataset, Subset
 from examples import Made, Numbers, error_of, warned
 from safeloader import SafeDataLoader, SampleError, exclude, scan
 from safeloader._diagnose.workers import was_killed
+from systems import needs_replay, needs_signals
 
 BAD = 9
 
@@ -24,10 +25,11 @@ def killed_once(marker, number):
     return Made(24, make)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1])
+@needs_signals
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGHUP", "SIGUSR1"])
 @pytest.mark.parametrize("how", ["strict", "restarts", "scan"])
-def test_the_sample_is_named_and_kept(how, number, tmp_path):
-    dataset = killed_once(tmp_path / "marker", number)
+def test_the_sample_is_named_and_kept(how, name, tmp_path):
+    dataset = killed_once(tmp_path / "marker", getattr(signal, name))
     if how == "strict":
         finding = error_of(dataset, num_workers=1, replay=False).finding
     elif how == "restarts":
@@ -58,6 +60,7 @@ def test_a_worker_that_its_parent_terminates(tmp_path):
     assert (caught.value.index, caught.value.finding.blame) == (BAD, "nothing")
 
 
+@needs_replay
 def test_a_scan_blames_a_sample_that_is_killed_again_when_loaded_alone():
     dataset = Made(24, lambda i: os.kill(os.getpid(), signal.SIGKILL) if i == BAD else i)
     (finding,) = scan(dataset, num_workers=1, progress=False).findings

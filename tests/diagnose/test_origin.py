@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 
 from examples import Made, error_of
+from systems import needs_replay
 
 v2 = pytest.importorskip("torchvision.transforms.v2")
 
@@ -17,6 +18,7 @@ def test_the_line_is_the_users_and_not_one_compiled_into_pandas():
     assert "raised again" not in str(finding)
 
 
+@needs_replay
 @pytest.mark.parametrize(("schema", "change"), [("[400..]", torch.clone), ("[1, 400..]", lambda x: x[None])])
 def test_an_empty_clip_among_clips_of_many_lengths_is_empty_in_its_file(tmp_path, schema, change):
     for index in range(12):
@@ -26,6 +28,7 @@ def test_an_empty_clip_among_clips_of_many_lengths_is_empty_in_its_file(tmp_path
     assert finding.origin == "already float32[0] when read from the file"
 
 
+@needs_replay
 def test_a_transform_that_drops_the_colours_is_not_mended_by_converting_the_file():
     gray, colour = v2.Compose([v2.Grayscale(), v2.ToImage()]), v2.Compose([v2.ToImage()])
     finding = error_of(
@@ -36,6 +39,7 @@ def test_a_transform_that_drops_the_colours_is_not_mended_by_converting_the_file
     assert "convert(" not in str(finding)
 
 
+@needs_replay
 def test_a_transform_that_drops_the_colours_of_every_sample_is_named():
     chain = v2.Compose([v2.Grayscale(), v2.ToImage()])
     finding = error_of(Made(8, lambda i: chain(Image.new("RGB", (8, 8)))), schema="uint8[3, 8, 8]").finding
@@ -57,6 +61,7 @@ class Paired:
         return image, mask
 
 
+@needs_replay
 @pytest.mark.parametrize("sizes_differ", [True, False])
 def test_an_image_and_a_mask_of_different_sizes(tmp_path, sizes_differ):
     for index in range(12):

@@ -5,6 +5,7 @@ import torch
 from PIL import Image
 
 from examples import Made, error_of, warnings_of
+from systems import needs_replay
 
 v1 = pytest.importorskip("torchvision.transforms")
 v2 = pytest.importorskip("torchvision.transforms.v2")
@@ -21,6 +22,7 @@ def photos(folder, transform, odd):
     return Made(16, lambda i: transform(Image.open(folder / f"{i}.png")))
 
 
+@needs_replay
 def test_a_sample_that_was_already_odd_blames_no_transform(T, tmp_path, workers):
     chain = T.Compose([T.Resize((8, 8)), T.RandomHorizontalFlip(), T.PILToTensor()])
     finding = error_of(photos(tmp_path, chain, Image.new("L", (20, 20))), num_workers=workers).finding
@@ -36,6 +38,7 @@ def test_a_file_that_is_decoded_late_blames_no_transform(T, tmp_path):
     assert "does not decode" in finding.origin
 
 
+@needs_replay
 def test_the_step_that_raised_is_named_with_its_input(T, tmp_path, workers):
     chain = T.Compose([T.RandomHorizontalFlip(), T.Compose([T.RandomCrop(16), T.PILToTensor()])])
     finding = error_of(photos(tmp_path, chain, Image.new("RGB", (20, 9))), num_workers=workers).finding
@@ -44,6 +47,7 @@ def test_the_step_that_raised_is_named_with_its_input(T, tmp_path, workers):
     assert "20 wide, 9 high" in finding.origin
 
 
+@needs_replay
 def test_the_step_that_made_it_odd_is_named(T, tmp_path):
     def photo(index):
         side = 20 + index
@@ -55,6 +59,7 @@ def test_the_step_that_made_it_odd_is_named(T, tmp_path):
     assert "Resize((16, 16))" in finding.help[0]
 
 
+@needs_replay
 def test_the_step_that_made_a_nan_is_named(T):
     def stretch(x):
         return (x - x.min()) / (x.max() - x.min())

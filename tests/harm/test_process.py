@@ -24,10 +24,14 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from examples import Made, Numbers, Stream, error_of, python, warned, warnings_of
 from safeloader import SafeDataLoader, SampleError, guard
+from systems import IS_LINUX, needs_memfd, needs_replay, needs_signals
+
+needs_dev_full = pytest.mark.skipif(not IS_LINUX, reason="needs Linux's /dev/full")
 
 IMAGES = Made(48, lambda i: (torch.full((3, 128, 128), float(i)), i))
 
 
+@needs_signals
 def test_no_sigchld_handler_is_ours():
     list(DataLoader(Numbers(), num_workers=1))
     torchs = signal.getsignal(signal.SIGCHLD)
@@ -66,6 +70,7 @@ def test_freeing_a_batch_runs_no_python_code_that_could_swallow_ctrl_c(workers):
     assert calls == []
 
 
+@needs_replay
 def test_ctrl_c_during_the_fork_of_a_replay_is_raised():
     code = """if True:
         import os, signal, torch, safeloader
@@ -107,6 +112,7 @@ def buffer_bytes(*processes):
     return sum(each.rss for each in maps if "memfd:safeloader" in each.path and each.size < 2 << 20)
 
 
+@needs_memfd
 def test_an_idle_loader_holds_no_descriptors_and_no_buffers_once_another_runs():
     def idle(cls):
         gc.collect()
@@ -126,6 +132,7 @@ def test_an_idle_loader_holds_no_descriptors_and_no_buffers_once_another_runs():
     assert ours <= stock
 
 
+@needs_memfd
 @pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
 def test_nothing_is_put_in_dev_shm(strategy):
     code = f"""if True:
@@ -199,7 +206,7 @@ def test_the_error_of_a_nested_loader_arrives(outer, stream):
         list(outer(Stream(episodes) if stream else episodes, None, num_workers=1, timeout=60))
 
 
-@pytest.mark.parametrize("trouble", ["full", "removed"])
+@pytest.mark.parametrize("trouble", [pytest.param("full", marks=needs_dev_full), "removed"])
 def test_a_log_that_can_no_longer_be_written_gives_one_warning(trouble, tmp_path, monkeypatch):
     monkeypatch.setenv("SAFELOADER_LOG", "/dev/full" if trouble == "full" else str(tmp_path / "log.jsonl"))
     loader, rnn = SafeDataLoader(Numbers(nan=[5, 13]), 4), nn.LSTM(4, 8)
@@ -273,6 +280,7 @@ def test_an_abandoned_epoch_runs_no_python_code_that_could_swallow_ctrl_c():
     assert [name for name in calls if "safeloader" in name] == []
 
 
+@needs_memfd
 @pytest.mark.skipif(
     not os.access(os.path.join(torch.__path__[0], "bin", "torch_shm_manager"), os.X_OK),
     reason="this build of torch cannot start its file_system strategy",

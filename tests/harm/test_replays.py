@@ -18,6 +18,9 @@ import torch
 from examples import Made, error_of, npy_files, warnings_of
 from safeloader import scan
 from safeloader._diagnose import child as children
+from systems import IS_LINUX, needs_replay
+
+pytestmark = needs_replay
 
 
 def replayed(effect, size=8):
@@ -112,7 +115,7 @@ def test_it_deletes_nothing(tmp_path):
     assert all(path.exists() for path in paths)
 
 
-@pytest.mark.skipif(ctypes.CDLL(None).syscall(444, None, 0, 1) <= 0, reason="needs Landlock")
+@pytest.mark.skipif(not IS_LINUX or ctypes.CDLL(None).syscall(444, None, 0, 1) <= 0, reason="needs Landlock")
 def test_a_library_that_writes_in_c_cannot(tmp_path):
     replayed(lambda index: torch.save(os.getpid(), str(tmp_path / f"{index}.pt")))
     assert {torch.load(path) for path in tmp_path.iterdir()} == {os.getpid()}

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from examples import Made, Numbers, error_of, npy_files, numbers_in, warned, warnings_of
 from safeloader import SafeDataLoader, SampleError, scan, wrap
 from safeloader._loader import supervise
+from systems import HAS_FORK, needs_fork, needs_replay
 
 SHARED = torch.zeros(3)
 FAULTS = {
@@ -35,7 +36,7 @@ FAULTS = {
 @pytest.fixture
 def loads(tmp_path, monkeypatch):
     """Counts loads in every process. A fork counts too, since a confined child cannot write to the file."""
-    path, fork = tmp_path / "loads", os.fork
+    path = tmp_path / "loads"
     path.touch()
 
     def note(what):
@@ -47,11 +48,14 @@ def loads(tmp_path, monkeypatch):
         path.write_text("")
         return counts
 
-    monkeypatch.setattr(os, "fork", lambda: note("fork") or fork())
+    if HAS_FORK:
+        fork = os.fork
+        monkeypatch.setattr(os, "fork", lambda: note("fork") or fork())
     note.take = take
     return note
 
 
+@needs_fork
 @settings(max_examples=150, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
     fault=st.sampled_from(sorted(FAULTS)),
@@ -118,6 +122,7 @@ def test_a_stall_is_not_replayed_and_names_its_file(loads, tmp_path, monkeypatch
     assert (finding.check, finding.file, loads.take()) == ("worker-stalled", str(paths[6]), {"fork": 1})
 
 
+@needs_replay
 def test_an_append_only_cache_stays_right(tmp_path):
     places = {}
     with open(tmp_path / "cache", "a+b", buffering=0) as cache:
@@ -150,7 +155,7 @@ def test_a_replacement_never_draws_from_the_users_generator(monkeypatch):
         with warned():
             return [numbers_in(loader) for _ in range(2)], torch.rand(1)
 
-    monkeypatch.delattr(os, "fork")
+    monkeypatch.delattr(os, "fork", raising=False)
     torch.manual_seed(0)
     (first, second), after = epochs(Made(8, lambda i: torch.rand(1) * 0 + i))
     failures = [OSError("busy")]

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from examples import Made, Numbers, Stream, assert_same, error_of, warned
 from safeloader import SafeDataLoader, SampleError, Schema, scan
 from safeloader._loader.rescue import CarefulBatch
+from systems import needs_replay
 
 Pair = collections.namedtuple("Pair", "ids label")
 
@@ -99,12 +100,14 @@ def test_fields_that_the_schema_leaves_out_may_differ_on_the_quick_path(schema, 
     assert list(SafeDataLoader(samples, 4, collate_fn=list, schema=schema)) == [samples[:4], samples[4:]]
 
 
+@needs_replay
 @pytest.mark.parametrize("schema", [None, {"ids": "int[T]"}])
 def test_a_collate_that_has_changed_the_samples_before_it_fails(schema, workers):
     dataset = Made(12, lambda index: rows({"y": torch.ones(3)})[index])
     assert error_of(dataset, collate_fn=destructive, schema=schema, num_workers=workers).index == 5
 
 
+@needs_replay
 def test_no_sample_is_named_where_the_collate_has_changed_the_datasets_own():
     error = error_of(rows({"y": torch.ones(3)}), collate_fn=destructive)
     assert (error.index, "changed the samples" in str(error)) == (None, True)
@@ -227,6 +230,7 @@ def renamed(clips):
     return torch.stack([clip.wave for clip in clips])
 
 
+@needs_replay
 @pytest.mark.parametrize("odd", [2, 10])
 @pytest.mark.parametrize("holder", [lambda wave: {"wave": wave}, Clip])
 def test_a_collate_that_has_changed_the_arrays_before_it_fails(odd, holder):
@@ -238,6 +242,7 @@ def test_a_collate_that_has_changed_the_arrays_before_it_fails(odd, holder):
     )
 
 
+@needs_replay
 @pytest.mark.parametrize("odd", [2, 10])
 def test_a_collate_that_has_set_attributes_before_it_fails(odd):
     assert (
@@ -260,6 +265,7 @@ def test_the_search_for_the_sample_leaves_the_random_state_alone():
     assert torch.equal(*states)
 
 
+@needs_replay
 @pytest.mark.parametrize("size", [9, 10])
 def test_a_collate_that_needs_a_full_batch_blames_no_sample(size, workers):
     error = error_of(Numbers(size), collate_fn=lambda samples: torch.stack(samples).view(4, 3), num_workers=workers)

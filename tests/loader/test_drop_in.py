@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from examples import Made, Numbers, Stream, assert_same
 from safeloader import SafeDataLoader, SafeLoaderWarning
+from systems import FORKSERVER
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -217,7 +218,7 @@ def test_samples_that_require_grad_keep_their_graph():
     assert weight.grad[0] == 6
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["spawn", FORKSERVER])
 def test_other_start_methods(method):
     dataset = Numbers(unreadable=[9])
     loader = SafeDataLoader(dataset, 4, num_workers=1, multiprocessing_context=method, source=lambda i: f"source/{i}")

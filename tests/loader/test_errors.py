@@ -13,6 +13,7 @@ from torch.utils.data import ConcatDataset, Subset
 import safeloader
 from examples import Made, Numbers, Stream, error_of, warned
 from safeloader import SafeDataLoader, SampleError
+from systems import needs_replay
 
 
 def raising(error, at=5):
@@ -112,6 +113,7 @@ def test_source_names_the_file_and_may_itself_fail():
     assert (error.index, error.file) == (6, None)
 
 
+@needs_replay
 @pytest.mark.parametrize(
     "name", ["replay.Replayer.replay", "files.from_exception", "diagnoser.hint_for", "trace.Tracer.run"]
 )
@@ -127,7 +129,7 @@ def test_a_failure_inside_diagnosis_does_not_hide_the_error(name, monkeypatch, w
 
 def test_good_data_is_loaded_once_and_never_diagnosed(monkeypatch):
     calls = []
-    monkeypatch.setattr("os.fork", lambda: calls.append("fork"))
+    monkeypatch.setattr("os.fork", lambda: calls.append("fork"), raising=False)
     monkeypatch.setattr("sys.setprofile", calls.append)
     list(SafeDataLoader(Made(40, lambda i: calls.append(i) or torch.zeros(3)), 4, schema="3"))
     assert calls == list(range(40))

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from examples import Made, Numbers, Stream, assert_same, error_of, npy_files, numbers_in, warned, warnings_of
 from safeloader import SafeDataLoader, SafeLoaderWarning, SampleError
+from systems import needs_fork
 
 
 def epoch(dataset, **options):
@@ -65,7 +66,10 @@ def test_a_wholly_bad_first_batch_is_refilled(batch_size, stream, workers):
     assert set(delivered) == set(range(32)) - set(dataset.faults)
 
 
-@pytest.mark.parametrize(("batch_size", "context"), [(1, None), (3, None), (1, "fork"), (3, "fork"), (1, "spawn")])
+@pytest.mark.parametrize(
+    ("batch_size", "context"),
+    [(1, None), (3, None), *(pytest.param(size, "fork", marks=needs_fork) for size in (1, 3)), (1, "spawn")],
+)
 def test_substitutes_come_from_the_sampler_and_all_losses_are_logged(batch_size, context, tmp_path, monkeypatch):
     monkeypatch.setenv("SAFELOADER_LOG", str(tmp_path / "log.jsonl"))
     train, bad = range(0, 60, 2), range(0, 60, 4)

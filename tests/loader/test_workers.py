@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from examples import Made, Numbers, error_of, npy_files, python, warnings_of
 from safeloader import SafeDataLoader, SampleError
 from safeloader._loader import supervise
+from systems import FORKSERVER, needs_memfd, needs_replay, needs_signals
 
 ENDINGS = {
     "SIGSEGV": lambda: os.kill(os.getpid(), signal.SIGSEGV),
@@ -37,6 +38,7 @@ def files_with(fault, folder, at=13):
     return Made(len(paths), make)
 
 
+@needs_memfd
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_death_names_index_file_and_line(ending, tmp_path):
     error = error_of(files_with(ENDINGS[ending], tmp_path), num_workers=2)
@@ -50,6 +52,7 @@ def test_a_death_names_index_file_and_line(ending, tmp_path):
     assert ("shared memory" in str(error)) == (ending == "SIGBUS")
 
 
+@needs_replay
 def test_a_replay_finds_the_line_of_a_crash_where_the_program_has_its_own_faulthandler(tmp_path):
     with open(tmp_path / "crashes.log", "w") as log:
         dataset = files_with(ENDINGS["SIGSEGV"], tmp_path)
@@ -82,6 +85,7 @@ def test_an_iterator_that_is_alive_at_exit_prints_nothing():
     assert "Exception ignored" not in result.stderr
 
 
+@needs_signals
 def test_an_error_that_is_kept_keeps_no_worker_alive():
     before = resources()[0]
     error = error_of(Numbers(400, odd=[5]), num_workers=2)
@@ -116,7 +120,7 @@ def test_an_idle_worker_blames_no_sample():
     assert (caught.value.index, caught.value.file) == (None, None)
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["spawn", FORKSERVER])
 def test_a_death_under_other_start_methods(method):
     assert error_of(Numbers(crash=[9]), num_workers=1, multiprocessing_context=method).index == 9
 
@@ -130,6 +134,7 @@ def test_persistent_workers_start_again_after_a_death():
     assert len(list(loader)) == 6
 
 
+@needs_memfd
 def test_a_timeout_names_index_file_and_line(tmp_path):
     error = error_of(files_with(lambda: time.sleep(600), tmp_path), num_workers=2, timeout=1.5)
     assert (error.finding.check, error.index) == ("worker-stalled", 13)

@@ -19,6 +19,7 @@ from examples import Made, npy_files
 from safeloader import SafeDataLoader, profile, wrap
 from safeloader._core import history
 from safeloader._profile.rates import Rate, Trial, advice_on_workers
+from systems import needs_signals
 
 
 def wait(seconds):
@@ -165,6 +166,7 @@ def test_python_code_is_not_credited_to_the_next_call_that_releases_the_gil():
     assert profile(DataLoader(Made(99, spin)), seconds=1.5).stages["spin"] > 0.6
 
 
+@needs_signals
 def test_a_load_that_sets_an_alarm_of_its_own_is_sampled():
     def limited(index):
         signal.alarm(500)
@@ -232,6 +234,7 @@ def test_batches_that_have_queued_up_during_a_slow_start_do_not_raise_the_rate()
     assert profile(loader, seconds=2).rates[2] < 1.1 * 2 / 0.005
 
 
+@needs_signals
 def test_the_programs_own_alarm_is_kept():
     handler = signal.getsignal(signal.SIGALRM)
     timer = signal.setitimer(signal.ITIMER_REAL, 500)

@@ -9,12 +9,14 @@ from PIL import Image
 
 from examples import npy_files
 from safeloader import Schema, exclude, scan
+from systems import needs_posix_files
 
 
 def bad_files(folder):
     return {os.path.basename(each.file): each.problem for each in scan(folder, progress=False).findings}
 
 
+@needs_posix_files
 def test_a_folder_as_people_have_it(tmp_path):
     for number, name in enumerate(["a.JPG", "b c.jpeg", "café.png", "deep/er/d.PNG", "e.bmp", "f.webp", "cut.jpg"]):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

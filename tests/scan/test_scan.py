@@ -16,6 +16,7 @@ import safeloader
 from examples import Made, Numbers, Stream, from_an_open_zip, npy_files
 from safeloader import SafeDataLoader, Schema
 from safeloader._scan import positions, progress
+from systems import needs_replay, needs_signals
 
 
 def scan(target, **options):
@@ -209,6 +210,7 @@ def test_limit():
     assert scan(Stream(Numbers(10**9)), limit=300).scanned == 300
 
 
+@needs_signals
 def test_ctrl_c_keeps_a_partial_report(workers):
     dataset = Made(10**6, lambda i: time.sleep(0.001) or 1 / i)
     threading.Timer(1.5, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -223,6 +225,7 @@ def test_a_stream_is_read_to_its_first_exception(workers):
     assert report.bad_indices == []
 
 
+@needs_replay
 def test_an_in_place_transform(tmp_path, workers):
     store = np.lib.format.open_memmap(tmp_path / "data.npy", "w+", np.float32, (50, 4))
     store[:] = 1
@@ -254,6 +257,7 @@ def test_spawned_workers_and_a_dataset_that_cannot_reach_them():
     assert "in-process" in str(report)
 
 
+@needs_replay
 def test_an_in_place_transform_in_a_dataset_that_cannot_reach_a_worker():
     dataset = Made(9, lambda i: dataset.store[i].div_(2))
     dataset.store = torch.ones(9, 4)

@@ -4,6 +4,7 @@ import pathlib
 import pytest
 
 from examples import python, torchrun
+from systems import needs_signals
 
 SCRIPT = pathlib.Path(__file__).with_name("killed_script.py")
 SAVED_AFTER = 3  # steps of epoch 1
@@ -14,6 +15,7 @@ def batches(path, epoch):
     return [samples for number, samples in steps if number == epoch]
 
 
+@needs_signals
 @pytest.mark.parametrize(("launch", "ranks"), [(python, 1), (torchrun, 2)], ids=["alone", "two ranks"])
 def test_after_sigkill_each_remaining_sample_is_seen_once(launch, ranks, tmp_path):
     killed = launch(SCRIPT, tmp_path)

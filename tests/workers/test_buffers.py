@@ -5,7 +5,6 @@ import gc
 import multiprocessing
 import os
 import re
-import resource
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from torch.utils.data import TensorDataset, default_collate
 from examples import Made, error_of, warned
 from safeloader import SafeDataLoader
 from safeloader._workers import buffers, compat, mapped
+from systems import IS_LINUX, needs_memfd
 
 SHAPE = (3, 128, 128)
 DATASETS = {
@@ -62,6 +62,7 @@ def test_a_kept_batch_never_changes(dataset, keeper, workers):
     assert changed_batches(DATASETS[dataset](), KEEPERS[keeper], workers) == []
 
 
+@needs_memfd
 @pytest.mark.parametrize("keeper", ["view", "numpy", "dlpack", "autograd"])
 def test_that_test_catches_a_planted_lifetime_bug(keeper, workers, monkeypatch):
     if not workers and (keeper == "numpy" or not compat.can_move_storages()):
@@ -105,6 +106,7 @@ def live_buffers():
     return sum(type(each) is buffers.Buffer and each.size >= buffers.LARGE * 2 for each in gc.get_objects())
 
 
+@needs_memfd
 def test_buffers_are_reused_bounded_and_freed_with_an_abandoned_iterator():
     workers = 2
     gc.collect()
@@ -153,6 +155,7 @@ def test_small_fields_can_be_resized_too(collate):
     assert all(field.untyped_storage().resizable() for field in fields)
 
 
+@needs_memfd
 def test_a_longer_batch_fits_the_buffer_of_a_shorter_one():
     dataset = Made(30, lambda i: torch.full((100_000 + 800 * i,), float(i)))
     seen = [(batch.data_ptr(), batch.unique().tolist()) for batch in SafeDataLoader(dataset, None, num_workers=1)]
@@ -160,6 +163,7 @@ def test_a_longer_batch_fits_the_buffer_of_a_shorter_one():
     assert len({address for address, _ in seen}) <= 4
 
 
+@needs_memfd
 def test_short_batches_that_are_kept_hold_few_of_the_long_ones_buffers(monkeypatch):
     workers = 2
     sizes, lease_to = {}, buffers.Buffer.lease_to
@@ -175,6 +179,7 @@ def test_short_batches_that_are_kept_hold_few_of_the_long_ones_buffers(monkeypat
     assert sum(sizes[batch.data_ptr()] > 2 * batch.nbytes for batch in kept) <= 2 * workers + 2
 
 
+@needs_memfd
 def test_a_manager_of_shared_memory_that_cannot_start_is_no_samples_fault(monkeypatch):
     def refuse():
         raise RuntimeError('torch_shm_manager at "torch/bin/torch_shm_manager": execl failed: Permission denied')
@@ -184,8 +189,10 @@ def test_a_manager_of_shared_memory_that_cannot_start_is_no_samples_fault(monkey
     assert (error.index, "cannot hand its batch over" in str(error), "installation" in str(error)) == (None, True, True)
 
 
+@needs_memfd
 @pytest.mark.parametrize("size", [8, 20_000])
 def test_two_thousand_kept_batches_need_few_descriptors(size):
+    resource = pytest.importorskip("resource")
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
     try:
@@ -196,7 +203,10 @@ def test_two_thousand_kept_batches_need_few_descriptors(size):
     assert len(batches) == 2000
 
 
+@needs_memfd
 def test_full_shared_memory_is_named():
+    resource = pytest.importorskip("resource")
+
     def no_room(worker):
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))  # shared memory is made of files
 
@@ -248,6 +258,8 @@ def buffers_of(loader):
 
 @pytest.fixture
 def no_earlier_buffers():
+    if not IS_LINUX:
+        pytest.skip("needs Linux's memfd")
     gc.collect()
     assert not resident_buffers(os.getpid())
 

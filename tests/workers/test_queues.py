@@ -9,10 +9,13 @@ import pytest
 
 from safeloader import SafeDataLoader
 from safeloader._workers.queues import make_direct
+from systems import IS_LINUX, needs_linux
 
 
 @pytest.fixture
 def direct():
+    if not IS_LINUX:
+        pytest.skip("needs Linux")
     made = multiprocessing.Queue()
     make_direct(made, has_other_writers=True)
     yield made
@@ -20,6 +23,7 @@ def direct():
     made.join_thread()
 
 
+@needs_linux
 def test_a_loader_with_short_messages_starts_no_thread():
     before = set(threading.enumerate())
     for _ in SafeDataLoader(range(400), 4, num_workers=2):

@@ -34,11 +34,15 @@ ANSWERS = {
 
 @contextlib.contextmanager
 def serving(reply):
+    is_over = threading.Event()
+
     def serve():
         with contextlib.suppress(OSError):
             while True:
                 with server.accept()[0] as client:
                     client.recv(4096)
+                    if is_over.is_set():
+                        return
                     if reply is None:
                         client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                     else:
@@ -48,7 +52,8 @@ def serving(reply):
         thread = threading.Thread(target=serve, daemon=True)
         thread.start()
         yield f"http://127.0.0.1:{server.getsockname()[1]}/"
-        server.shutdown(socket.SHUT_RDWR)
+        is_over.set()
+        socket.create_connection(server.getsockname()).close()  # It ends the wait in `accept` on every system.
         thread.join()
 
 

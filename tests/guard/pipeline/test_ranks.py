@@ -1,6 +1,7 @@
 import pytest
 
 from ranks import two_ranks
+from systems import needs_linux
 
 EXPECTED = {
     "duplicate": [["duplicate-ranks"]] * 2,
@@ -11,6 +12,7 @@ EXPECTED = {
 }
 
 
+@needs_linux
 @pytest.mark.parametrize("program", EXPECTED)
 def test_two_ranks(program):
     assert [[finding.check for finding in findings] for findings in two_ranks(program)] == EXPECTED[program]

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import tracemalloc
 import weakref
 
@@ -88,7 +89,7 @@ def test_an_overlap_through_samplers_copies_and_concatenation():
 
 def test_an_overlap_by_file(folder, tmp_path):
     run = Run().train(part(folder("all"), 0, 20)).evaluate(part(folder("all"), 16, 32))
-    assert (run.checks, "c/0.png" in run.handle.findings[0].details[0]) == (["split-overlap"], True)
+    assert (run.checks, os.path.join("c", "0.png") in run.handle.findings[0].details[0]) == (["split-overlap"], True)
 
     class Listed(Made):
         def __init__(self, names):
@@ -121,7 +122,7 @@ def test_classes_that_are_numbered_differently(folder):
     assert Run().train(folder("train")).evaluate(folder("first", "abc")).checks == []
     assert Run().train(folder("train")).evaluate(folder("other", "cxyz")).checks == []
     mended = folder("val", "acd")
-    mended.samples = [(path, "abcd".index(path.split("/")[-2])) for path, _ in mended.samples]
+    mended.samples = [(path, "abcd".index(path.split(os.sep)[-2])) for path, _ in mended.samples]
     assert Run().train(folder("train")).evaluate(mended).checks == []
 
 

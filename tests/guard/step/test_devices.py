@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from examples import Made, Net, python, warned
 from safeloader import SafeDataLoader, explain, guard
 from safeloader._guard.step import probes
+from systems import needs_fork
 
 READS = {"item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__float__", "equal", "nonzero", "unique"}
 KERNELS = {
@@ -165,6 +166,7 @@ def events(monkeypatch):
     probes.pending.clear()
 
 
+@needs_fork
 def test_a_forked_worker_that_holds_a_part_of_the_model(events):
     guard(model := Net(lambda m, x: m.head(x), features=Net(lambda m, x: x.abs().log1p()), head=nn.Linear(6, 1)))
     clips = Made(32, lambda number: model.features(torch.full((6,), float(number))))
@@ -175,6 +177,7 @@ def test_a_forked_worker_that_holds_a_part_of_the_model(events):
     assert events.recorded >= 8
 
 
+@needs_fork
 def test_a_forked_child_that_calls_the_model(events):
     guard(model := mlp())
     model(torch.rand(8, 6)).sum().backward()

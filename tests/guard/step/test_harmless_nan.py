@@ -10,6 +10,7 @@ from torch import nn
 
 from examples import Net, python, warned
 from safeloader import SafeDataLoader, guard
+from systems import needs_linux
 
 
 @pytest.fixture(params=["cpu", "stand-in for a GPU"], autouse=True)
@@ -172,6 +173,7 @@ print(sorted((each.batch, each.index) for each in found))
 """
 
 
+@needs_linux
 @pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot shard on the CPU")
 def test_weights_whose_memory_fsdp_has_freed(request):
     result = python("-c", SHARDED, request.node.callspec.params["device"], GLOO_SOCKET_IFNAME="lo")
