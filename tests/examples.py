@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -34,6 +35,8 @@ class Made(Dataset):
 def crash():
     """End this process as a bad pointer in a C library would."""
     if sys.platform == "win32":
+        if multiprocessing.parent_process() is None:  # A scan has taken no workers, and this would end pytest.
+            pytest.skip("needs fork")
         faulthandler._raise_exception(0xC0000005)  # an access violation
     os.kill(os.getpid(), signal.SIGSEGV)
 

@@ -16,7 +16,7 @@ import safeloader
 from examples import Made, Numbers, Stream, from_an_open_zip, npy_files
 from safeloader import SafeDataLoader, Schema
 from safeloader._scan import positions, progress
-from systems import needs_replay, needs_signals
+from systems import needs_fork, needs_replay, needs_signals
 
 
 def scan(target, **options):
@@ -54,6 +54,7 @@ def test_good_samples_are_loaded_once():
     assert (report.findings, report.scanned, len(loads), loads.total()) == ([], 5000, 5000, 5000)
 
 
+@needs_fork
 def test_it_goes_on_past_crashes_and_hangs_and_leaves_no_process():
     def make(index):
         time.sleep(600 * (index == 150))
@@ -75,6 +76,7 @@ class Bulk(Numbers):
         raise NotImplementedError
 
 
+@needs_fork
 def test_getitems_is_honoured_and_searched():
     report = scan(DataLoader(Bulk(200, crash=[77], unreadable=[5], odd=[9]), 16))
     assert found(report) == [("load", 5), ("mismatch", 9), ("worker-died", 77)]
