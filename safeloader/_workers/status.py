@@ -107,6 +107,7 @@ class WorkerStatus:
 
     def __init__(self, memory: memoryview, watched: bool = True) -> None:
         self.watched = watched
+        self._parent = os.getppid()  # It is read at the start: a worker may begin to wait when it is an orphan already.
         self.words = memory[:_OPENED_START].cast("q")
         self._opened = memory[_OPENED_START:_STACK_START]
         self._stack = memory[_STACK_START:_KEYS_START]
@@ -177,10 +178,9 @@ class WorkerStatus:
     def wait_for_turn(self) -> bool:
         """In the worker, wait until the training loop wants this batch. Return False if it has stopped before that."""
         words = self.words
-        parent = os.getppid()
         stage = words[STAGE]
         words[STAGE] = WAITING
-        while words[TURN] == NOT_YET and _is_parent_alive(parent):
+        while words[TURN] == NOT_YET and _is_parent_alive(self._parent):
             time.sleep(0.01)
         words[STAGE] = stage
         return words[TURN] == NOW

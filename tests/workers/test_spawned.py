@@ -96,7 +96,6 @@ def test_a_profile_measures_the_rate_with_workers():
     assert result.stages
 
 
-@pytest.mark.skipif(sys.platform != "win32", reason="only on Windows does an orphan keep its parent's id")
 def test_a_worker_that_waits_with_an_error_ends_with_the_main_process():
     code = """if True:
         import os, time, examples, safeloader
@@ -111,4 +110,6 @@ def test_a_worker_that_waits_with_an_error_ends_with_the_main_process():
     """
     worker = int(python("-c", code).stdout)
     with contextlib.suppress(psutil.NoSuchProcess):
-        psutil.Process(worker).wait(60)
+        process = psutil.Process(worker)
+        if process.status() != psutil.STATUS_ZOMBIE:  # In a container, nothing may be there to reap an orphan.
+            process.wait(60)
