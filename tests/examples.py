@@ -159,5 +159,7 @@ def python(*arguments, cwd=None, **variables):
 
 def torchrun(*arguments, **options):
     """Two ranks, on a port that the system picks."""
+    if sys.platform == "win32":
+        pytest.skip("needs torchrun, which does not start in the Windows build of torch")
     meeting = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
     return python("-m", "torch.distributed.run", "--nproc-per-node=2", *meeting, *arguments, **options)

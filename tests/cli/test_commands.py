@@ -1,6 +1,7 @@
 import contextlib
 import io
 import json
+import os
 
 import pytest
 
@@ -71,7 +72,7 @@ def test_scan_a_folder_on_an_ascii_console(tmp_path):
     result = python("-m", "safeloader", *arguments, cwd=tmp_path, PYTHONIOENCODING="ascii")
     assert result.returncode == 1
     assert "safeloader.exclude(dataset, 'report.json')" in result.stdout
-    assert Report.load(tmp_path / "report.json").findings[0].file == "données/item_502.npy"
+    assert Report.load(tmp_path / "report.json").findings[0].file == os.path.join("données", "item_502.npy")
     assert "données" in (tmp_path / "report.html").read_text("utf-8")
 
 

@@ -19,7 +19,7 @@ from examples import Made, npy_files
 from safeloader import SafeDataLoader, profile, wrap
 from safeloader._core import history
 from safeloader._profile.rates import Rate, Trial, advice_on_workers
-from systems import needs_signals
+from systems import needs_fork, needs_signals
 
 
 def wait(seconds):
@@ -156,6 +156,7 @@ def test_a_sample_that_never_loads_is_interrupted_and_named(run, seconds):
     assert "sample 0 was still loading" in str(result)
 
 
+@needs_signals
 def test_python_code_is_not_credited_to_the_next_call_that_releases_the_gil():
     def spin(index):
         end = time.perf_counter() + 0.001
@@ -192,6 +193,7 @@ def test_each_lambda_is_a_stage():
     assert {f"<lambda>:{transform.__code__.co_firstlineno}" for transform in transforms} <= set(stages)
 
 
+@needs_fork
 def test_workers_do_not_inherit_what_a_load_in_this_process_has_opened():
     class OpensOnFirstUse(Pages):
         opened_in = None
@@ -220,12 +222,14 @@ def test_a_subclass_that_does_work_of_its_own_is_noted():
     assert "not measured" not in str(profile(SafeDataLoader([1, 2]), seconds=0.1))
 
 
+@needs_fork
 def test_batches_that_have_queued_up_do_not_raise_the_rate_of_a_short_trial():
     trial = Trial(None, workers=1, on_batch=None)
     trial._arrivals = [3, 3.001, 3.002, 4, 5, 6, 7]  # One is loaded in each second, and the loop comes late.
     assert trial.rate(samples_per_batch=1).steady == pytest.approx(1, rel=0.01)
 
 
+@needs_fork
 def test_batches_that_have_queued_up_during_a_slow_start_do_not_raise_the_rate():
     def start(worker):
         wait(0.4 * (worker == 0))
@@ -246,6 +250,7 @@ def test_the_programs_own_alarm_is_kept():
         signal.setitimer(signal.ITIMER_REAL, *timer)
 
 
+@needs_fork
 @pytest.mark.parametrize("make", [DataLoader, SafeDataLoader])
 def test_workers_that_hang_are_ended(make):
     def load(index):

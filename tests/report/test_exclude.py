@@ -290,7 +290,7 @@ def test_a_folders_report_spares_what_a_storage_fault_or_a_wrong_schema_hit(fold
 
     with mock.patch.object(np, "load", flaky):
         report = scanned(tmp_path)
-    assert os.path.join("cats", paths[7].name) in nothing_is_left_out(make(), report)
+    assert repr(os.path.join("cats", paths[7].name)) in nothing_is_left_out(make(), report)
     paths[2].write_bytes(b"?")
     with warned():
         assert left_out(make(), scanned(tmp_path, schema="uint8[3, H, W]")) == [2]

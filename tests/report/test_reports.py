@@ -13,6 +13,7 @@ from torch.utils.data import Subset, random_split
 
 from examples import Made, Numbers, npy_files, warned
 from safeloader import Report, SafeDataLoader, exclude, scan
+from systems import needs_replay
 
 NASTY = '<script>alert("é\u2028")</script>\x1b[31m\udcff'
 STORED = pathlib.Path(__file__).parent / "stored"
@@ -142,6 +143,7 @@ def test_exclude_refuses_another_length_or_split(dataset, path):
         exclude(validation, scan(train, progress=False))
 
 
+@needs_replay
 def test_exclude_refuses_an_index_that_has_another_file(tmp_path):
     paths = npy_files(tmp_path)
     paths[5].write_bytes(b"?")
@@ -153,6 +155,7 @@ def test_exclude_refuses_an_index_that_has_another_file(tmp_path):
         exclude(dataset, report)
 
 
+@needs_replay
 def test_exclude_tells_a_copy_of_the_data_from_its_namesake(tmp_path):
     paths = npy_files(tmp_path / "train" / "cats")
     paths[5].write_bytes(b"?")

@@ -11,6 +11,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from examples import Made, Stream, python, torchrun
 from safeloader import Report, exclude, scan
+from systems import needs_replay
 
 
 def quietly(dataset, **options):
@@ -66,6 +67,7 @@ def test_kinds_of_sample(kind):
     assert quietly(train, against=held, ignore="transposed-list").bad_indices == [38, 39]
 
 
+@needs_replay
 def test_blank_samples_match_nothing_and_are_counted():
     blank = TensorDataset(torch.zeros(10, 4, 4), torch.arange(10) % 2)
     report = quietly(blank, against=blank)
@@ -80,7 +82,8 @@ def test_streams():
 @pytest.mark.parametrize("launch", [python, torchrun])
 def test_the_command(launch, folders):
     result = launch("-m", "safeloader", "scan", "train", "--against", "val", "--json", "report.json", cwd=folders)
-    assert (result.returncode, "train/17.npy" in result.stdout, "val/00.npy" in result.stdout) == (1, True, True)
+    printed = result.stdout.replace("\\", "/")
+    assert (result.returncode, "train/17.npy" in printed, "val/00.npy" in printed) == (1, True, True)
     assert len(Report.load(folders / "report.json").findings) == 2
 
 
@@ -136,6 +139,7 @@ def categories(size, columns, seed):
     return torch.randint(3, (size, columns), generator=generator), torch.randint(2, (size,), generator=generator)
 
 
+@needs_replay
 @pytest.mark.parametrize("columns", [2, 4, 6, 8])
 @pytest.mark.parametrize(("ours", "theirs"), [(600, 200), (200, 600)])
 def test_rows_that_repeat_as_often_inside_the_splits_are_a_note(columns, ours, theirs):

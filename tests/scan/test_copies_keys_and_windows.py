@@ -10,6 +10,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, r
 from examples import Made, Stream
 from safeloader import Report, exclude, scan
 from safeloader._cli.arguments import main
+from systems import needs_replay
 
 
 def quietly(dataset, **options):
@@ -90,6 +91,7 @@ def test_copied_values(kind):
     assert [each.position for each in quietly(Stream(data), duplicates=True).findings] == [50]
 
 
+@needs_replay
 @pytest.mark.parametrize(("values", "columns"), [(2, 12), (3, 8), (6, 6), (9, 5)])
 def test_rows_that_are_equal_by_chance_are_a_note(values, columns):
     rows = torch.randint(values, (1500, columns), generator=torch.Generator().manual_seed(0))

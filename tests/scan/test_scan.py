@@ -33,6 +33,7 @@ def test_pieces_that_are_joined_into_one_task_keep_their_indices(workers):
     assert (report.scanned, report.bad_indices) == (3000, sorted([*bad, *[1500] * bool(workers)]))
 
 
+@needs_replay
 def test_one_pass_finds_every_kind_and_names_every_file(tmp_path, workers):
     paths = npy_files(tmp_path, 400)
     for index in range(5, 400, 20):
