@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 from examples import Made, error_of, npy_files, warned
 from safeloader import BatchAxisError, SafeDataLoader, SampleError, guard, scan
+from systems import needs_replay
 
 HIDING = [{"batch_size": 1}, {"batch_size": 2, "drop_last": True}]
 
@@ -75,6 +76,7 @@ def test_one_odd_file_cannot_hide(options, tmp_path):
     assert (finding.index, finding.file) == (50, str(paths[50]))
 
 
+@needs_replay
 @pytest.mark.parametrize("rows", [1000, 130])
 @pytest.mark.parametrize("options", HIDING)
 def test_windows_that_run_off_the_end(rows, options, workers):

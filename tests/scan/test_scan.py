@@ -189,6 +189,7 @@ def test_a_variable_axis_blames_no_sample_and_is_not_remembered(monkeypatch):
     assert found(scan(DataLoader(dataset, 4))) == [("mismatch", None), ("mismatch", 8000)]
 
 
+@needs_replay
 def test_a_length_that_is_too_long():
     table = torch.rand(300, 2)
     assert "should return 300" in str(scan(Made(340, table.__getitem__)))
