@@ -49,6 +49,8 @@ def main(options: argparse.Namespace) -> int:
         print(f"safeloader: no samples are ranked, as {_why_nothing_is_ranked(marks)}", file=sys.stderr)
     if status < 0:  # It was killed by a signal, which a shell reports as 128 plus its number.
         return 128 - status
+    if status >= 1 << 31:  # Windows gives the code of a crash or of Ctrl-C unsigned, and `sys.exit` takes it signed.
+        return status - (1 << 32)
     return status
 
 

@@ -1,6 +1,7 @@
 """`safeloader run --track-samples`, on scripts that know nothing of safeloader."""
 
 import re
+import sys
 
 import pytest
 
@@ -47,9 +48,12 @@ def rankings(result):
     return {title: list(map(int, re.findall(r"^  sample (\d+)", lines, re.MULTILINE))) for title, lines in found}
 
 
+INTERRUPTED = 0xC000013A if sys.platform == "win32" else 130
+
+
 @pytest.mark.parametrize(
     ("ending", "status"),
-    [("sys.exit(3)", 3), ("1 / 0", 1), ("signal.default_int_handler(signal.SIGINT, None)", 130)],
+    [("sys.exit(3)", 3), ("1 / 0", 1), ("signal.default_int_handler(signal.SIGINT, None)", INTERRUPTED)],
     ids=["exit", "exception", "interrupt"],
 )
 def test_the_hardest_are_printed_however_the_script_ends(ending, status, tmp_path):
