@@ -86,7 +86,8 @@ class ShapeCensus(Census):
             (usual,) = fitting.values()
             return Opinion(usual)
         history = self.fields.get(path)
-        if history is None:
+        # The history has a lazy container under its class, unread, while a batch that has failed is read out.
+        if history is None or not any(each.kind in history.kinds for each in field_types.values()):
             own_opinion = self._opinion_of_the_batch(field_types.values())
         else:
             own_opinion = Opinion(history.settle(field_types.values()))

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from examples import Made, Numbers, error_of, npy_files, numbers_in, warned, warnings_of
 from safeloader import SafeDataLoader, SampleError, scan, wrap
 from safeloader._loader import supervise
-from systems import HAS_FORK, IS_LINUX, needs_fork, needs_replay
+from systems import HAS_FORK, needs_fork, needs_replay
 
 SHARED = torch.zeros(3)
 FAULTS = {
@@ -241,7 +241,13 @@ def test_a_lazy_sequence_is_read_as_far_as_the_collate_reads_it(collate, mode):
     assert ours == stock
 
 
-@pytest.mark.xfail(not IS_LINUX, reason="with no replay, another sample of the batch is named", strict=True)
+def test_with_no_replay_the_neighbours_of_an_odd_lazy_sample_are_not_blamed():
+    videos = [Video([], 3 + (i == 6)) for i in range(12)]
+    assert error_of(videos, replay=False).index is None
+    assert [each.index for each in warnings_of(videos, batch_size=4, mode="warn")] == [6]
+
+
+@needs_replay
 def test_a_lazy_sample_that_spoils_its_batch_is_still_named():
     assert error_of([Video([], 3 + (i == 6)) for i in range(12)]).index == 6
     assert [each.index for each in warnings_of([Video([], 3, math.nan if i == 6 else 0) for i in range(12)])] == [6]
