@@ -260,6 +260,8 @@ def buffers_of(loader):
 def no_earlier_buffers():
     if not IS_LINUX:
         pytest.skip("needs Linux's memfd")
+    # In torch 2.4, this cache holds on to a batch that was sent to another process until it is next swept.
+    torch.multiprocessing.reductions.shared_cache.free_dead_references()
     gc.collect()
     assert not resident_buffers(os.getpid())
 
