@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from time import perf_counter
 from typing import Any
+
+from .mixins import add_mixin
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -105,13 +106,7 @@ class TimedIterator:
 def time_epoch(iterator: Any, timing: Timing, began: float) -> None:
     """Have an iterator of torch's kind time the epoch that the loop has asked for at `began`."""
     if not isinstance(iterator, TimedIterator):
-        stock: Any = type(iterator)
-        iterator.__class__ = _extended(stock)
+        add_mixin(iterator, TimedIterator)
     iterator._timing = timing
     iterator._epoch_clock = timing.clock = _EpochClock(began)
     timing.clock.note_start()
-
-
-@functools.cache
-def _extended(stock: Any) -> type:
-    return type(stock.__name__, (TimedIterator, stock), {})

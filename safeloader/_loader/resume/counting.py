@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from .. import compat
+from ..mixins import add_mixin
 from .keys import EpochKeys
 from .position import Draw, Position
 
@@ -74,15 +74,9 @@ def count_batches(iterator: Any, keys: EpochKeys, note_latest: Callable[[Positio
         mixin = CountingIterator
         if compat.delivers_out_of_order(iterator) and keys.position.stream is None:  # A stream keeps its own count.
             mixin = UnorderedCountingIterator
-        stock: Any = type(iterator)
-        iterator.__class__ = _extended(stock, mixin)
+        add_mixin(iterator, mixin)
     iterator._epoch_keys = keys
     iterator._note_latest = note_latest
     if isinstance(iterator, UnorderedCountingIterator):
         iterator._note_tasks()
     return True
-
-
-@functools.cache
-def _extended(stock: Any, mixin: type) -> type:
-    return type(stock.__name__, (mixin, stock), {})
