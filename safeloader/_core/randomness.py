@@ -47,11 +47,25 @@ def random_state_kept(holder: Any = None) -> Iterator[None]:
 
 def restore_at_exit(restorers: contextlib.ExitStack, generator: Any) -> None:
     """Have `restorers` put a seeded generator back to the state that it has now."""
+    restorers.callback(set_state, generator, state_of(generator))
+
+
+def state_of(generator: Any) -> Any:
+    """Return the state of a seeded generator, or of the module `random` or `np.random`."""
     if isinstance(generator, np.random.Generator):
-        restorers.callback(setattr, generator.bit_generator, "state", generator.bit_generator.state)
-    elif isinstance(generator, np.random.RandomState):
-        restorers.callback(generator.set_state, generator.get_state(legacy=False))
-    elif isinstance(generator, random.Random):
-        restorers.callback(generator.setstate, generator.getstate())
+        return generator.bit_generator.state
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    return generator.get_state(legacy=False)
+
+
+def set_state(generator: Any, state: Any) -> None:
+    """Put a generator back to what `state_of` returned."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
     else:
-        restorers.callback(generator.set_state, generator.get_state())
+        generator.set_state(state)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Sampler
 
-from ..._core.randomness import is_seeded_generator
+from ..._core.randomness import is_seeded_generator, set_state, state_of
 from ..._core.user_code import may_fail
 from ..._workers.stream import is_stateful
 from ..trainers import samplers_of
@@ -62,7 +62,7 @@ class Sources:
         """Set those of the generators that have a state here."""
         for name, state in states.items():
             if name in self.generators:
-                _set_state(self.generators[name], unpack(state))
+                set_state(self.generators[name], unpack(state))
 
     def epochs(self) -> dict[str, int]:
         """Return the number that `set_epoch` has given to each sampler."""
@@ -99,13 +99,13 @@ class Sources:
 
 def states_of(generators: Mapping[str, Any]) -> dict[str, Any]:
     """Return the present state of each generator."""
-    return {name: _state_of(generator) for name, generator in generators.items()}
+    return {name: state_of(generator) for name, generator in generators.items()}
 
 
 def set_states(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None:
     """Put the generators back to what `states_of` returned."""
     for name, generator in generators.items():
-        _set_state(generator, states[name])
+        set_state(generator, states[name])
 
 
 def pack_states(states: Mapping[str, Any]) -> dict[str, Packed]:
@@ -115,28 +115,9 @@ def pack_states(states: Mapping[str, Any]) -> dict[str, Packed]:
 def _can_be_saved(value: Any) -> bool:
     if is_seeded_generator(value):
         with may_fail():  # The user's subclass of a generator may have no state to give.
-            _state_of(value)
+            state_of(value)
             return True
     return False
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, torch.Generator):
-        return generator.get_state()
-    if hasattr(generator, "getstate"):
-        return generator.getstate()
-    return generator.get_state(legacy=False)
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif hasattr(generator, "setstate"):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
 
 
 def _attributes(value: Any) -> Mapping[str, Any]:
